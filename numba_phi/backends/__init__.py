@@ -1,0 +1,1 @@
+"""Compile, cache and launch. No other folder imports Numba or the CUDA driver."""

@@ -1,0 +1,105 @@
+"""The CPU target: `njit(nogil=True)` loops over chunks of the index range."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, compiler, serialize, types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.np.numpy_support import from_dtype
+
+from . import disk_cache, thread_pool
+from .jit import Emitter, Typed, result_of
+from .kernel_cache import KernelCache, renamed
+from .launch import Launch, Launcher, Packer, parameter_type, traced_arguments
+from .tracing import Value, tracing
+
+# start, stop, the address of the packed arguments, the address of a block's shared memory
+_SIGNATURE = types.void(types.int64, types.int64, types.uintp, types.uintp)
+
+
+def _entry_point(launch: Launch) -> Callable[..., None]:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start, stop, packed, shared = values
+        e = Emitter(context, builder)
+        args = traced_arguments(e, launch.args, _unpack(e, parameter_type(launch.args), packed))
+        if launch.block:
+            pointer = types.CPointer(from_dtype(launch.block.dtype))
+            memory = Value(pointer, builder.inttoptr(shared, context.get_value_type(pointer)))
+            args = 0, 1, memory, *args
+        with cgutils.for_range(builder, stop, start) as loop, tracing(e):
+            launch.body(Value(types.int64, loop.index), *args)
+        return context.get_dummy_value()
+
+    run = numba.extending.intrinsic(lambda typing, start, stop, packed, shared: (_SIGNATURE, emit))
+
+    def entry(start: int, stop: int, packed: int, shared: int) -> None:
+        run(start, stop, packed, shared)
+
+    return entry
+
+
+def _unpack(e: Emitter, parameters: Any, address: Any) -> Typed:
+    """Read back what `Packer` wrote."""
+    packer = e.context.get_arg_packer([parameters])
+    layout = ir.LiteralStructType(packer.argument_types)
+    struct = e.builder.inttoptr(address, layout.as_pointer())
+    places = [cgutils.gep_inbounds(e.builder, struct, 0, i) for i in range(len(layout))]
+    fields = [e.builder.load(place, align=1) for place in places]
+    return Typed(parameters, packer.from_arguments(e.builder, fields)[0])
+
+
+def _build(launch: Launch) -> Callable[..., None]:
+    context = cpu_target.target_context
+    hardware = context.codegen().magic_tuple(), numba.config.BOUNDSCHECK
+    name = disk_cache.entry_name(launch, hardware)
+    if saved := disk_cache.load(name):
+        # Numba's own cache cannot tell when a helper changed, so we keep its records ourselves.
+        # Their interface is private: if it moves, we compile.
+        with contextlib.suppress(AttributeError, TypeError):
+            context.refresh()
+            return compiler.CompileResult._rebuild(context, *pickle.loads(saved)).entry_point
+    entry = renamed(_entry_point(launch), name or launch.name)
+    kernel = numba.njit(_SIGNATURE, nogil=True, error_model="numpy", no_cfunc_wrapper=True)(entry)
+    if name:
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            disk_cache.store(name, serialize.dumps(kernel.overloads[_SIGNATURE.args]._reduce()))
+    return kernel
+
+
+class Cpu:
+    name = "cpu"
+    is_cuda = False
+    shared_bytes = 1 << 20
+
+    def __init__(self) -> None:
+        self.cache = KernelCache(_build)
+
+    def prepare(self, launch: Launch) -> Launcher:
+        kernel, packer = self.cache.get(launch), Packer(launch.args)
+        block = launch.block
+
+        def run(values: list[Any]) -> None:
+            packed = np.frombuffer(packer.layout.pack(*packer.pick(values + packer.fixed)), "u1")
+
+            def work(start: int, stop: int) -> None:
+                shared = np.empty(block.elements, block.dtype) if block else packed
+                kernel(start, stop, packed.ctypes.data, shared.ctypes.data)
+
+            thread_pool.run_chunks(work, launch.count, launch.cost)
+
+        return run
+
+    def result_type(self, function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
+        with global_compiler_lock:
+            cpu_target.target_context.refresh()
+            cpu_target.typing_context.refresh()
+            return result_of(cpu_target.typing_context, function, list(map(from_dtype, dtypes)))
+
+
+CPU = Cpu()

@@ -1,0 +1,161 @@
+"""The few calls of the CUDA driver API that we make, through ctypes.
+
+Going to the driver directly makes a launch several times cheaper than `kernel[grid, block]`,
+and lets it take any library's stream and memory.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+_OUT_OF_MEMORY = 2
+_POINTER_DEVICE_ORDINAL = 9
+_EVENT_DISABLE_TIMING = 2
+_POOL_RELEASE_THRESHOLD = 4
+COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+SHARED_BYTES_PER_BLOCK = 97
+_SUPPORTS_POOLS = 115
+
+
+class DriverError(RuntimeError):
+    """A call to the CUDA driver failed."""
+
+
+@functools.cache
+def library() -> Any:
+    """The initialised driver. Raises OSError if there is none, or DriverError."""
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    if status := driver.cuInit(0):
+        raise _error(driver, status, "cuInit")
+    return driver
+
+
+def _error(driver: Any, status: int, name: str) -> Exception:
+    text = c_char_p()
+    driver.cuGetErrorString(status, byref(text))
+    message = f"{name} failed: {(text.value or b'unknown error').decode()} ({status})"
+    return MemoryError(message) if status == _OUT_OF_MEMORY else DriverError(message)
+
+
+def call(name: str, *args: Any) -> None:
+    if status := getattr(library(), name)(*args):
+        raise _error(library(), status, name)
+
+
+def query(name: str, result_type: Any, *args: Any) -> Any:
+    """Call a function whose first parameter receives its result."""
+    result = result_type()
+    call(name, byref(result), *args)
+    return result
+
+
+@functools.cache
+def device_count() -> int:
+    return query("cuDeviceGetCount", c_int).value
+
+
+def version() -> tuple[int, int]:
+    number = query("cuDriverGetVersion", c_int).value
+    return number // 1000, number % 1000 // 10
+
+
+def device_of(address: int) -> int:
+    """The ordinal of the GPU that owns an address."""
+    if device_count() == 1 or not address:
+        return 0
+    return query("cuPointerGetAttribute", c_int, _POINTER_DEVICE_ORDINAL, c_uint64(address)).value
+
+
+class _PoolProperties(ctypes.Structure):
+    _fields_ = (
+        ("allocation_type", c_int),
+        ("handle_types", c_int),
+        ("location_type", c_int),
+        ("location", c_int),
+        ("reserved", ctypes.c_char * 72),
+    )
+
+
+class Device:
+    """One GPU, through the primary context that Numba, PyTorch and CuPy all use."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._handle = query("cuDeviceGet", c_int, ordinal)
+        self._context = query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
+
+    def attribute(self, code: int) -> int:
+        return query("cuDeviceGetAttribute", c_int, code, self._handle).value
+
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", text, len(text), self._handle)
+        return text.value.decode()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            query("cuCtxPopCurrent_v2", c_void_p)
+
+    def call(self, name: str, *args: Any) -> None:
+        """Make a call in this GPU's context.
+
+        With one GPU that context is nearly always current, so we try first and switch on failure.
+        """
+        if device_count() > 1 or getattr(library(), name)(*args):
+            with self.current():
+                call(name, *args)
+
+    @functools.cached_property
+    def _pool(self) -> c_void_p | None:
+        """A stream-ordered pool of our own, which keeps an eighth of the memory when idle."""
+        if not self.attribute(_SUPPORTS_POOLS):
+            return None
+        with self.current():
+            pool = query("cuMemPoolCreate", c_void_p, byref(_PoolProperties(1, 0, 1, self.ordinal)))
+            kept = c_uint64(query("cuDeviceTotalMem_v2", c_size_t, self._handle).value // 8)
+            call("cuMemPoolSetAttribute", pool, _POOL_RELEASE_THRESHOLD, byref(kept))
+        return pool
+
+    def allocate(self, size: int, stream: int) -> int:
+        address, pool = c_uint64(), self._pool
+        if pool is None:
+            self.call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        else:
+            self.call(
+                "cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, c_void_p(stream)
+            )
+        return address.value
+
+    def free(self, address: int, stream: int) -> None:
+        if self._pool is None:
+            self.call("cuMemFree_v2", c_uint64(address))
+        else:
+            self.call("cuMemFreeAsync", c_uint64(address), c_void_p(stream))
+
+    def upload(self, address: int, source: int, size: int, stream: int) -> None:
+        """Queue a copy from pageable host memory, which is free to change once this returns."""
+        args = c_uint64(address), c_void_p(source), c_size_t(size), c_void_p(stream)
+        self.call("cuMemcpyHtoDAsync_v2", *args)
+
+    def download(self, target: int, address: int, size: int, stream: int) -> None:
+        args = c_void_p(target), c_uint64(address), c_size_t(size), c_void_p(stream)
+        self.call("cuMemcpyDtoHAsync_v2", *args)
+        self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def order(self, first: int, then: int) -> None:
+        """Make later work on stream `then` wait for the work now queued on stream `first`."""
+        with self.current():
+            event = query("cuEventCreate", c_void_p, _EVENT_DISABLE_TIMING)
+            try:
+                call("cuEventRecord", event, c_void_p(first))
+                call("cuStreamWaitEvent", c_void_p(then), event, 0)
+            finally:
+                call("cuEventDestroy_v2", event)

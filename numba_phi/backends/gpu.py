@@ -1,0 +1,142 @@
+"""The GPU target: load what `numba.cuda.jit` compiled, and launch it through the driver."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from ctypes import c_void_p
+from typing import Any
+
+import numpy as np
+
+from . import compilers, disk_cache, driver, gpu_compiler
+from .kernel_cache import KernelCache
+from .launch import Launch, Launcher, Packer, Scalar
+
+_MAX_BLOCKS = 2**31 - 1
+_MAX_PARAMETER_BYTES = 32764
+_DEFAULT_SHARED_BYTES = 48 << 10
+_MAX_DYNAMIC_SHARED = 8  # a CUfunction_attribute
+_CONFIG_BYTES = 56  # a CUlaunchConfig
+_HEADER_BYTES = _CONFIG_BYTES + 8
+
+
+class _Buffers(threading.local):
+    """Each thread's room for one launch: a CUlaunchConfig, the parameters' size, the parameters."""
+
+    def __init__(self) -> None:
+        buffer = (ctypes.c_uint64 * ((_HEADER_BYTES + _MAX_PARAMETER_BYTES) // 8 + 1))()
+        start = ctypes.addressof(buffer)
+        # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE, CU_LAUNCH_PARAM_END
+        extra = (c_void_p * 5)(1, start + _HEADER_BYTES, 2, start + _CONFIG_BYTES, 0)
+        self.all = memoryview(buffer).cast("B"), ctypes.byref(buffer), ctypes.byref(extra)
+
+
+_buffers = _Buffers()
+
+
+class Gpu:
+    is_cuda = True
+
+    def __init__(self, ordinal: int) -> None:
+        self.name = f"cuda:{ordinal}"
+        self.device = device = driver.Device(ordinal)
+        self.shared_bytes = device.attribute(driver.SHARED_BYTES_PER_BLOCK)
+        self.capability = (
+            device.attribute(driver.COMPUTE_CAPABILITY_MAJOR),
+            device.attribute(driver.COMPUTE_CAPABILITY_MINOR),
+        )
+        self.cache = KernelCache(self._build)
+
+    def _build(self, launch: Launch) -> c_void_p:
+        name = disk_cache.entry_name(launch, (self.capability, driver.version()))
+        with self.device.current():
+            record = disk_cache.load(name)
+            if record is None:
+                symbol, image = gpu_compiler.compile_image(launch)
+                record = symbol.encode() + b"\n" + image
+                disk_cache.store(name, record)
+            entry, _, image = record.partition(b"\n")
+            module = driver.query("cuModuleLoadData", c_void_p, image)
+            function = driver.query("cuModuleGetFunction", c_void_p, module, entry)
+            if launch.block and self.shared_bytes > _DEFAULT_SHARED_BYTES:
+                driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, self.shared_bytes)
+        return function
+
+    def prepare(self, launch: Launch) -> Launcher:
+        function, device = self.cache.get(launch), self.device
+        packer = Packer((_header(launch), gpu_compiler.parameters(launch)))
+        pack, pick, fixed = packer.layout.pack_into, packer.pick, packer.fixed
+        launch_kernel = driver.library().cuLaunchKernelEx
+        several_gpus = driver.device_count() > 1
+
+        def run(values: list[Any]) -> None:
+            memory, config, extra = _buffers.all
+            pack(memory, 0, *pick(values + fixed))
+            if several_gpus or launch_kernel(config, function, None, extra):
+                device.call("cuLaunchKernelEx", config, function, None, extra)
+
+        return run
+
+    def result_type(self, function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
+        with self.device.current():
+            return gpu_compiler.result_type(function, dtypes)
+
+
+def _header(launch: Launch) -> tuple[Any, ...]:
+    """What precedes the parameters in a thread's buffer."""
+    if launch.block:
+        blocks, threads = launch.count, launch.block.threads
+        shared = launch.block.elements * launch.block.dtype.itemsize
+    else:
+        blocks, threads, shared = -(-launch.count // launch.threads), launch.threads, 0
+    if blocks > _MAX_BLOCKS:
+        raise ValueError(f"{launch.name}: needs {blocks} blocks, and a GPU takes {_MAX_BLOCKS}")
+    size = Packer(gpu_compiler.parameters(launch)).layout.size
+    if size > _MAX_PARAMETER_BYTES:
+        raise ValueError(
+            f"{launch.name}: the arguments take {size} bytes, "
+            f"and a GPU takes {_MAX_PARAMETER_BYTES}"
+        )
+    geometry = tuple(map(np.uint32, (blocks, 1, 1, threads, 1, 1, shared)))
+    no_attributes = np.uint64(0), np.uint64(0)
+    return geometry, Scalar(0, np.dtype(np.uint64)), no_attributes, np.uint64(size)
+
+
+def why_unusable() -> str | None:
+    """Why kernels cannot run on a GPU and what to do about it, or None if they can."""
+    if compilers.SIMULATED:
+        return "NUMBA_ENABLE_CUDASIM is set, so Numba's simulator stands in for the GPU"
+    reasons = []
+    try:
+        if not driver.device_count():
+            reasons.append("the NVIDIA driver finds no GPU")
+    except OSError:
+        reasons.append("no NVIDIA driver is installed")
+    except driver.DriverError as error:
+        reasons.append(f"the NVIDIA driver does not start ({error})")
+    if not compilers.HAS_GPU_COMPILER:
+        missing = compilers.import_failure or "numba-cuda is not installed"
+        reasons.append(f"{missing}: {compilers.INSTALL_HINT}")
+    elif not reasons and not _has_nvvm():
+        reasons.append(f"the CUDA compiler (NVVM) is missing: {compilers.INSTALL_HINT}")
+    return "; ".join(reasons) or None
+
+
+def _has_nvvm() -> bool:
+    from numba.cuda.cudadrv import nvvm
+
+    return bool(nvvm.is_available())
+
+
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    if reason := why_unusable():
+        raise RuntimeError(f"cannot use the GPU: {reason}")
+    return Gpu(ordinal)
+
+
+def current_gpu() -> Gpu:
+    """The GPU whose context is current in this thread, or else the first."""
+    first, ordinal = gpu(0), ctypes.c_int()
+    return first if driver.library().cuCtxGetDevice(ctypes.byref(ordinal)) else gpu(ordinal.value)

@@ -1,0 +1,120 @@
+"""Turn a launch into a CUDA kernel, for a GPU that is present or for one that is not."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba.core import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.target_extension import target_override
+from numba.np.numpy_support import from_dtype
+
+from .compilers import cuda
+from .jit import Emitter, result_of
+from .kernel_cache import KernelCache, renamed
+from .launch import Launch, Launcher, parameter_type, traced_arguments
+from .primitives.memory import shared_memory
+from .tracing import Value, branch, tracing
+
+
+def parameters(launch: Launch) -> tuple[Any, ...]:
+    """The arguments of the entry point."""
+    return np.int64(launch.count), *launch.args
+
+
+def _entry_point(launch: Launch) -> Callable[..., None]:
+    from numba.cuda.extending import intrinsic
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        e = Emitter(context, builder)
+        *position, packed = map(Value, signature.args, values)
+        block, thread, threads = (Value(types.int64, e.cast(x, types.int64)) for x in position)
+        count, *args = traced_arguments(e, parameters(launch), packed)
+        with tracing(e):
+            if launch.block:
+                launch.body(block, thread, threads, shared_memory(e, launch.block.dtype), *args)
+            else:
+                i = block * threads + thread
+                branch(i < count, lambda: launch.body(i, *args))
+        return context.get_dummy_value()
+
+    @intrinsic
+    def run(typing: Any, block: Any, thread: Any, threads: Any, packed: Any) -> Any:
+        return types.void(types.uint32, types.uint32, types.uint32, packed), emit
+
+    def kernel(packed: Any) -> None:
+        run(cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x, packed)
+
+    return renamed(kernel, launch.name)
+
+
+def _signature(launch: Launch) -> tuple[Any, ...]:
+    return (parameter_type(parameters(launch)),)
+
+
+def compile_image(launch: Launch) -> tuple[str, bytes]:
+    """The kernel's symbol, and an image that the driver can load on the current GPU."""
+    signature = _signature(launch)
+    kernel = cuda.jit(types.void(*signature))(_entry_point(launch))
+    assembly = kernel.inspect_asm(signature)
+    symbol = re.findall(r"\.entry\s+([\w$]+)", assembly)[0]
+    try:
+        return symbol, _machine_code(kernel, signature)
+    except AttributeError:  # the accessor moved, so the driver assembles the PTX
+        return symbol, assembly.encode()
+
+
+def _machine_code(kernel: Any, signature: tuple[Any, ...]) -> bytes:
+    return bytes(kernel.overloads[signature].library.get_cubin().code)
+
+
+def result_type(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
+    from numba.cuda.descriptor import cuda_target
+
+    with global_compiler_lock, target_override("cuda"):
+        cuda_target.target_context.refresh()
+        cuda_target.typing_context.refresh()
+        return result_of(cuda_target.typing_context, function, list(map(from_dtype, dtypes)))
+
+
+class PtxTarget:
+    """Plans as a GPU would and compiles to PTX, but runs nothing. It needs no GPU."""
+
+    name = "ptx"
+    is_cuda = True
+    shared_bytes = 64 << 10
+
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self.capability = capability
+        self.listings: list[str] = []  # one for each launch prepared
+        self._cache = KernelCache(self._build)
+
+    @contextlib.contextmanager
+    def _pretend_device(self) -> Iterator[None]:
+        """numba-cuda asks the driver for a device whenever a kernel calls a function."""
+        from numba.cuda import dispatcher
+
+        with global_compiler_lock:
+            real = dispatcher.get_current_device
+            dispatcher.get_current_device = lambda: SimpleNamespace(
+                compute_capability=self.capability
+            )
+            try:
+                yield
+            finally:
+                dispatcher.get_current_device = real
+
+    def _build(self, launch: Launch) -> str:
+        with self._pretend_device():
+            return cuda.compile_ptx(_entry_point(launch), _signature(launch), cc=self.capability)[0]
+
+    def prepare(self, launch: Launch) -> Launcher:
+        self.listings.append(self._cache.get(launch))
+        return lambda values: None
+
+    def result_type(self, function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
+        with self._pretend_device():
+            return result_type(function, dtypes)

@@ -1,0 +1,42 @@
+"""The kernels that a target has compiled in this process."""
+
+import os
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any, Generic, TypeVar
+
+from numba.core.compiler_lock import global_compiler_lock
+
+from .launch import Launch
+
+K = TypeVar("K")
+
+if hasattr(os, "register_at_fork"):
+    # A child forked during another thread's compile would wait for this lock forever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+class KernelCache(Generic[K]):
+    """Builds each kernel once, however many threads ask for it."""
+
+    def __init__(self, build: Callable[[Launch], K]) -> None:
+        self._build = build
+        self.kernels: dict[Hashable, K] = {}
+
+    def get(self, launch: Launch) -> K:
+        key = launch.key()
+        if key not in self.kernels:
+            with global_compiler_lock:
+                if key not in self.kernels:
+                    self.kernels[key] = self._build(launch)
+        return self.kernels[key]
+
+
+def renamed(function: Any, name: str) -> FunctionType:
+    """Give an entry point the name that profilers will show."""
+    function.__name__ = function.__qualname__ = name
+    return function

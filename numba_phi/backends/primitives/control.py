@@ -1,0 +1,43 @@
+"""Control over what the compiler unrolls and inlines, for use in compiled functions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+
+from ..jit import Emitter, Typed, primitive, result_of
+
+
+def _emit_rare_call(e: Emitter, function: Typed, *args: Typed) -> Any:
+    block = e.builder.block
+    result = e.call(function.type, args)
+    calls = [step for step in block.instructions if isinstance(step, ir.CallInstr)]
+    calls[-1].attributes.add("noinline")
+    return result.value
+
+
+@primitive(lambda typing, function, *args: result_of(typing, function, args), _emit_rare_call)
+def call_rarely(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a `subroutine` out of line, which keeps a slow path out of the hot code."""
+    return function(*args)
+
+
+def _emit_fold(e: Emitter, function: Typed, total: Typed, items: Typed, *args: Typed) -> Any:
+    for item in e.members(items):
+        total = e.call(function.type, (total, item, *args))
+    return total.value
+
+
+def _type_fold(typing: Any, function: Any, total: Any, items: Any, *args: Any) -> Any:
+    for item in items:
+        total = result_of(typing, function, (total, item, *args))
+    return types.unliteral(total)
+
+
+@primitive(_type_fold, _emit_fold)
+def fold(function: Callable[..., Any], total: Any, items: tuple[Any, ...], *args: Any) -> Any:
+    """`total = function(total, item, *args)` for each item in order, always unrolled."""
+    for item in items:
+        total = function(total, item, *args)
+    return total

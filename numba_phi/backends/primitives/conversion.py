@@ -1,0 +1,92 @@
+"""Conversion between dtypes. Compiled code holds half types and stored bools as their bits."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+from numba.np.numpy_support import from_dtype
+
+from ..jit import Emitter, Typed, jitable
+from ..tracing import Value, boxed, traced
+from .floats import float32_bits, float32_from_bits
+from .integers import ptx
+
+FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+_STORAGE = {FLOAT16: np.dtype("u2"), BFLOAT16: np.dtype("u2"), np.dtype(bool): np.dtype("u1")}
+
+
+def storage_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype that a pointer to such elements has."""
+    return _STORAGE.get(dtype, dtype)
+
+
+@jitable
+def _from_bfloat16(bits: Any) -> Any:
+    return float32_from_bits(np.int64(bits) << 16)
+
+
+@jitable
+def _to_bfloat16(x: Any) -> Any:
+    bits = np.int64(float32_bits(x))
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.uint16(nearest_even if x == x else 0x7FC0)
+
+
+@jitable
+def _from_float16(bits: Any) -> Any:
+    """In integer arithmetic, since not every CPU has the instruction."""
+    sign, rest = (np.int64(bits) & 0x8000) << 16, np.int64(bits) & 0x7FFF
+    if rest < 0x400:
+        return float32_from_bits(sign | float32_bits(np.float32(rest) * np.float32(2.0**-24)))
+    rebias = 0x70000000 if rest >= 0x7C00 else 0x38000000
+    return float32_from_bits(sign | ((rest << 13) + rebias))
+
+
+@jitable
+def _to_float16(x: Any) -> Any:
+    sign, rest = (np.int64(float32_bits(x)) >> 16) & 0x8000, np.int64(float32_bits(abs(x)))
+    if rest >= 0x47800000:  # 2**16 and beyond, or NaN
+        return np.uint16(sign | (0x7C00 if x == x else 0x7E00))
+    if rest < 0x38800000:  # below 2**-14, adding one half rounds to a multiple of 2**-24
+        return np.uint16(sign | (float32_bits(abs(x) + np.float32(0.5)) - 0x3F000000))
+    return np.uint16(sign | ((rest - 0x38000000 + 0xFFF + ((rest >> 13) & 1)) >> 13))
+
+
+def _emit_decode(e: Emitter, item: Typed, stored: np.dtype, wanted: np.dtype) -> Value:
+    if stored == FLOAT16 and e.on_gpu:
+        item = Typed(types.float32, ptx(e, "cvt.f32.f16", "=f,h", ir.FloatType(), item.value))
+    elif stored in (FLOAT16, BFLOAT16):
+        item = e.call(_from_float16 if stored == FLOAT16 else _from_bfloat16, [item])
+    return Value(from_dtype(wanted), e.cast(item, from_dtype(wanted)))
+
+
+@traced(_emit_decode)
+def decode(value: Any, stored: np.dtype, wanted: np.dtype) -> Any:
+    """Turn what was loaded into a number of a dtype that Numba computes in."""
+    if stored == wanted == storage_dtype(stored):
+        return stored.type(value)
+    return np.array(value, storage_dtype(stored)).view(stored).astype(wanted)[()]
+
+
+def _emit_encode(e: Emitter, value: Any, stored: np.dtype) -> Value:
+    item, storage = boxed(e, value), from_dtype(storage_dtype(stored))
+    if stored not in (FLOAT16, BFLOAT16):
+        exact = Typed(from_dtype(stored), e.cast(item, from_dtype(stored)))
+        return Value(storage, e.cast(exact, storage))
+    single = Typed(types.float32, e.cast(item, types.float32))
+    if stored == FLOAT16 and e.on_gpu:
+        return Value(storage, ptx(e, "cvt.rn.f16.f32", "=h,f", ir.IntType(16), single.value))
+    return Value(
+        storage, e.call(_to_float16 if stored == FLOAT16 else _to_bfloat16, [single]).value
+    )
+
+
+@traced(_emit_encode)
+def encode(value: Any, stored: np.dtype) -> Any:
+    """Round a number to a dtype, ready for storing."""
+    result = np.asarray(value)
+    if stored in (FLOAT16, BFLOAT16):
+        result = result.astype(np.float32)
+    return result.astype(stored).view(storage_dtype(stored))[()]

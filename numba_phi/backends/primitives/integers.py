@@ -1,0 +1,74 @@
+"""Integer operations of a fixed width. Numba itself widens every sum and product to 64 bits."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import types
+
+from ..jit import Emitter, Typed, primitive
+from ..tracing import Value, traced
+
+_I64 = ir.IntType(64)
+
+
+def ptx(e: Emitter, instruction: str, constraints: str, result: Any, *args: Any) -> Any:
+    """Emit one PTX instruction that has no side effect."""
+    operands = ", ".join(f"${i}" for i in range(len(args) + 1))
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    assembly = ir.InlineAsm(signature, f"{instruction} {operands};", constraints)
+    return e.builder.call(assembly, args, attrs=("readnone", "nounwind"))
+
+
+def _emit_multiply_high(e: Emitter, a: Typed, b: Typed) -> Value:
+    builder, width = e.builder, b.type.bitwidth
+    signed, left = types.Integer.from_bitwidth(width), e.cast(a, b.type)
+    if e.on_gpu:
+        constraints = "=r,r,r" if width == 32 else "=l,l,l"
+        return Value(signed, ptx(e, f"mul.hi.u{width}", constraints, left.type, left, b.value))
+    double = ir.IntType(2 * width)
+    product = builder.mul(builder.zext(left, double), builder.zext(b.value, double))
+    return Value(signed, builder.trunc(builder.lshr(product, double(width)), left.type))
+
+
+@traced(_emit_multiply_high)
+def multiply_high(a: int, b: Any) -> int:
+    """The upper half of an unsigned product, for traced code. `b` sets the width."""
+    width = 8 * b.itemsize
+    return a % (1 << width) * int(b) >> width
+
+
+def _emit_multiply_wide(e: Emitter, a: Typed, b: Typed) -> Any:
+    left, right = e.cast(a, types.uint32), e.cast(b, types.uint32)
+    if e.on_gpu:
+        return ptx(e, "mul.wide.u32", "=l,r,r", _I64, left, right)
+    return e.builder.mul(e.builder.zext(left, _I64), e.builder.zext(right, _I64))
+
+
+@primitive(lambda typing, a, b: types.uint64, _emit_multiply_wide)
+def multiply_wide(a: Any, b: Any) -> np.uint64:
+    """The 64-bit product of two uint32."""
+    return np.uint64(int(a) * int(b))
+
+
+@primitive(lambda typing, value: types.uint32, lambda e, value: e.cast(value, types.uint32))
+def low_word(value: Any) -> np.uint32:
+    """The low 32 bits of an integer."""
+    return np.uint32(int(value) & 0xFFFFFFFF)
+
+
+@primitive(lambda typing, value: types.uint64, lambda e, value: e.cast(value, types.uint64))
+def unsigned(value: Any) -> np.uint64:
+    """An integer modulo 2**64."""
+    return np.uint64(int(value) % (1 << 64))
+
+
+def _emit_lowest_bit(e: Emitter, word: Typed) -> Any:
+    position = e.builder.cttz(e.cast(word, types.uint32), ir.IntType(1)(1))
+    return e.builder.zext(position, _I64)
+
+
+@primitive(lambda typing, word: types.int64, _emit_lowest_bit)
+def lowest_bit(word: Any) -> int:
+    """The position of the lowest set bit of a 32-bit word that is not zero."""
+    return (int(word) & -int(word)).bit_length() - 1

@@ -1,0 +1,190 @@
+"""Loads and stores for traced code, and what the threads of a block share."""
+
+import ctypes
+import threading
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.core.targetconfig import ConfigStack
+from numba.np.numpy_support import as_dtype, from_dtype
+
+from ..jit import Emitter, Typed, primitive
+from ..tracing import Value, traced
+
+VECTOR_BYTES = 16
+_WORD = ir.IntType(32)
+
+
+class CheckedPointer:
+    """The simulator's pointer. It raises where a GPU would read or write astray."""
+
+    def __init__(self, address: int, dtype: np.dtype, low: int, high: int) -> None:
+        self.address, self.dtype, self.low, self.high = address, dtype, low, high
+        memory = ctypes.c_char * ((high - low) * dtype.itemsize)
+        self._elements = np.frombuffer(memory.from_address(address + low * dtype.itemsize), dtype)
+
+    def _position(self, offset: int, count: int = 1) -> int:
+        if not self.low <= offset <= self.high - count:
+            raise IndexError(f"{count} elements at {offset} leave [{self.low}, {self.high})")
+        return offset - self.low
+
+    def __getitem__(self, offset: int) -> Any:
+        return self._elements[self._position(offset)]
+
+    def __setitem__(self, offset: int, value: Any) -> None:
+        self._elements[self._position(offset)] = value
+
+    def vector(self, offset: int, lanes: int) -> np.ndarray:
+        size = self.dtype.itemsize
+        if (self.address + offset * size) % min(lanes * size, VECTOR_BYTES):
+            raise MemoryError(f"misaligned vector of {lanes} {self.dtype} at {offset}")
+        start = self._position(offset, lanes)
+        return self._elements[start : start + lanes]
+
+
+class _VectorAccess:
+    """The machine accesses that cover `lanes` elements.
+
+    On the GPU, parts narrower than a word travel packed in 32-bit words, because the compiler
+    splits a vector of bytes into several loads. A complex element is two parts.
+    """
+
+    def __init__(self, e: Emitter, pointer: Typed, offset: Typed, lanes: int) -> None:
+        element = pointer.type.dtype
+        self.is_complex = isinstance(element, types.Complex)
+        part = element.underlying_float if self.is_complex else element
+        self.part, self.part_bits = e.context.get_data_type(part), part.bitwidth
+        total = lanes * as_dtype(element).itemsize
+        size = min(total, VECTOR_BYTES) if e.on_gpu else total
+        self.align = size if e.on_gpu else 1
+        packed = e.on_gpu and part.bitwidth < 32
+        word_bits = min(32, size * 8) if packed else part.bitwidth
+        self.word = ir.IntType(word_bits) if packed else self.part
+        self.parts_per_word = word_bits // part.bitwidth
+        self.vector = ir.VectorType(self.word, size * 8 // word_bits)
+        start = e.builder.bitcast(_address(e, pointer, offset), self.vector.as_pointer())
+        self.addresses = [e.builder.gep(start, [_WORD(i)]) for i in range(total // size)]
+
+
+def _emit_load_vector(e: Emitter, pointer: Typed, offset: Typed, lanes: int) -> Any:
+    b, access = e.builder, _VectorAccess(e, pointer, offset, lanes)
+    parts = []
+    for address in access.addresses:
+        vector = b.load(address, align=access.align)
+        for i in range(access.vector.count):
+            word = b.extract_element(vector, _WORD(i))
+            if access.parts_per_word == 1:
+                parts.append(word)
+                continue
+            for j in range(access.parts_per_word):
+                parts.append(b.trunc(b.lshr(word, access.word(j * access.part_bits)), access.part))
+    if access.is_complex:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [cgutils.make_anonymous_struct(b, pair) for pair in pairs]
+    return tuple(Value(pointer.type.dtype, part) for part in parts)
+
+
+@traced(_emit_load_vector)
+def load_vector(pointer: Any, offset: int, lanes: int) -> tuple[Any, ...]:
+    """Read adjacent elements. On a GPU they must be aligned to their size, up to 16 bytes."""
+    return tuple(pointer.vector(offset, lanes))
+
+
+def _emit_store_vector(e: Emitter, pointer: Typed, offset: Typed, values: Any) -> None:
+    b, access = e.builder, _VectorAccess(e, pointer, offset, len(values))
+    parts = [value.value for value in values]
+    if access.is_complex:
+        parts = [b.extract_value(value, half) for value in parts for half in (0, 1)]
+    remaining = iter(parts)
+    for address in access.addresses:
+        vector = access.vector(ir.Undefined)
+        for i in range(access.vector.count):
+            word = next(remaining)
+            for j in range(1, access.parts_per_word):
+                high = b.shl(
+                    b.zext(next(remaining), access.word), access.word(j * access.part_bits)
+                )
+                word = b.or_(b.zext(word, access.word), high)
+            vector = b.insert_element(vector, word, _WORD(i))
+        b.store(vector, address, align=access.align)
+
+
+@traced(_emit_store_vector)
+def store_vector(pointer: Any, offset: int, values: tuple[Any, ...]) -> None:
+    """Write adjacent elements, aligned as for `load_vector`."""
+    pointer.vector(offset, len(values))[:] = values
+
+
+def _address(e: Emitter, pointer: Typed, offset: Typed) -> Any:
+    return e.builder.gep(pointer.value, [e.cast(offset, types.int64)])
+
+
+@traced(lambda e, p, offset: Value(p.type.dtype, e.builder.load(_address(e, p, offset))))
+def load(pointer: Any, offset: int) -> Any:
+    return pointer[offset]
+
+
+@traced(lambda e, pointer, offset, item: e.builder.store(item.value, _address(e, pointer, offset)))
+def store(pointer: Any, offset: int, value: Any) -> None:
+    pointer[offset] = value
+
+
+@traced(lambda e, p: Value(p.type.dtype, e.context.get_constant_null(p.type.dtype)))
+def zero_for(pointer: Any) -> Any:
+    """An element of the pointer's type with no bit set."""
+    return pointer.dtype.type(0)
+
+
+def shared_memory(e: Emitter, dtype: np.dtype) -> Value:
+    """A pointer to a GPU block's dynamic shared memory."""
+    module, pointer = e.builder.module, types.CPointer(from_dtype(dtype))
+    memory = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), 0), "phi_shared", addrspace=3)
+    memory.linkage, memory.align = "external", VECTOR_BYTES
+    generic = e.builder.addrspacecast(memory, ir.IntType(8).as_pointer())
+    return Value(pointer, e.builder.bitcast(generic, e.context.get_value_type(pointer)))
+
+
+def _copies_in_background(e: Emitter) -> bool:
+    return e.on_gpu and ConfigStack().top().compute_capability[:2] >= (8, 0)
+
+
+def _with_side_effect(e: Emitter, assembly: str, constraints: str, *args: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    e.builder.call(ir.InlineAsm(signature, assembly, constraints + "~{memory}", True), args)
+
+
+def _emit_start_copy(e: Emitter, shared: Typed, to: Typed, source: Typed, offset: Typed) -> None:
+    b, target, origin = e.builder, _address(e, shared, to), _address(e, source, offset)
+    if not _copies_in_background(e):
+        b.store(b.load(origin), target)
+        return
+    places = [
+        b.ptrtoint(b.addrspacecast(address, ir.IntType(8).as_pointer(space)), ir.IntType(64))
+        for address, space in ((target, 3), (origin, 1))
+    ]
+    size = as_dtype(source.type.dtype).itemsize
+    _with_side_effect(e, f"cp.async.ca.shared.global [$0], [$1], {size};", "l,l,", *places)
+
+
+@primitive(lambda typing, shared, to, source, offset: types.none, _emit_start_copy)
+def start_copy(shared: Any, to: int, source: Any, offset: int) -> None:
+    """`shared[to] = source[offset]` for 4 or 8 bytes, which is done by the next `barrier`."""
+    shared[to] = source[offset]
+
+
+def _emit_barrier(e: Emitter) -> None:
+    if _copies_in_background(e):
+        _with_side_effect(e, "cp.async.wait_all;", "")
+    if e.on_gpu:  # on the CPU a block is one thread
+        signature = ir.FunctionType(ir.VoidType(), [])
+        name = "llvm.nvvm.barrier0"
+        e.builder.call(cgutils.get_or_insert_function(e.builder.module, signature, name), [])
+
+
+@primitive(lambda typing: types.none, _emit_barrier)
+def barrier() -> None:
+    """Wait for every thread of the block, and for their copies."""
+    thread: Any = threading.current_thread()
+    thread.syncthreads()

@@ -1,0 +1,73 @@
+"""The one pool of threads behind the CPU backend.
+
+Numba's `parallel=True` is not used: its layers abort under several calling threads or after a
+fork.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numba
+
+_MIN_CHUNK_COST = 1 << 16  # in elements; below this, waking a thread takes longer than the work
+_CHUNKS_PER_THREAD = 4
+
+size: int = numba.config.NUMBA_NUM_THREADS
+
+
+def _renew() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max(size - 1, 1), "numba_phi")  # the caller is a worker too
+
+
+_pool: ThreadPoolExecutor
+_renew()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew)
+
+
+def run_chunks(work: Callable[[int, int], None], count: int, cost: int) -> None:
+    """Call `work(start, stop)` on ranges that cover `count`, and return when all have ended."""
+    chunks = min(count, count * cost // _MIN_CHUNK_COST, size * _CHUNKS_PER_THREAD)
+    if size == 1 or chunks < 2:
+        work(0, count)
+        return
+    pending, lock = list(range(chunks))[::-1], threading.Lock()
+
+    def drain() -> None:
+        while True:
+            with lock:
+                if not pending:
+                    return
+                chunk = pending.pop()
+            work(count * chunk // chunks, count * (chunk + 1) // chunks)
+
+    helpers: list[Future[None]] = []
+    try:
+        try:
+            for _ in range(min(size, chunks) - 1):
+                helpers.append(_pool.submit(drain))
+        except RuntimeError:  # the interpreter is shutting down, so the caller works alone
+            pass
+        drain()
+    finally:
+        with lock:
+            pending.clear()
+        _join(helpers)
+
+
+def _join(helpers: list[Future[None]]) -> None:
+    """Outlast every helper even when interrupted: they write through raw addresses."""
+    failure: BaseException | None = None
+    for helper in helpers:
+        while not helper.cancel():
+            try:
+                helper.result()
+            except BaseException as error:
+                failure = failure or error
+            if helper.done():
+                break
+    if failure is not None:
+        raise failure

@@ -1,0 +1,209 @@
+"""Run the helper layer's own Python at compile time, with values that emit code.
+
+Numba spends some 50 ms on each function it compiles, and the loop around a body is made of
+dozens of small ones. So that loop is traced instead. It is ordinary Python, whose tuples,
+loops and `if`s are resolved while the kernel is built, and whose arithmetic on a `Value` emits
+LLVM IR. The simulator runs the very same Python on numbers. Kernel bodies are never traced:
+`call` has Numba compile them.
+
+Traced code cannot apply `if` to a run-time value. It uses `branch`, `when` or `select`.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from numba.core import cgutils, types
+
+from .jit import Emitter, Typed, primitive
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Current(threading.local):
+    emitter: Any = None
+
+
+_current = _Current()
+
+
+@contextlib.contextmanager
+def tracing(emitter: Emitter) -> Iterator[None]:
+    outer, _current.emitter = _current.emitter, emitter
+    try:
+        yield
+    finally:
+        _current.emitter = outer
+
+
+def traced(emit: Callable[..., Any]) -> Callable[[F], F]:
+    """While tracing, calls go to `emit(emitter, *args)` in place of the Python body."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def either(*args: Any) -> Any:
+            emitter = _current.emitter
+            return function(*args) if emitter is None else emit(emitter, *args)
+
+        return cast(F, either)
+
+    return decorate
+
+
+def _unified(e: Emitter, a: Any, b: Any) -> tuple[Any, Any, Any]:
+    """The wider type, and both as that. A Python number takes the other's type."""
+    known = [item.type for item in (a, b) if isinstance(item, Value)]
+    common = max(known, key=lambda each: getattr(each, "bitwidth", 1))
+    return common, e.cast(boxed(e, a), common), e.cast(boxed(e, b), common)
+
+
+def _arithmetic(instruction: str, swapped: bool = False) -> Callable[[Any, Any], "Value"]:
+    def apply(a: Any, b: Any) -> "Value":
+        e = _current.emitter
+        common, left, right = _unified(e, *((b, a) if swapped else (a, b)))
+        return Value(common, getattr(e.builder, instruction)(left, right))
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[[Any, Any], "Value"]:
+    def apply(a: Any, b: Any) -> "Value":
+        e = _current.emitter
+        return Value(types.boolean, e.builder.icmp_signed(symbol, *_unified(e, a, b)[1:]))
+
+    return apply
+
+
+class Value(Typed):
+    """A run-time value. Integer arithmetic is signed, and keeps the wider operand's width."""
+
+    __add__ = __radd__ = _arithmetic("add")
+    __mul__ = __rmul__ = _arithmetic("mul")
+    __and__ = __rand__ = _arithmetic("and_")
+    __or__ = __ror__ = _arithmetic("or_")
+    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+
+    def __bool__(self) -> bool:
+        raise TypeError("traced code must use branch, when or select on a run-time value")
+
+
+def boxed(e: Emitter, item: Any) -> Typed:
+    """A value, a Python number, or a tuple of those, as one LLVM value."""
+    if isinstance(item, Typed):
+        return item
+    if isinstance(item, tuple):
+        members = [boxed(e, member) for member in item]
+        kind = types.BaseTuple.from_types([member.type for member in members], type(item))
+        return Typed(kind, e.tuple([member.value for member in members], kind))
+    kind = e.context.typing_context.resolve_value_type(item)
+    return Typed(kind, e.context.get_constant_generic(e.builder, kind, item))
+
+
+def unboxed(e: Emitter, item: Typed) -> Any:
+    if isinstance(item.type, types.BaseTuple):
+        members = [unboxed(e, member) for member in e.members(item)]
+        named = getattr(item.type, "instance_class", None)
+        return named(*members) if named else tuple(members)
+    kind = types.unliteral(item.type)
+    return Value(kind, e.cast(item, kind))
+
+
+@traced(lambda e, function, *args: unboxed(e, e.call(function, [boxed(e, arg) for arg in args])))
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that Numba compiles."""
+    return function(*args)
+
+
+def for_bodies(result: Callable[..., Any]) -> Callable[[F], F]:
+    """Let compiled bodies call a traced function, whose result type is `result(*types)`."""
+
+    def decorate(function: F) -> F:
+        def emit(e: Emitter, *args: Typed) -> Any:
+            with tracing(e):
+                returned = function(*(unboxed(e, arg) for arg in args))
+            return e.cast(boxed(e, returned), e.result_type)
+
+        return primitive(lambda typing, *args: result(*args), emit)(function)
+
+    return decorate
+
+
+def same_type(first: Any, *others: Any) -> Any:
+    """For `for_bodies`: the result is like the first argument."""
+    return first
+
+
+def one_index_more(index: Any, items: Any) -> Any:
+    """For `for_bodies`: an int64 for each of the items, and another."""
+    return types.UniTuple(types.int64, len(items) + 1)
+
+
+def _emit_branch(e: Emitter, condition: Any, then: Any, otherwise: Any = None) -> None:
+    with e.builder.if_else(boxed(e, condition).value) as (taken, not_taken):
+        with taken:
+            then()
+        with not_taken:
+            if otherwise is not None:
+                otherwise()
+
+
+@traced(_emit_branch)
+def branch(
+    condition: Any, then: Callable[[], None], otherwise: Callable[[], None] | None = None
+) -> None:
+    """`if condition: then()`, `else: otherwise()`."""
+    if condition:
+        then()
+    elif otherwise is not None:
+        otherwise()
+
+
+def _emit_loop(e: Emitter, start: Value, stop: Any, step: int, body: Any) -> None:
+    kind, first, end = _unified(e, start, stop)
+    with cgutils.for_range_slice(e.builder, first, end, first.type(step), first.type) as (index, _):
+        body(Value(kind, index))
+
+
+@traced(_emit_loop)
+def loop(start: Any, stop: Any, step: int, body: Callable[[Any], None]) -> None:
+    """`for index in range(start, stop, step): body(index)`, as a loop at run time."""
+    for index in range(start, stop, step):
+        body(index)
+
+
+def _emit_when(e: Emitter, condition: Any, compute: Any, default: Any) -> Any:
+    builder, skipped = e.builder, boxed(e, default)
+    before = builder.block
+    with builder.if_then(boxed(e, condition).value):
+        computed, after = e.cast(boxed(e, compute()), skipped.type), builder.block
+    result = builder.phi(computed.type)
+    result.add_incoming(computed, after)
+    result.add_incoming(skipped.value, before)
+    return unboxed(e, Typed(skipped.type, result))
+
+
+@traced(_emit_when)
+def when(condition: Any, compute: Callable[[], Any], default: Any) -> Any:
+    """`compute() if condition else default`."""
+    return compute() if condition else default
+
+
+def _emit_select(e: Emitter, condition: Value, if_true: Any, if_false: Any) -> Value:
+    common, left, right = _unified(e, if_true, if_false)
+    return Value(common, e.builder.select(condition.value, left, right))
+
+
+@traced(_emit_select)
+def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true if condition else if_false`, with both computed."""
+    return if_true if condition else if_false
+
+
+@traced(lambda e, example, value: Value(example.type, e.cast(boxed(e, value), example.type)))
+def index_like(example: Any, value: Any) -> Any:
+    """An index in the width of `example`, which must be able to hold it."""
+    return value

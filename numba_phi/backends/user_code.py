@@ -1,0 +1,123 @@
+"""Make a user's plain function, and the plain functions that it calls, compilable.
+
+The functions are cloned, with their globals pointing at each other's clones, so the user's own
+objects are never registered with Numba or changed.
+"""
+
+import dis
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .jit import REGISTERED, jitable, subroutine
+
+_MISSING = object()
+_COMPILER_KNOWS = ("numpy", "numba", "numba_cuda", "scipy", "math", "cmath", "operator", "random")
+
+
+@jitable
+def _floor(x: Any) -> int:
+    return int(math.floor(x))  # noqa: RUF046 (a GPU's floor returns a float)
+
+
+@jitable
+def _ceil(x: Any) -> int:
+    return int(math.ceil(x))  # noqa: RUF046
+
+
+def _never_raising(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `math` that gives inf or NaN, as compiled code does, instead of raising."""
+    name = function.__name__
+    twin = getattr(np, name, None) or getattr(np, f"arc{name[1:]}", lambda *args: math.inf)
+
+    def interpreted(*args: Any) -> Any:
+        try:
+            result = function(*args)
+        except (ValueError, OverflowError):
+            result = twin(*map(np.float64, args))
+        return np.float64(result) if isinstance(result, float) else result
+
+    return interpreted
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+def _is_users(item: Any) -> bool:
+    module = item.__name__ if isinstance(item, types.ModuleType) else item.__module__ or ""
+    return module.partition(".")[0] not in _COMPILER_KNOWS and not hasattr(item, REGISTERED)
+
+
+class UserCode:
+    """A snapshot of a function and of everything it names."""
+
+    def __init__(self, function: Any, interpreted: bool) -> None:
+        self._interpreted = interpreted
+        self._clones: dict[Any, Any] = {}
+        self.bindings: list[tuple[Callable[[], Any], Any]] = []
+        self.function = self._adopt(function, set())
+
+    def is_stale(self) -> bool:
+        """Whether a name that the code uses has been bound to something else since."""
+        return any(read() is not value for read, value in self.bindings)
+
+    def _watch(self, read: Callable[[], Any], attributes: set[str]) -> Any:
+        value = read()
+        self.bindings.append((read, value))
+        return self._adopt(value, attributes)
+
+    def _adopt(self, item: Any, attributes: set[str]) -> Any:
+        if isinstance(item, types.FunctionType) and _is_users(item):
+            return self._clones.get(item) or self._clone(item)
+        if isinstance(item, types.ModuleType) and (item is math or _is_users(item)):
+            return self._stand_in(item, attributes)
+        if isinstance(item, types.BuiltinFunctionType) and item.__module__ == "math":
+            if self._interpreted:
+                return _never_raising(item)
+            return {math.floor: _floor, math.ceil: _ceil}.get(item, item)
+        return item
+
+    def _stand_in(self, module: types.ModuleType, attributes: set[str]) -> types.ModuleType:
+        """A module that holds the adopted form of the attributes in use."""
+        key = module, frozenset(attributes)
+        if key not in self._clones:
+            self._clones[key] = copy = types.ModuleType(f"{module.__name__}_for_kernels")
+            for name in attributes & vars(module).keys():
+                if module is math:
+                    setattr(copy, name, self._adopt(getattr(math, name), attributes))
+                else:
+                    setattr(copy, name, self._watch(_reader(vars(module), name), attributes))
+        return self._clones[key]
+
+    def _clone(self, function: types.FunctionType) -> types.FunctionType:
+        steps = list(_instructions(function.__code__))
+        attributes = {s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+        scope = {key: function.__globals__.get(key) for key in ("__builtins__", "__name__")}
+        cells = tuple(types.CellType() for _ in function.__closure__ or ())
+        clone = types.FunctionType(
+            function.__code__, scope, function.__name__, function.__defaults__, cells
+        )
+        clone.__kwdefaults__ = function.__kwdefaults__
+        self._clones[function] = subroutine(clone)
+        for name in {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}:
+            value = self._watch(_reader(function.__globals__, name), attributes)
+            if value is not _MISSING:
+                scope[name] = value
+        for cell, original in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self._watch(_cell_reader(original), attributes)
+        return clone
+
+
+def _reader(scope: dict[str, Any], name: str) -> Callable[[], Any]:
+    return lambda: scope.get(name, _MISSING)
+
+
+def _cell_reader(cell: types.CellType) -> Callable[[], Any]:
+    return lambda: cell.cell_contents

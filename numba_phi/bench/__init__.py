@@ -1,0 +1,1 @@
+"""The tour, the benchmark and the accuracy report behind `python -m numba_phi`."""

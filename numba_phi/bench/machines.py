@@ -1,0 +1,209 @@
+"""Where a benchmark runs: how to make arrays there, hand them to peers, and time a call."""
+
+import functools
+import importlib
+import math
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+import numba_phi as phi
+
+from ..backends import gpu, thread_pool
+from ..backends.compilers import cuda
+from ..core import kinds
+from ..core.tensor import Shape
+
+GPU_PEERS = "torch", "compile", "torchvision", "cupy", "jax"
+CPU_PEERS = "numpy", "scipy"
+_MODULES = {"compile": "torch"}
+
+
+@functools.cache
+def library(peer: str) -> Any:
+    """A peer's module, or None if it is not installed."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        module = importlib.import_module(_MODULES.get(peer, peer))
+    except ImportError:
+        return None
+    if peer == "jax":
+        module.config.update("jax_enable_x64", True)
+        return module if module.default_backend() == "gpu" else None
+    return module if module.__name__ != "torch" or module.cuda.is_available() else None
+
+
+@phi.ForRange
+def _fill_uniform(i: int, out: Any, seed: int, low: float, high: float, exponent: bool) -> None:
+    value = low + (high - low) * phi.device.uniform(seed, i, 0)
+    out[i] = 10.0**value if exponent else value
+
+
+@phi.ForRange
+def _read_all(i: int, words: Any) -> None:
+    if words[i] == 1:
+        words[0] = 0
+
+
+def _median_wall_us(function: Callable[[], Any], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
+
+
+class Machine:
+    """The CPU backend, beside NumPy and SciPy."""
+
+    on_gpu = False
+    known_peers: tuple[str, ...] = CPU_PEERS
+
+    def __init__(self, wanted_peers: Collection[str] | None = None) -> None:
+        names = [p for p in self.known_peers if wanted_peers is None or p in wanted_peers]
+        self.peers = [peer for peer in names if library(peer)]
+        self._seed = 0
+
+    def description(self) -> str:
+        return f"{platform.machine()} CPU, {thread_pool.size} threads"
+
+    def shrunk(self, shape: Shape) -> Shape:
+        """A workload's shape at this machine's scale, which for a CPU is about 2**23 elements."""
+        factor = max(math.prod(shape) >> 23, 1)
+        return max(shape[0] // factor, 1), *shape[1:]
+
+    def empty(self, size: int, dtype: Any) -> Any:
+        return np.empty(size, dtype)
+
+    def put(self, x: np.ndarray) -> Any:
+        return x
+
+    def random(
+        self, shape: Shape, dtype: Any, low: float = 0, high: float = 200, exponent: bool = False
+    ) -> Any:
+        """Uniform values, or with `exponent` their powers of ten."""
+        self._seed += 1
+        flat = self.empty(math.prod(shape), dtype)
+        _fill_uniform(math.prod(shape), flat, self._seed, float(low), float(high), exponent)
+        return flat.reshape(shape)
+
+    def view(self, x: Any, shape: Shape, strides: Shape, offset: int = 0) -> Any:
+        """Of a contiguous array, with strides and offset in elements."""
+        size = x.dtype.itemsize
+        return np.ndarray(shape, x.dtype, x, offset * size, [stride * size for stride in strides])
+
+    def given_to(self, peer: str, x: Any) -> Any:
+        return x
+
+    def time(self, function: Callable[[], Any], peer: str = "") -> float:
+        """The median microseconds of a call."""
+        first = _median_wall_us(function, 1)
+        return _median_wall_us(function, 3 if first > 3e5 else 15)
+
+    def time_calls(self, function: Callable[[], Any]) -> float:
+        """The wall microseconds of one call among many, the median of five rounds."""
+        function()
+        count = int(min(2000, max(20, 3e4 / _median_wall_us(function, 20))))
+
+        def many() -> None:
+            for _ in range(count):
+                function()
+            self.synchronize()
+
+        return _median_wall_us(many, 5) / count
+
+    def synchronize(self) -> None:
+        """A CPU call has ended when it returns."""
+
+    @functools.cached_property
+    def bytes_per_us(self) -> float:
+        """The speed of a large copy, counting what is read and what is written."""
+        source = self.random((1 << 25,), np.float32)
+        target = source.copy()
+        return 2 * source.nbytes / self.time(lambda: np.copyto(target, source))
+
+
+class GpuMachine(Machine):
+    """A GPU. Our calls get PyTorch's tensors if it is among the peers, and else Numba's arrays."""
+
+    on_gpu = True
+    known_peers = GPU_PEERS
+
+    def __init__(self, wanted_peers: Collection[str] | None = None) -> None:
+        super().__init__(wanted_peers)
+        self.torch = (
+            library("torch") if {"torch", "compile", "torchvision"} & {*self.peers} else None
+        )
+        self._flushed = cuda.device_array(1 << 25, np.float64)
+
+    def description(self) -> str:
+        return gpu.current_gpu().device.name()
+
+    def shrunk(self, shape: Shape) -> Shape:
+        return shape
+
+    def empty(self, size: int, dtype: Any) -> Any:
+        if self.torch:
+            return self.torch.empty(
+                size, dtype=getattr(self.torch, np.dtype(dtype).name), device="cuda"
+            )
+        return cuda.device_array(size, dtype)
+
+    def put(self, x: np.ndarray) -> Any:
+        return self.torch.tensor(x, device="cuda") if self.torch else phi.to_device(x)
+
+    def view(self, x: Any, shape: Shape, strides: Shape, offset: int = 0) -> Any:
+        if self.torch:
+            return x.as_strided(shape, strides, offset)
+        size = x.dtype.itemsize
+        tail = x.reshape(-1)[offset:]
+        return kinds.DEVICE.reshaped(tail, shape, tuple(stride * size for stride in strides))
+
+    def given_to(self, peer: str, x: Any) -> Any:
+        if peer == "cupy":
+            return library("cupy").asarray(x)
+        if peer == "jax":
+            return (
+                library("jax").numpy.from_dlpack(x)
+                if self.torch
+                else library("jax").numpy.asarray(phi.to_numpy(x))
+            )
+        return cuda.as_cuda_array(x) if peer == "numba" else x
+
+    def time(self, function: Callable[[], Any], peer: str = "") -> float:
+        """Between events, after a flush of the cache that also hides the host's dispatch."""
+        if peer == "jax":  # it has a stream of its own, so it gets the wall time of a few calls
+            finish = library("jax").block_until_ready
+            finish(function())
+            return _median_wall_us(lambda: finish([function() for _ in range(5)]), 3) / 5
+        function()
+        start, end, times = cuda.event(), cuda.event(), [0.0]
+        while len(times) <= 15 and (len(times) <= 3 or sum(times) < 3e4):
+            phi.poisson_grad(self._flushed, out=self._flushed)
+            _read_all(self._flushed.size, self._flushed)
+            start.record()
+            function()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1e3)
+        return statistics.median(times[1:])
+
+    def synchronize(self) -> None:
+        cuda.synchronize()
+
+    @functools.cached_property
+    def bytes_per_us(self) -> float:
+        source, target = (cuda.device_array(1 << 28, np.float32) for _ in range(2))
+        _fill_uniform(source.size, source, 0, 0.0, 1.0, False)
+        return 2 * source.nbytes / self.time(lambda: target.copy_to_device(source))
+
+
+def best_machine(force_cpu: bool, wanted_peers: Collection[str] | None) -> Machine:
+    on_cpu = force_cpu or gpu.why_unusable()
+    return Machine(wanted_peers) if on_cpu else GpuMachine(wanted_peers)

@@ -1,0 +1,121 @@
+"""The operators again in plain NumPy and SciPy, written for clarity, to check results against."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+_MASK = np.uint64(0xFFFFFFFF)
+_32 = np.uint64(32)
+
+
+def uniforms(seed: int, offset: int, positions: np.ndarray) -> np.ndarray:
+    """The u of each element of a `poisson` call."""
+    positions = np.asarray(positions, np.uint64)
+    block, pair = np.full_like(positions, offset // 4), positions // np.uint64(2)
+    words = [block & _MASK, block >> _32, pair & _MASK, pair >> _32]
+    for step in range(10):
+        low_key = np.uint64((seed + step * 0x9E3779B9) % 2**32)
+        high_key = np.uint64(((seed >> 32) + step * 0xBB67AE85) % 2**32)
+        left, right = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
+        words = [
+            (right >> _32) ^ words[1] ^ low_key,
+            right & _MASK,
+            (left >> _32) ^ words[3] ^ high_key,
+            left & _MASK,
+        ]
+    bits = np.where(
+        positions % np.uint64(2), words[2] << _32 | words[3], words[0] << _32 | words[1]
+    )
+    return ((bits >> np.uint64(12)) + 0.5) / 2**52
+
+
+def is_poisson_quantile(k: np.ndarray, u: np.ndarray, rate: np.ndarray) -> np.ndarray:
+    """Whether `P(X < k) < u <= P(X <= k)`, within 1e-10 of the nearer tail. For rates to 1e5."""
+    k, rate, slack = np.float64(k), np.float64(rate), 1e-10 * np.minimum(u, 1 - u)
+    previous = np.maximum(k - 1, 0)
+    cdf, sf = scipy.special.pdtr, scipy.special.pdtrc
+    reached = np.where(u <= 0.5, cdf(k, rate) >= u - slack, sf(k, rate) <= 1 - u + slack)
+    first = np.where(u <= 0.5, cdf(previous, rate) < u + slack, sf(previous, rate) > 1 - u - slack)
+    return (k == np.floor(k)) & reached & (first | (k == 0))
+
+
+def prior_box(
+    cells: Sequence[int], image: Sequence[int], low: float, high: float, ratios: Sequence[float]
+) -> np.ndarray:
+    """The boxes for one min and one max size, with `flip` and otherwise the defaults."""
+    roots = np.sqrt([1, *(each for ratio in ratios for each in (ratio, 1 / ratio))])
+    sizes = np.vstack([np.stack([low * roots, low / roots], 1), [[math.sqrt(low * high)] * 2]])
+    y, x = np.indices(cells)
+    centres = np.stack([(x + 0.5) / cells[1], (y + 0.5) / cells[0]], -1)[:, :, None]
+    half = sizes / 2 / [image[1], image[0]]
+    return np.concatenate([centres - half, centres + half], -1)
+
+
+def box_coder(
+    prior: np.ndarray,
+    variance: Any,
+    target: np.ndarray,
+    decode: bool,
+    extra: float = 0,
+    axis: int = 0,
+) -> np.ndarray:
+    prior, variance = (np.expand_dims(x, axis) for x in np.broadcast_arrays(prior, variance))
+    size = prior[..., 2:] - prior[..., :2] + extra
+    centre = prior[..., :2] + size / 2
+    if decode:
+        middle = variance[..., :2] * target[..., :2] * size + centre
+        half = np.exp(variance[..., 2:] * target[..., 2:]) * size / 2
+        return np.concatenate([middle - half, middle + half - extra], -1)
+    low, high = target[:, None, :2], target[:, None, 2:]
+    code = [((low + high) / 2 - centre) / size, np.log(abs((high - low + extra) / size))]
+    return np.concatenate(code, -1) / variance
+
+
+def _edges(low: Any, high: Any, scale: Any, bins: int, length: int) -> list[slice]:
+    number = type(scale)
+
+    def rounded(x: Any) -> Any:
+        return number(math.copysign(math.floor(abs(x)) + (abs(x) % 1 >= 0.5), x))
+
+    start, end = rounded(low) * scale, (rounded(high) + number(1)) * scale
+    step = max(end - start, number(0.1)) / number(bins)
+    cuts = [min(max(float(number(k) * step + start), 0), length) for k in range(bins + 1)]
+    return [slice(math.floor(cuts[k]), math.ceil(cuts[k + 1])) for k in range(bins)]
+
+
+def _bins(
+    shape: Sequence[int], boxes: np.ndarray, counts: Any, size: Sequence[int], scale: float
+) -> Iterator[tuple[Any, Any]]:
+    """For each bin, its index in the output and in the input."""
+    sigma = boxes.dtype.type(np.float32(scale))
+    for r, image in enumerate(np.repeat(range(len(counts)), counts)):
+        x1, y1, x2, y2 = boxes[r]
+        columns = _edges(x1, x2, sigma, size[1], shape[3])
+        for p, rows in enumerate(_edges(y1, y2, sigma, size[0], shape[2])):
+            for q in range(size[1]):
+                channels = slice(p * size[1] + q, None, size[0] * size[1])
+                yield (r, slice(None), p, q), (image, channels, rows, columns[q])
+
+
+def psroi_pool(
+    x: np.ndarray, boxes: np.ndarray, counts: Any, size: Sequence[int], scale: float
+) -> np.ndarray:
+    """Edges are found in the dtype of `boxes`, and means in float64."""
+    out = np.zeros((len(boxes), x.shape[1] // math.prod(size), *size))
+    for there, here in _bins(x.shape, boxes, counts, size, scale):
+        if x[here].size:
+            out[there] = x[here].mean((1, 2), np.float64)
+    return out
+
+
+def psroi_pool_grad(
+    shape: Sequence[int], boxes: np.ndarray, counts: Any, out_grad: np.ndarray, scale: float
+) -> np.ndarray:
+    grad = np.zeros(shape)
+    for there, here in _bins(shape, boxes, counts, out_grad.shape[2:], scale):
+        if area := grad[here][0].size:
+            grad[here] += out_grad[there].astype(np.float64)[:, None, None] / area
+    return grad

@@ -1,0 +1,116 @@
+"""Check each workload, time it beside its floor and its peers, and report."""
+
+import functools
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba_phi as phi
+
+from ..backends import thread_pool
+from .cases import Case
+from .machines import Machine, library
+from .workloads import Workload
+
+Row = dict[str, Any]
+
+
+def _fetch(result: Any) -> Any:
+    return list(map(_fetch, result)) if isinstance(result, list) else phi.to_numpy(result)
+
+
+def _is_right(case: Case, machine: Machine) -> bool:
+    result = case.ours(*case.arrays)
+    if case.exact and "torch" in machine.peers:  # on the device, which is much quicker
+        return bool(result.equal(case.peers["torch"](*case.arrays)))
+    return case.check(_fetch(result), *map(_fetch, case.arrays))
+
+
+def _peer_call(peer: str, function: Any, case: Case, machine: Machine) -> Callable[[], Any]:
+    if peer == "compile":
+        library("torch").compiler.reset()
+        function = library("torch").compile(function, dynamic=False)
+    elif peer == "jax":
+        function = library("jax").jit(function)
+    return functools.partial(function, *(machine.given_to(peer, x) for x in case.arrays))
+
+
+def _on_one_thread(measure: Callable[[], float]) -> float:
+    threads, thread_pool.size = thread_pool.size, 1
+    try:
+        return measure()
+    finally:
+        thread_pool.size = threads
+
+
+def measure(name: str, case: Case, machine: Machine) -> Row:
+    """Times are in microseconds. `also` holds our own under other conditions."""
+    if not _is_right(case, machine):
+        raise SystemExit(f"bench: {name} gave a wrong result")
+
+    def time(function: Callable[[], Any], peer: str = "") -> float:
+        return machine.time_calls(function) if case.per_call else machine.time(function, peer)
+
+    ours, also, peers = functools.partial(case.ours, *case.arrays), {}, {}
+    row: Row = {"name": name, "floor": case.traffic / machine.bytes_per_us, "ours": time(ours)}
+    if case.per_call and machine.on_gpu:
+        for kind in ["numba"] + ["cupy"] * ("cupy" in machine.peers):
+            also[f"{kind} arrays"] = time(_peer_call(kind, case.ours, case, machine))
+    elif not case.per_call and not machine.on_gpu:
+        also["one thread"] = _on_one_thread(lambda: time(ours))
+    for label, function in case.peers.items():
+        peer = label.split()[0]
+        if peer in machine.peers and not (case.per_call and peer in ("jax", "compile")):
+            try:
+                peers[label] = time(_peer_call(peer, function, case, machine), peer)
+            except Exception as error:  # a peer's failure is no reason to lose the other figures
+                print(f"{name}: {label} failed: {error!r:.200}", file=sys.stderr)
+    return {**row, "also": also, "peers": peers}
+
+
+def _line(row: Row, width: int) -> str:
+    ours, floor = row["ours"], row["floor"]
+    against = f"{floor:9.1f} {ours / floor:7.2f}" if floor else f"{'':17}"
+    others = [f"ours on {label} {time:.1f}" for label, time in row["also"].items()]
+    others += [f"{label} {time:.1f}" for label, time in row["peers"].items()]
+    return f"{row['name']:{width}} {ours:9.1f} {against}  {', '.join(others)}"
+
+
+def summary(rows: list[Row]) -> dict[str, Any]:
+    """For a sweep: its times over their floors, and over eager PyTorch's or NumPy's."""
+    to_floor = sorted(row["ours"] / row["floor"] for row in rows)
+    result: dict[str, Any] = {
+        "median over floor": statistics.median(to_floor),
+        "worst over floor": to_floor[-1],
+    }
+    for peer in ("torch", "numpy"):
+        ratios = [row["ours"] / row["peers"][peer] for row in rows if peer in row["peers"]]
+        if ratios:
+            result[f"median over {peer}"] = statistics.median(ratios)
+            result[f"worst over {peer}"] = max(ratios)
+            result[f"cases over 1.1 times {peer}"] = sum(ratio > 1.1 for ratio in ratios)
+    return result
+
+
+def run(
+    workloads: dict[str, Workload], machine: Machine, summarise: bool, path: Path | None
+) -> None:
+    speed, width = machine.bytes_per_us / 1e3, max(map(len, workloads))
+    print(f"{machine.description()}, copying {speed:.0f} GB/s. Times in microseconds.")
+    print(f"{'':9} {'workload':{width}} {'ours':>9} {'floor':>9} {'ratio':>7}  others", flush=True)
+    rows: list[Row] = []
+    report: dict[str, Any] = {"machine": machine.description(), "copy GB/s": speed, "rows": rows}
+    try:
+        for number, (name, workload) in enumerate(workloads.items(), 1):
+            print(f"[{number:3}/{len(workloads):3}] ", end="", flush=True)
+            rows.append(measure(name, workload(machine), machine))
+            print(_line(rows[-1], width), flush=True)
+        if summarise:
+            report["summary"] = summary(rows)
+            print(", ".join(f"{key}: {value:.3g}" for key, value in report["summary"].items()))
+    finally:  # an interrupted run keeps what it measured
+        if path:
+            path.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,0 +1,94 @@
+"""Seeded random cases with awkward shapes and layouts, to find cliffs between the workloads."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..core.tensor import Shape, contiguous_strides
+from . import cases
+from .cases import Case
+from .machines import Machine
+from .workloads import Workload
+
+_MEGABYTES = 64, 256
+_MOVED = "uint8", "float16", "float32", "float32", "float64", "int64"
+_OPERATORS = {  # each with its dtypes, and as often as it is drawn
+    "flip": (_MOVED, 3),
+    "tril": (_MOVED, 1),
+    "triu": (_MOVED, 1),
+    "flatten": (_MOVED, 2),
+    "partial_sum": (("float32", "float64", "int32"), 1),
+    "partial_concat": (_MOVED, 1),
+    "axpy": (("float16", "float32", "float64"), 1),
+}
+_LAYOUTS = "contiguous", "contiguous", "offset", "sliced", "stepped", "permuted"
+
+
+def _shape(rng: np.random.Generator, rank: int, size: int) -> Shape:
+    """Lengths of 2 or more, mostly not round, with at least `size` elements in all."""
+    shares = rng.dirichlet(np.full(rank, 2.0))
+    shape = [max(2, int(size**share)) for share in shares]
+    longest = int(np.argmax(shape))
+    shape[longest] = -(-size * shape[longest] // math.prod(shape))
+    return tuple(shape)
+
+
+def _array(m: Machine, rng: np.random.Generator, shape: Shape, dtype: str, layout: str) -> Any:
+    """The layouts: a late start, padded rows, every other index of an outer axis, mixed axes."""
+    whole, order, step, offset = list(shape), list(range(len(shape))), [1] * len(shape), 0
+    if layout in ("offset", "sliced"):
+        offset = int(rng.integers(1, 8))
+        whole[-1] += offset * (layout == "sliced")
+    elif layout == "stepped":
+        axis = int(rng.integers(max(len(shape) - 1, 1)))
+        whole[axis], step[axis] = 2 * whole[axis], 2
+    elif layout == "permuted":
+        order = list(rng.permutation(len(shape)))
+    stored = contiguous_strides([whole[axis] for axis in order])
+    strides = tuple(stored[order.index(axis)] * step[axis] for axis in range(len(shape)))
+    return m.view(m.random((math.prod(whole) + offset,), dtype), shape, strides, offset)
+
+
+def _case(
+    op: str, shape: Shape, dtype: str, layout: str, extra: Any, seed: int, m: Machine
+) -> Case:
+    def array() -> Any:
+        return _array(m, np.random.default_rng(seed), shape, dtype, layout)
+
+    if op.startswith("partial"):
+        return getattr(cases, op)([array() for _ in range(extra[0])], *extra[1:])
+    if op in ("tril", "triu"):
+        return cases.tril(array(), extra, op == "tril")
+    if op == "axpy":
+        return cases.axpy(array(), m.random(extra, dtype))
+    return getattr(cases, op)(array(), extra)
+
+
+def _draw(rng: np.random.Generator) -> tuple[str, Shape, str, str, Any]:
+    op = str(rng.choice([name for name, (_, weight) in _OPERATORS.items() for _ in range(weight)]))
+    dtype, layout = str(rng.choice(_OPERATORS[op][0])), str(rng.choice(_LAYOUTS))
+    size = int(rng.uniform(*_MEGABYTES) * 2**20) // np.dtype(dtype).itemsize
+    if op.startswith("partial"):
+        count, width = int(rng.integers(2, 33)), int(2 ** rng.uniform(3, 10))
+        length = int(rng.integers(width // 2, width + 1))
+        window = count, int(rng.integers(width - length + 1)), length
+        return op, (-(-size // (count * length)), width), dtype, layout, window
+    shape = _shape(rng, int(rng.integers(2 if op in ("tril", "triu") else 1, 6)), size)
+    chosen = rng.random(len(shape)) < 0.5
+    extras = {
+        "flip": tuple(np.flatnonzero(chosen).tolist()) or (len(shape) - 1,),
+        "flatten": int(rng.integers(len(shape))),
+        "axpy": tuple(np.where(chosen, 1, shape).tolist()),
+    }
+    return op, shape, dtype, layout, extras.get(op, int(rng.integers(-2, 3)))
+
+
+def sweep(seed: int, count: int) -> dict[str, Workload]:
+    rng, workloads = np.random.default_rng(seed), {}
+    for i in range(count):
+        op, shape, dtype, layout, extra = drawn = _draw(rng)
+        name = f"{i} {op} {dtype} {'x'.join(map(str, shape))} {layout} {extra}".replace(", ", ",")
+        workloads[name] = partial(_case, *drawn, int(rng.integers(1 << 32)))
+    return dict(workloads)

@@ -1,0 +1,87 @@
+"""Run each operator on the best backend present, and check it against NumPy or SciPy."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+import numba_phi as phi
+
+from ..backends import gpu
+from ..backends.compilers import SIMULATED
+from . import references
+
+Step = tuple[str, str, Callable[[], Any], Any]  # name, oracle, our call, the result it should give
+
+
+def _steps() -> Iterator[Step]:
+    rng, put = np.random.default_rng(0), phi.to_device
+    host = rng.uniform(0.5, 9, (2, 8, 6, 5)).astype(np.float32)
+    x, rows = put(host), list(host[0, :3])
+    yield "flip", "NumPy", lambda: phi.flip(x, [1, 3]), np.flip(host, (1, 3))
+    yield "tril", "NumPy", lambda: phi.tril(x, 1), np.tril(host, 1)
+    yield "triu", "NumPy", lambda: phi.triu(x), np.triu(host)
+    yield "flatten", "NumPy", lambda: phi.flatten(x, 1, copy=True), host.reshape(2, -1)
+    windows, inputs = [row[:, 1:4] for row in rows], list(map(put, rows))
+    yield "partial_sum", "NumPy", lambda: phi.partial_sum(inputs, 1, 3), sum(windows)
+    yield "partial_concat", "NumPy", lambda: phi.partial_concat(inputs, 1, 3), np.hstack(windows)
+    wide = host.astype(np.float64)
+    yield "digamma", "SciPy", lambda: phi.digamma(x), scipy.special.digamma(wide)
+    yield "polygamma", "SciPy", lambda: phi.polygamma(x, 3), scipy.special.polygamma(3, wide)
+    u = references.uniforms(7, 0, np.arange(host.size)).reshape(host.shape)
+    counts = (scipy.special.pdtr(np.arange(60), wide[..., None]) < u[..., None]).sum(-1)
+    yield "poisson", "SciPy", lambda: phi.poisson(x, generator=phi.Generator(7)), counts
+    priors, image = references.prior_box((6, 5), (60, 50), 8, 20, [2]), np.empty((1, 3, 60, 50))
+    yield (
+        "prior_box",
+        "NumPy",
+        lambda: phi.prior_box(x, image, [8], [20], [2], flip=True)[0],
+        priors,
+    )
+    prior, variance = priors[0, 0], [0.5, 0.5, 0.25, 0.25]
+    code = references.box_coder(prior, variance, priors[1, 2], decode=False)
+    yield "box_coder", "NumPy", lambda: phi.box_coder(put(prior), variance, put(priors[1, 2])), code
+    boxes = np.float32([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]])
+    pooled = references.psroi_pool(host, boxes, [2, 1], (2, 2), 1)
+    yield "psroi_pool", "NumPy", lambda: phi.psroi_pool(x, put(boxes), [2, 1], 2), pooled
+    axpy = phi.ElementwiseKernel(lambda a, x, y: a * x + y)
+    yield "ElementwiseKernel", "NumPy", lambda: axpy(0.5, x, put(rows[0])), 0.5 * wide + rows[0]
+
+    @phi.ForRange
+    def shift(i: int, source: Any, target: Any) -> None:
+        target[i] = source[(i + 1) % source.size]
+
+    def shifted() -> Any:
+        target = put(np.zeros(5, np.float32))
+        shift(5, put(rows[0][0]), target)
+        return target
+
+    yield "ForRange", "NumPy", shifted, np.roll(rows[0][0], -1)
+
+
+def tour() -> bool:
+    """Print the table, and return whether every result was right."""
+    if SIMULATED:
+        place = "Numba's CUDA simulator"
+    else:
+        place = "the CPU" if gpu.why_unusable() else gpu.current_gpu().device.name()
+    print(f"numba_phi {phi.__version__} on {place}. A first call includes its compile.\n")
+    print(f"{'operator':18} {'result':22} {'oracle':7} {'error':>8} {'first call':>11}")
+    all_right = True
+    for name, oracle, call, want in _steps():
+        start = time.perf_counter()
+        got = phi.to_numpy(call())
+        seconds = time.perf_counter() - start
+        error = (
+            np.max(abs(got - want) / np.maximum(abs(want), 1))
+            if got.shape == want.shape
+            else np.inf
+        )
+        all_right &= bool(error < 1e-6)
+        verdict, result = "ok" if error < 1e-6 else "WRONG", f"{got.dtype}{list(got.shape)}"
+        print(
+            f"{name:18} {result:22} {oracle:7} {error:8.1e} {seconds:9.2f} s  {verdict}", flush=True
+        )
+    return all_right

@@ -1,0 +1,130 @@
+"""The reference workloads, by name."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..core.tensor import Shape, contiguous_strides
+from . import cases
+from .cases import Case
+from .machines import Machine
+
+Workload = Callable[[Machine], Case]
+f16, f32, f64, u8 = np.float16, np.float32, np.float64, np.uint8
+_IMAGES, _FRAMES, _FEATURES = (64, 3, 1024, 1024), (64, 1080, 1920, 3), (64, 256, 64, 128)
+
+
+def _random(m: Machine, shape: Shape, dtype: Any, *bounds: Any) -> Any:
+    return m.random(m.shrunk(shape), dtype, *bounds)
+
+
+def _axpy(dtype: Any, shape: Shape, other: Shape | None, m: Machine) -> Case:
+    return cases.axpy(_random(m, shape, dtype), _random(m, other or shape, dtype))
+
+
+def _flip(shape: Shape, dtype: Any, axes: tuple[int, ...], m: Machine) -> Case:
+    return cases.flip(_random(m, shape, dtype), axes)
+
+
+def _tril(shape: Shape, dtype: Any, m: Machine) -> Case:
+    return cases.tril(_random(m, shape, dtype))
+
+
+def _flatten_permuted(m: Machine) -> Case:
+    x = _random(m, _FEATURES, f32)
+    shape, strides = (
+        [each[i] for i in (0, 2, 3, 1)] for each in (x.shape, contiguous_strides(x.shape))
+    )
+    return cases.flatten(m.view(x, tuple(shape), tuple(strides)), 1)
+
+
+def _partial(case: Any, count: int, shape: Shape, start: int, length: int, m: Machine) -> Case:
+    rows = m.shrunk((*shape, count))[0]
+    return case([m.random((rows, shape[1]), f32) for _ in range(count)], start, length)
+
+
+def _polygamma(dtype: Any, n: int, m: Machine) -> Case:
+    return cases.polygamma(_random(m, (1 << 26,), dtype, -1, 2, True), n)
+
+
+def _polygamma_grad(m: Machine) -> Case:
+    return cases.polygamma_grad(
+        _random(m, (1 << 26,), f32, -1, 2, True), _random(m, (1 << 26,), f32), 1
+    )
+
+
+def _poisson(bounds: tuple[Any, ...], m: Machine) -> Case:
+    return cases.poisson(_random(m, (1 << 26,), f32, *bounds))
+
+
+def _box_coder(decode: bool, m: Machine) -> Case:
+    def boxes(count: int) -> Any:
+        corner, size = np.random.default_rng(count).uniform(0.1, 0.5, (2, count, 2))
+        return m.put(f32(np.hstack([corner, corner + size])))
+
+    rows, priors, _ = m.shrunk((1 << 11, 1 << 13, 4))
+    target = m.random((rows, priors, 4), f32, -1, 1) if decode else boxes(rows)
+    return cases.box_coder(boxes(priors), target, decode)
+
+
+def _psroi(shape: Shape, each: int, scale: float, backward: bool, m: Machine) -> Case:
+    images, channels, height, width = shape
+    corners = np.sort(np.random.default_rng(0).random((images * each, 2, 2)), 1)
+    boxes = m.put(f32(corners * [width / scale, height / scale]).reshape(-1, 4))
+    grad = m.random((images * each, channels // 49, 7, 7), f32, -1, 1) if backward else None
+    counts = m.put(np.full(images, each, np.int32))
+    return cases.psroi_pool(m.random(shape, f32, -1, 1), boxes, counts, scale, grad)
+
+
+def _call(case: Callable[[Any], Case], m: Machine) -> Case:
+    return replace(case(m.random((32, 32), f32, 1, 2)), traffic=0, per_call=True)
+
+
+def _ssd300(m: Machine) -> Case:
+    maps = [m.random((1, 1, n, n), f32) for n in (38, 19, 10, 5, 3, 1)]
+    return cases.ssd300(m.random((1, 3, 300, 300), f32), maps)
+
+
+_DETECTORS = {
+    "rfcn_coco": ((1, 3969, 50, 84), 300, 1 / 16),
+    "rfcn_train": ((8, 1029, 38, 63), 512, 1 / 16),
+    "lighthead": ((4, 490, 100, 168), 2000, 1 / 8),
+}
+
+WORKLOADS: dict[str, Workload] = {
+    "axpy_f32": partial(_axpy, f32, (1 << 27,), None),
+    "axpy_f16": partial(_axpy, f16, (1 << 27,), None),
+    "axpy_broadcast": partial(_axpy, f32, _FEATURES, (256, 1, 1)),
+    "flip_f32_last": partial(_flip, _IMAGES, f32, (3,)),
+    "flip_f32_outer": partial(_flip, _IMAGES, f32, (0, 2)),
+    "flip_f16_last": partial(_flip, _IMAGES, f16, (3,)),
+    "flip_f32_odd": partial(_flip, (8191, 8193), f32, (1,)),
+    "flip_u8_nhwc_w": partial(_flip, _FRAMES, u8, (2,)),
+    "flip_u8_nhwc_c": partial(_flip, _FRAMES, u8, (3,)),
+    "tril_f32": partial(_tril, (16, 4096, 4096), f32),
+    "tril_f16": partial(_tril, (16, 4096, 4096), f16),
+    "tril_f32_small": partial(_tril, (65536, 63, 63), f32),
+    "flatten_permuted": _flatten_permuted,
+    "partial_sum_wide": partial(_partial, cases.partial_sum, 8, (1 << 20, 64), 16, 32),
+    "partial_sum_ctr": partial(_partial, cases.partial_sum, 26, (1 << 18, 11), 2, 9),
+    "partial_concat_wide": partial(_partial, cases.partial_concat, 8, (1 << 20, 64), 16, 32),
+    "partial_concat_ctr": partial(_partial, cases.partial_concat, 26, (1 << 18, 11), 2, 9),
+    **{f"polygamma_f32_n{n}": partial(_polygamma, f32, n) for n in (0, 1, 2, 5)},
+    **{f"polygamma_f64_n{n}": partial(_polygamma, f64, n) for n in (1, 3)},
+    "polygamma_grad_f32_n1": _polygamma_grad,
+    **{f"poisson_{rate}": partial(_poisson, (rate, rate)) for rate in (1, 8, 16, 50, 1000, 100000)},
+    "poisson_mixed": partial(_poisson, (-2, 4, True)),
+    "box_coder_encode": partial(_box_coder, False),
+    "box_coder_decode": partial(_box_coder, True),
+    **{f"psroi_{name}": partial(_psroi, *sizes, False) for name, sizes in _DETECTORS.items()},
+    **{f"psroi_grad_{name}": partial(_psroi, *sizes, True) for name, sizes in _DETECTORS.items()},
+    "call_flip": partial(_call, lambda x: cases.flip(x, (1,))),
+    "call_tril": partial(_call, cases.tril),
+    "call_polygamma": partial(_call, lambda x: cases.polygamma(x, 1)),
+    "call_poisson": partial(_call, cases.poisson),
+    "call_axpy": partial(_call, lambda x: cases.axpy(x, x)),
+    "call_prior_box_ssd300": _ssd300,
+}

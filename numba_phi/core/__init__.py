@@ -1,0 +1,1 @@
+"""Array views and their adapters, dtypes, the device context and the random generator."""

@@ -1,0 +1,57 @@
+"""The choice of where host arrays are computed."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ..backends import gpu
+from ..backends.compilers import SIMULATED
+from ..backends.cpu import CPU
+from ..backends.launch import Target
+from ..backends.simulator import SIMULATOR
+
+_DEFAULT = os.environ.get("NUMBA_PHI_BACKEND") or ("cuda" if SIMULATED else "cpu")
+
+# A name, or a target itself, which is how kernels are compiled for a GPU that is not there.
+chosen: ContextVar[str | Target] = ContextVar("numba_phi_backend", default=_DEFAULT)
+
+
+def host_target(choice: str | Target) -> Target:
+    if not isinstance(choice, str):
+        return choice
+    if choice == "cpu":
+        return CPU
+    if choice == "cuda":
+        return SIMULATOR if SIMULATED else gpu.current_gpu()
+    raise ValueError(f'the backend (or NUMBA_PHI_BACKEND) must be "cpu" or "cuda", got {choice!r}')
+
+
+def has_cuda() -> bool:
+    """Whether the `cuda` backend works, on a GPU or in the simulator."""
+    return SIMULATED or gpu.why_unusable() is None
+
+
+@contextlib.contextmanager
+def using(choice: str | Target) -> Iterator[None]:
+    token = chosen.set(choice)
+    try:
+        yield
+    finally:
+        chosen.reset(token)
+
+
+def backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Choose where host arrays are computed, `"cpu"` or `"cuda"`, inside a `with` block.
+
+    With `"cuda"` they are copied to the GPU and back. Device arrays always run on their own GPU.
+    `NUMBA_PHI_BACKEND` sets the default.
+
+    >>> with phi.backend("cpu"):
+    ...     phi.flip([1, 2, 3], 0)
+    array([3, 2, 1])
+    """
+    if not isinstance(name, str):
+        raise TypeError(f'backend: name must be "cpu" or "cuda", got {name!r}')
+    host_target(name)
+    return using(name)

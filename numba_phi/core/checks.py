@@ -1,0 +1,65 @@
+"""Checks of arguments. Each error names the operator, the argument and what is allowed."""
+
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """A Python or NumPy integer as an int. A bool or a whole float is refused."""
+    if type(value) is int:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{op}: {name} must be an integer, got {value!r}")
+    return operator.index(value)
+
+
+def real(op: str, name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a real number, got {value!r}")
+    return float(value)
+
+
+def reals(op: str, name: str, values: Any) -> tuple[float, ...]:
+    if isinstance(values, np.ndarray):
+        values = values.tolist()
+    if not isinstance(values, list | tuple):
+        raise TypeError(f"{op}: {name} must be a list of real numbers, got {values!r}")
+    return tuple([v if type(v) is float else real(op, f"each of {name}", v) for v in values])
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def axis(op: str, name: str, value: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= value < rank:
+        raise ValueError(f"{op}: {name} must be in [{-rank}, {rank}), got {value}")
+    return value % rank
+
+
+def dtype(op: str, name: str, value: np.dtype, allowed: Sequence[np.dtype]) -> None:
+    if value not in allowed:
+        names = ", ".join(map(str, allowed))
+        choice = "one of " if len(allowed) > 1 else ""
+        raise TypeError(f"{op}: the dtype of {name} must be {choice}{names}, got {value}")
+
+
+def shape(op: str, name: str, value: Sequence[int], wanted: Sequence[int | str]) -> None:
+    """A string in `wanted` names a length that is free."""
+    fits = len(value) == len(wanted) and all(
+        isinstance(want, str) or want == got for want, got in zip(wanted, value, strict=True)
+    )
+    if not fits:
+        pattern = ", ".join(map(str, wanted))
+        raise ValueError(f"{op}: {name} must have shape [{pattern}], got {list(value)}")

@@ -1,0 +1,198 @@
+"""Adapters for the kinds of array that go in and out with no copy, and their registry."""
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends import driver, gpu, numba_arrays
+from ..backends.compilers import SIMULATED
+from .backend import chosen
+from .tensor import Shape, contiguous_strides, reach
+
+Spec = tuple[Any, ...]
+Allocator = Callable[[Any], tuple[Any, int]]
+
+HOST, SIMULATED_DEVICE = "the host", "the simulator's device"
+
+
+class ArrayInfo(NamedTuple):
+    """A spec in terms that all kinds share. `place` is a GPU's ordinal or a name above."""
+
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: np.dtype
+    place: int | str
+    phase: int  # the address modulo 16
+    writable: bool = True
+    backend: Hashable = None  # for a host array, the backend chosen when it was described
+
+    def bounds(self) -> tuple[int, int]:
+        """The bytes that it spans, from its address."""
+        low, high = reach(self.shape, self.strides)
+        return (0, 0) if 0 in self.shape else (low, high + self.dtype.itemsize)
+
+
+class ArrayKind(abc.ABC):
+    """How to read and make one library's arrays."""
+
+    shares_streams = True  # whether all its arrays on one GPU use the same stream
+
+    @abc.abstractmethod
+    def describe(self, x: Any) -> tuple[Spec, int]:
+        """A spec, which starts with this adapter and keys plans, and the address.
+
+        It runs on every call, so a spec stays in the library's own terms.
+        """
+
+    @abc.abstractmethod
+    def info(self, spec: Spec) -> ArrayInfo:
+        """Translate a spec."""
+
+    @abc.abstractmethod
+    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+        """A function from an array of this kind to a new contiguous one beside it, and its address."""
+
+    def stream(self, place: int | str) -> Callable[[Any], int]:
+        """A function from an array to the handle of the stream that it works on."""
+        return lambda x: 0
+
+    def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
+        """A view, which the caller knows to exist and to have these strides."""
+        return x.reshape(shape)
+
+    def values(self, x: Any) -> Any:
+        """`x` without what its library attaches, such as a gradient."""
+        return x
+
+    def host_view(self, x: Any) -> np.ndarray:
+        """The memory of an array that is not on a GPU."""
+        return np.asarray(x)
+
+    def mark_written(self, x: Any) -> None:  # noqa: B027 (most libraries keep no such record)
+        """Tell the library that a kernel wrote into `x`."""
+
+
+class NumpyKind(ArrayKind):
+    def describe(self, x: Any) -> tuple[Spec, int]:
+        address = x.ctypes.data
+        spec = (
+            self,
+            x.shape,
+            x.strides,
+            x.dtype,
+            HOST,
+            address & 15,
+            x.flags.writeable,
+            chosen.get(),
+        )
+        return spec, address
+
+    def info(self, spec: Spec) -> ArrayInfo:
+        return ArrayInfo(*spec[1:])
+
+    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+        def allocate(beside: Any) -> tuple[Any, int]:
+            array = np.empty(shape, dtype)
+            return array, array.ctypes.data
+
+        return allocate
+
+    def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
+        return np.asarray(x).reshape(shape)
+
+
+class SimulatedKind(NumpyKind):
+    """The simulator's device arrays, which wrap host memory."""
+
+    def describe(self, x: Any) -> tuple[Spec, int]:
+        x = self.host_view(x)
+        address = x.ctypes.data
+        spec = self, x.shape, x.strides, x.dtype, SIMULATED_DEVICE, address & 15, x.flags.writeable
+        return spec, address
+
+    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+        def allocate(beside: Any) -> tuple[Any, int]:
+            array = np.empty(shape, dtype)
+            return numba_arrays.simulated(array), array.ctypes.data
+
+        return allocate
+
+    def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
+        return numba_arrays.simulated(self.host_view(x).reshape(shape))
+
+    def host_view(self, x: Any) -> np.ndarray:
+        return numba_arrays.simulated_memory(x)
+
+
+class NumbaKind(ArrayKind):
+    shares_streams = False
+
+    def describe(self, x: Any) -> tuple[Spec, int]:
+        address = int(x.gpu_data.device_pointer)
+        return (self, x.shape, x.strides, x.dtype, driver.device_of(address), address & 15), address
+
+    def info(self, spec: Spec) -> ArrayInfo:
+        return ArrayInfo(*spec[1:])
+
+    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+        strides = contiguous_strides(shape, dtype.itemsize)
+        make = numba_arrays.allocator(gpu.gpu(place), shape, strides, dtype)
+        return lambda beside: make(0 if beside is None else beside.stream)
+
+    def stream(self, place: int | str) -> Callable[[Any], int]:
+        return lambda x: int(x.stream)
+
+    def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
+        return numba_arrays.restrided(x, shape, strides)
+
+
+NUMPY = NumpyKind()
+DEVICE = SimulatedKind() if SIMULATED else NumbaKind()
+
+by_type: dict[type, ArrayKind] = {np.ndarray: NUMPY}
+_loaders: dict[tuple[str, str], Callable[[], ArrayKind]] = {("numpy", "ndarray"): lambda: NUMPY}
+
+
+def register(package: str, class_name: str, loader: Callable[[], ArrayKind]) -> None:
+    """Name an array class without importing it. `loader` runs when the first such array comes."""
+    _loaders[package, class_name] = loader
+
+
+for _package in ("numba", "numba_cuda"):
+    register(_package, "FakeCUDAArray" if SIMULATED else "DeviceNDArray", lambda: DEVICE)
+
+
+def find(x: Any) -> ArrayKind | None:
+    """The adapter for `x`, or None if it is not an array that we know."""
+    if type(x) not in by_type:
+        names = ((base.__module__.partition(".")[0], base.__name__) for base in type(x).__mro__)
+        loader = next((_loaders[name] for name in names if name in _loaders), None)
+        if loader is None:
+            return None
+        by_type[type(x)] = loader()
+    return by_type[type(x)]
+
+
+def as_array(op: str, x: Any) -> Any:
+    """`x` itself if it has an adapter. Lists, scalars and the like become NumPy arrays."""
+    if find(x) is not None:
+        return x
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"{op}: cannot make an array of a {type(x).__name__}: {error}") from None
+
+
+def inspect(x: Any) -> tuple[ArrayKind, ArrayInfo, int]:
+    """The adapter, the layout and the address of an array that has an adapter."""
+    kind = find(x)
+    assert kind is not None
+    spec, address = kind.describe(x)
+    return kind, kind.info(spec), address
+
+
+def shape_of(x: Any) -> Shape:
+    """For an argument whose values are never read, wherever it lives."""
+    return tuple(x.shape) if hasattr(x, "shape") else np.shape(x)

@@ -1,0 +1,187 @@
+"""The exact quantile of the Poisson distribution.
+
+A float32 pass gives an answer together with a bound on its own error. Only when `u` is too near
+a step of the CDF for that bound does float64 decide. The idea is M. Giles's, from "Algorithm 955:
+approximation of the inverse Poisson cumulative distribution function" (ACM TOMS, 2016).
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..backends.jit import device_function, jitable, subroutine
+from ..backends.primitives.control import call_rarely, fold
+from ..backends.primitives.floats import (
+    as_float,
+    exp,
+    fast_exp2,
+    fast_rsqrt,
+    float32_bits,
+    floor,
+    like,
+    log1p,
+    polynomial,
+    reciprocal,
+    sqrt,
+)
+from ._normal import normal_quantile, rough_normal_quantile
+
+LARGE_RATE = 10.0
+
+# ---- Small rates: sum the CDF ----
+
+_INVERSE_FACTORIALS = tuple(
+    tuple(np.float32(1 / math.factorial(k)) for k in range(first, first + 4))
+    for first in range(1, 33, 4)
+)
+_MINUS_LOG2_E = np.float32(-1 / math.log(2))
+_SUM_ERROR = np.float32(
+    3e-6
+)  # 1.0e-6 from the exponential, and under 1e-6 each from powers and sums
+
+
+@jitable
+def _add_term(state: Any, inverse_factorial: Any, rate: Any) -> Any:
+    """`gap` is the CDF minus u. Each negative gap is a step below u, and shows in its sign bit."""
+    power, gap, steps, nearest = state
+    steps = np.int32(steps - (float32_bits(gap) >> 31))
+    power *= rate
+    gap += power * inverse_factorial
+    return power, gap, steps, min(nearest, abs(gap))
+
+
+@jitable
+def _add_terms(state: Any, inverse_factorials: Any, rate: Any) -> Any:
+    return fold(_add_term, state, inverse_factorials, rate) if state[1] < np.float32(0) else state
+
+
+@jitable
+def _rough_by_sum(u: Any, rate: Any) -> tuple[Any, bool]:
+    single = np.float32(rate)
+    first = fast_exp2(single * _MINUS_LOG2_E)
+    gap = first - np.float32(u)
+    state = first, gap, np.int32(0), abs(gap)
+    _, gap, steps, nearest = fold(_add_terms, state, _INVERSE_FACTORIALS, single)
+    return like(rate, steps), min(gap, nearest) > _SUM_ERROR
+
+
+# ---- Large rates: expand about the normal quantile w ----
+
+# The sample is the floor of the x that solves Q(x, rate) = u, with Q the upper incomplete gamma
+# function. Inverting the Cornish-Fisher series of the gamma distribution gives
+# x = rate + sqrt(rate) w + the sum of T_m(w) / rate**(m/2). These are the coefficients of T_m in
+# powers of w**2, with a factor w left out for odd m. Giles gives the first two.
+_T0 = 1 / 3, 1 / 6
+_T1 = -1 / 36, -1 / 72
+_T2 = -8 / 405, 7 / 810, 1 / 270
+_T3 = 671 / 38880, -137 / 38880, -23 / 17280
+_T4 = -16 / 25515, -5189 / 408240, 5 / 3024, 19 / 34020
+
+
+@jitable
+def expansion(w: Any, root: Any, inverse_root: Any) -> tuple[Any, Any]:
+    """`x - rate`, and a bound on the series' error, at least 1.5 times what was measured."""
+    square, odd, even = w * w, w * inverse_root, inverse_root * inverse_root
+    later = polynomial(square, _T2) + odd * polynomial(square, _T3) + even * polynomial(square, _T4)
+    correction = polynomial(square, _T0) + odd * polynomial(square, _T1) + even * later
+    size = like(w, 0.025) + like(w, 0.001) * abs(w) * square * square * square
+    return root * w + correction, size * even * even * inverse_root
+
+
+@jitable
+def _is_clear(position: Any, error: Any) -> bool:
+    """Whether no integer lies within `error` of `position`. False for NaN."""
+    half = like(position, 0.5)
+    return abs(position - floor(position) - half) < half - error
+
+
+@jitable
+def _rough_by_expansion(u: Any, rate: Any) -> tuple[Any, bool]:
+    w, is_valid = rough_normal_quantile(u)
+    single, whole = np.float32(rate), floor(rate)
+    inverse_root = fast_rsqrt(single)
+    excess, error = expansion(w, single * inverse_root, inverse_root)
+    position = excess + np.float32(rate - whole)
+    error += np.float32(1e-6) * abs(excess) + np.float32(4e-6)  # all that float32 rounds away
+    return whole + like(rate, floor(position)), is_valid & _is_clear(position, error)
+
+
+# ---- The float64 decision ----
+
+_STIRLING = 1 / 12, -1 / 360, 1 / 1260  # of ln k!, in odd powers of 1/k (DLMF 5.11.1)
+
+
+@jitable
+def _probability_of_mode(rate: Any) -> Any:
+    mode = floor(rate)
+    if mode < 32:
+        power, factorial = exp(-rate), 1.0
+        for k in range(1, int(mode) + 1):
+            power, factorial = power * rate, factorial * k
+        return power / factorial
+    exponent = mode * log1p((rate - mode) / mode) - (rate - mode)
+    return exp(exponent - polynomial(1 / (mode * mode), _STIRLING) / mode) / sqrt(
+        2 * math.pi * mode
+    )
+
+
+@jitable
+def _exact_by_sum(u: Any, rate: Any) -> Any:
+    """Walk from the mode out to where the nearer tail is negligible, then add it up inwards."""
+    k, p, inverse = floor(rate), _probability_of_mode(rate), 1 / rate
+    tail = max(min(u, 1.0 - u), 1e-290)
+    if u <= 0.5:
+        while k > 0 and p > 1e-14 * tail:
+            p, k = p * k * inverse, k - 1
+        total = p
+        while total < tail:
+            p, k = p * rate * reciprocal(k + 1, False), k + 1
+            total += p
+        return k
+    while p > 1e-14 * tail:
+        p, k = p * rate * reciprocal(k + 1, False), k + 1
+    total = p
+    while total <= tail and k > 0:
+        p, k = p * k * inverse, k - 1
+        total += p
+    return k
+
+
+@subroutine
+def _exact(u: Any, rate: Any) -> Any:
+    if not (rate >= 0 and 0 <= u <= 1):
+        return np.float64(np.nan)
+    if rate < 2.0**-54 or u == 0:  # no float64 below 1 is above exp(-rate)
+        return np.float64(0)
+    if rate == np.inf or u == 1:
+        return np.float64(np.inf)
+    if rate >= LARGE_RATE:
+        root, whole = sqrt(rate), floor(rate)
+        excess, error = expansion(normal_quantile(u), root, 1 / root)
+        position = excess + (rate - whole)
+        # The second test keeps sums short: such an error moves u by less than 1e-10 of its tail.
+        if _is_clear(position, error) or error < 1e-12 * root:
+            return whole + floor(position)
+    return _exact_by_sum(u, rate)
+
+
+@device_function
+def poisson_quantile(u: Any, rate: Any) -> Any:
+    """The smallest k with `P(X <= k) >= u` for `X ~ Poisson(rate)`, where `0 < u < 1`.
+
+    The result is a float32 if `rate` is, and otherwise a float64. Within `1e-10 * min(u, 1 - u)`
+    of a step of the CDF, it may be either side. A negative or NaN rate gives NaN.
+
+    >>> float(phi.device.poisson_quantile(0.5, 1000.0))
+    1000.0
+    """
+    probability, mean = np.float64(u), as_float(rate)
+    if mean >= like(mean, LARGE_RATE):
+        sample, is_sure = _rough_by_expansion(probability, mean)
+    else:
+        sample, is_sure = _rough_by_sum(probability, mean)
+        is_sure &= mean >= like(mean, 0)
+    if is_sure:
+        return sample
+    return like(mean, call_rarely(_exact, probability, np.float64(mean)))

@@ -1,0 +1,89 @@
+"""polygamma: a short formula without branches for the usual arguments, and a way out for the rest.
+
+Float32 is evaluated in float64 with fewer terms. Raising to the power n + 1 multiplies every
+rounding error by n + 1, which float32 arithmetic could not absorb.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..backends.jit import device_function, jitable
+from ..backends.primitives.control import call_rarely
+from ..backends.primitives.floats import as_float, float64_from_bits, is_single, like, reciprocal
+from ._digamma import digamma
+from ._series import (
+    DOUBLE_DEGREE,
+    DOUBLE_TERMS,
+    SINGLE_DEGREE,
+    SINGLE_TERMS,
+    midpoint_bernoulli,
+    power,
+)
+from ._zeta import polygamma_anywhere
+
+FAST_ORDERS = 12
+
+
+def _coefficient(n: int, j: int) -> float:
+    scale = (-1) ** (n + 1) * math.factorial(n + 2 * j - 1)
+    return float(scale * midpoint_bernoulli(j) / math.factorial(2 * j))
+
+
+# Row n - 1 is the series of polygamma(z + 1/2, n) * z**n, in powers of 1 / z**2.
+_SERIES = np.array(
+    [[_coefficient(n, j) for j in range(DOUBLE_DEGREE + 1)] for n in range(1, FAST_ORDERS + 1)]
+)
+
+
+@jitable
+def _in_range(x: Any, n: int, single: bool) -> Any:
+    """The direct terms are added as one fraction, so that they share a division."""
+    terms, degree = (SINGLE_TERMS, SINGLE_DEGREE) if single else (DOUBLE_TERMS, DOUBLE_DEGREE)
+    numerator, denominator = 1.0, power(x + (terms - 1), n + 1)
+    for k in range(terms - 2, -1, -1):
+        term = power(x + k if k else x, n + 1)
+        numerator, denominator = numerator * term + denominator, denominator * term
+    head = numerator * reciprocal(denominator, single) * (n * _SERIES[n - 1, 0])
+
+    z = x + (terms - 0.5)
+    square, z_to_n = z * z, power(z, n)
+    inverse = reciprocal(z_to_n * square, single)
+    u, series = inverse * z_to_n, _SERIES[n - 1, degree]
+    for j in range(degree - 1, -1, -1):
+        series = series * u + _SERIES[n - 1, j]
+    if not single:  # make good the rounding of z
+        series -= (x - (z - (terms - 0.5))) * (z * u) * (n * _SERIES[n - 1, 0])
+    return head + series * (inverse * square)
+
+
+@jitable
+def _power_of_two(example: Any, exponent: int) -> Any:
+    return like(example, float64_from_bits((1023 + exponent) << 52))
+
+
+@jitable
+def polygamma_times(x: Any, n: int, factor: Any) -> Any:
+    """`factor * polygamma(x, n)` in the type of x, even where polygamma alone is out of range."""
+    if n == 0:
+        return like(x, factor) * digamma(x)
+    single, wide = is_single(x), np.float64(x)
+    if 0 < n <= FAST_ORDERS:
+        # Between these bounds no product in the short formula leaves the range of float64.
+        degree = (SINGLE_TERMS if single else DOUBLE_TERMS) * (n + 1) + 3
+        if _power_of_two(x, -(900 // (n + 1))) < x < _power_of_two(x, 1000 // degree):
+            return like(x, _in_range(wide, n, single) * factor)
+    return like(x, call_rarely(polygamma_anywhere, wide, n, np.float64(factor), single))
+
+
+@device_function
+def polygamma(x: Any, n: int) -> Any:
+    """The n-th derivative of digamma at x: a float32 if x is, and otherwise a float64.
+
+    Orders outside 0 to 1023 give NaN. An order that is a constant compiles to the fastest code.
+
+    >>> round(float(phi.device.polygamma(1.0, 1)), 12)  # pi**2 / 6
+    1.644934066848
+    """
+    return polygamma_times(as_float(x), int(n), 1.0)

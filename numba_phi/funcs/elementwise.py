@@ -1,0 +1,128 @@
+"""`ElementwiseKernel`: a function of scalars, applied to arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..backends.launch import result_kinds
+from ..backends.simulator import SIMULATOR
+from ..core import checks, dtypes
+from ..core.context import DeviceContext
+from ..core.dtypes import FLOAT64, FLOATS, INT64, UINT64, compute_dtype
+from ..core.tensor import DenseTensor
+from .mapping import Cast, map_elements
+from .user_kernel import ARRAY, NO_ARRAYS, NegativeInt, UserKernel, declare_scalars
+
+
+def _argument_dtype(own: np.dtype, role: Any, common: np.dtype, interpreted: bool) -> np.dtype:
+    """The dtype in which the function sees an argument."""
+    if own in FLOATS and common.kind == "c":
+        return np.finfo(common).dtype
+    if own in FLOATS or own.kind == "c":
+        return compute_dtype(common)
+    if own.kind == "b":
+        return own
+    if common == UINT64 and role is not NegativeInt:
+        return UINT64
+    # Numba does integer arithmetic in 64 bits. Keep it signed, and have the simulator agree.
+    signed = np.dtype(f"i{min(2 * own.itemsize, 8)}") if own.kind == "u" else own
+    return own if own == UINT64 else INT64 if interpreted else signed
+
+
+def _result_dtype(kind: str, common: np.dtype) -> np.dtype:
+    if kind == "b":
+        return dtypes.BOOL
+    if kind == "i":
+        return common if common.kind in "iu" else INT64
+    real = common if common in FLOATS else np.finfo(common).dtype if common.kind == "c" else FLOAT64
+    return real if kind == "f" else np.result_type(compute_dtype(real), np.complex64)
+
+
+class ElementwiseKernel(UserKernel):
+    """Turn a function of scalars, which returns a scalar or a tuple, into one of arrays.
+
+    The arguments broadcast, and may have any strides. With T their NumPy result type, floating
+    inputs arrive as T (half types as float32). A float result has dtype T, or float64 if T is not
+    floating; an integer result has T, or int64. `out_dtypes` overrides that.
+
+    >>> @phi.ElementwiseKernel
+    ... def axpy(a, x, y):
+    ...     return a * x + y
+    >>> axpy(0.5, np.float32([2, 4]), np.float32([[0], [10]]))
+    array([[ 1.,  2.],
+           [11., 12.]], dtype=float32)
+    """
+
+    def __init__(self, function: Callable[..., Any], *, out_dtypes: Any = None) -> None:
+        super().__init__(function, mutates=False)
+        self._out_dtypes = None
+        if out_dtypes is not None:
+            listed = out_dtypes if isinstance(out_dtypes, list | tuple) else [out_dtypes]
+            self._out_dtypes = [np.dtype(dtype) for dtype in listed]
+            for dtype in self._out_dtypes:
+                checks.dtype("ElementwiseKernel", "each of out_dtypes", dtype, dtypes.ALL)
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        """Apply the function. `out` is an array, or a tuple with one for each result."""
+        arrays, scalars, roles = self._split(args)
+        if out is None:
+            return self._operator.run(arrays or NO_ARRAYS, (roles,), None, scalars)
+        outs = out if isinstance(out, tuple | list) else (out,)
+        return self._operator.run_into(arrays or outs[:1], (roles,), outs, scalars)
+
+    def _plan(self, dev_ctx: DeviceContext, tensors: list[DenseTensor], roles: Any) -> Any:
+        op = dev_ctx.op
+        self._check_arguments(len(roles))
+        if not roles:
+            raise TypeError(f"{op}: needs at least one argument")
+        tensors = tensors[: roles.count(ARRAY)]
+        try:
+            shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        except ValueError:
+            shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
+            raise ValueError(f"{op}: the shapes must broadcast, got {shapes}") from None
+        sources = declare_scalars(dev_ctx, tensors, roles)
+        is_weak = [role is not ARRAY and not issubclass(role, np.generic) for role in roles]
+        common = dtypes.result_type(
+            [
+                source.dtype if role is ARRAY else np.dtype(role)
+                for source, role, weak in zip(sources, roles, is_weak, strict=True)
+                if not weak
+            ],
+            [
+                1 if issubclass(role, int) and role is not bool else role(1)
+                for role, weak in zip(roles, is_weak, strict=True)
+                if weak
+            ],
+        )
+
+        def seen(interpreted: bool) -> list[np.dtype]:
+            pairs = zip(sources, roles, strict=True)
+            return [_argument_dtype(x.dtype, role, common, interpreted) for x, role in pairs]
+
+        out_dtypes, is_tuple = self._results(dev_ctx, seen(False), common)
+        outputs = [dev_ctx.output(shape, dtype, in_place=True) for dtype in out_dtypes]
+        inputs = list(map(Cast, sources, seen(dev_ctx.target is SIMULATOR)))
+        map_elements(dev_ctx, self._compilable(dev_ctx.target), inputs, outputs, name=self._name)
+        return tuple(outputs) if is_tuple else outputs[0]
+
+    def _results(
+        self, dev_ctx: DeviceContext, seen: list[np.dtype], common: np.dtype
+    ) -> tuple[list[np.dtype], bool]:
+        """The results' dtypes, and whether the function returns a tuple."""
+        op = dev_ctx.op
+        returned = dev_ctx.target.result_type(self._compilable(), seen)
+        if (found := result_kinds(returned)) is None:
+            raise TypeError(f"{op}: must return a number or a tuple of numbers, got {returned}")
+        kinds, is_tuple = found
+        out_dtypes = self._out_dtypes or [_result_dtype(kind, common) for kind in kinds]
+        for name, count in ("out_dtypes", len(out_dtypes)), ("out", len(dev_ctx.destinations)):
+            if count not in (0, len(kinds)):
+                raise ValueError(f"{op}: returns {len(kinds)} values, but {name} has {count}")
+        for kind, dtype in zip(kinds, out_dtypes, strict=True):
+            if kind == "c" and dtype.kind != "c":
+                raise TypeError(
+                    f"{op}: out_dtypes must be complex for a complex result, got {dtype}"
+                )
+        return out_dtypes, is_tuple

@@ -1,0 +1,54 @@
+"""Copies between host memory and a device."""
+
+from typing import Any
+
+import numpy as np
+
+from ..backends import gpu, numba_arrays
+from ..backends.compilers import SIMULATED
+from ..core import kinds
+from ..core.kinds import HOST
+
+
+def _packed(x: Any) -> np.ndarray:
+    """A host array's values, contiguous and in native byte order."""
+    view = kinds.inspect(x)[0].host_view(x)
+    return np.asarray(view, view.dtype.newbyteorder("=") if not view.dtype.isnative else None, "C")
+
+
+def upload(x: Any, beside: Any = None) -> Any:
+    """A contiguous device copy of a host array.
+
+    It has the kind, the device and the stream of `beside`, or else is a Numba array.
+    """
+    source = _packed(x)
+    if SIMULATED:
+        return numba_arrays.simulated(source.copy())
+    if beside is None:
+        kind, place, stream = kinds.DEVICE, gpu.current_gpu().device.ordinal, 0
+    else:
+        kind, info, _ = kinds.inspect(beside)
+        place, stream = info.place, kind.stream(info.place)(beside)
+    array, address = kind.allocator(place, source.shape, source.dtype)(beside)
+    if source.size:
+        gpu.gpu(place).device.upload(address, source.ctypes.data, source.nbytes, stream)
+    return array
+
+
+def download(x: Any, home: Any) -> None:
+    """Copy a contiguous array on a GPU into a host array, and wait for it."""
+    kind, info, address = kinds.inspect(x)
+    view = kinds.inspect(home)[0].host_view(home)
+    direct = view.flags.c_contiguous and view.dtype == info.dtype
+    landing = view if direct else np.empty(info.shape, info.dtype)
+    if landing.size:
+        stream = kind.stream(info.place)(x)
+        gpu.gpu(info.place).device.download(landing.ctypes.data, address, landing.nbytes, stream)
+    if not direct:
+        view[...] = landing
+
+
+def host_array_like(x: Any, beside: Any) -> Any:
+    """An empty host array with the shape and dtype of `x`, and the kind of `beside`."""
+    info = kinds.inspect(x)[1]
+    return kinds.inspect(beside)[0].allocator(HOST, info.shape, info.dtype)(beside)[0]

@@ -1,0 +1,39 @@
+"""CuPy arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ..core.kinds import Allocator, ArrayInfo, ArrayKind, Spec
+from ..core.tensor import Shape
+
+
+class CupyKind(ArrayKind):
+    def describe(self, x: Any) -> tuple[Spec, int]:
+        memory = x.data
+        address = memory.ptr
+        return (self, x.shape, x.strides, x.dtype, memory.device_id, address & 15), address
+
+    def info(self, spec: Spec) -> ArrayInfo:
+        return ArrayInfo(*spec[1:])
+
+    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+        current_device = cupy.cuda.runtime.getDevice
+
+        def allocate(beside: Any) -> tuple[Any, int]:
+            if current_device() != place:
+                with cupy.cuda.Device(place):
+                    return allocate(beside)
+            array = cupy.ndarray(shape, dtype)
+            return array, array.data.ptr
+
+        return allocate
+
+    def stream(self, place: int | str) -> Callable[[Any], int]:
+        current_stream = cupy.cuda.get_current_stream
+        return lambda x: current_stream(place).ptr
+
+
+KIND = CupyKind()

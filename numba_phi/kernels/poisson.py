@@ -1,0 +1,72 @@
+"""poisson: the exact quantile of each rate, at a uniform number from Philox.
+
+Elements 2i and 2i + 1 share the Philox block of subsequence i, so a sample depends only on the
+seed, the offset, its position and its rate.
+"""
+
+import functools
+from typing import Any
+
+from ..backends.jit import jitable
+from ..core import checks
+from ..core.context import DeviceContext
+from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
+from ..core.generator import Generator, default_generator
+from ..core.tensor import DenseTensor, contiguous_strides
+from ..device import philox, poisson_quantile
+from ..device._philox import uniform_from_words
+from ..funcs.copy import fill_zeros
+from ..funcs.mapping import Cast, Ramp, map_elements
+from ..funcs.operators import Operator
+
+OFFSET_PER_CALL = 20  # as in PHI
+
+
+@jitable
+def _poisson_pair(rates: Any, positions: Any, seed: Any, offset: Any) -> tuple[Any, Any]:
+    a, b, c, d = philox(seed, positions[0] >> 1, offset)
+    even = poisson_quantile(uniform_from_words(a, b), rates[0])
+    return even, poisson_quantile(uniform_from_words(c, d), rates[1])
+
+
+def poisson_kernel(dev_ctx: DeviceContext, x: DenseTensor) -> DenseTensor:
+    checks.dtype(dev_ctx.op, "x", x.dtype, FLOATS + INTEGERS)
+    out = dev_ctx.output(x.shape, x.dtype if x.dtype in FLOATS else FLOAT64, in_place=True)
+    rates, positions = Cast(x, compute_dtype(out.dtype)), Ramp(contiguous_strides(x.shape))
+    seed, offset = dev_ctx.scalars(UINT64, UINT64)
+    map_elements(dev_ctx, _poisson_pair, [rates, positions, seed, offset], [out], group=2)
+    return out
+
+
+def poisson_grad_kernel(dev_ctx: DeviceContext, out_grad: DenseTensor) -> DenseTensor:
+    checks.dtype(dev_ctx.op, "out_grad", out_grad.dtype, FLOATS)
+    return fill_zeros(dev_ctx, dev_ctx.output(out_grad.shape, out_grad.dtype, in_place=True))
+
+
+_poisson = Operator("poisson", poisson_kernel)
+_poisson_grad = Operator("poisson_grad", poisson_grad_kernel)
+
+
+def poisson(x: Any, *, generator: Generator | None = None, out: Any = None) -> Any:
+    """An independent Poisson sample for each rate in `x`. Integer input gives float64.
+
+    A negative or NaN rate gives NaN. Each call advances the generator's offset by 20, and all
+    backends give the same samples.
+
+    >>> phi.poisson([0.0, 4.0, 1e6], generator=phi.Generator(2026)).tolist()
+    SAMPLES
+    """
+    if generator is None:
+        generator = default_generator
+    elif not isinstance(generator, Generator):
+        raise TypeError(f"poisson: generator must be a numba_phi.Generator, got {generator!r}")
+    return _poisson.run((x,), (), out, functools.partial(generator._advance, OFFSET_PER_CALL))
+
+
+def poisson_grad(out_grad: Any, *, out: Any = None) -> Any:
+    """The gradient of `poisson`, which is zero.
+
+    >>> phi.poisson_grad([1.0, 2.0])
+    array([0., 0.])
+    """
+    return _poisson_grad.run((out_grad,), (), out)

@@ -1,0 +1,150 @@
+"""psroi_pool_grad: each pixel gathers from the bins that cover it, in the order of the boxes.
+
+That needs no atomics, so the bits are the same on every run, and a pixel in no box is exactly
+zero. To find its boxes quickly, a pixel ANDs two bit masks: the boxes whose bin covers its row,
+and those whose bin covers its column. All output channels share the masks, so a thread takes
+several.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..backends.primitives.floats import like
+from ..backends.primitives.integers import lowest_bit
+from ..core import checks, kinds
+from ..core.context import DeviceContext
+from ..core.dtypes import UINT32
+from ..core.tensor import DenseTensor, Shape
+from ..funcs import variants
+from ..funcs.copy import plain_input, plain_output
+from ..funcs.indexing import divisors, unravel
+from ..funcs.loops import add_vector, for_range
+from ..funcs.mapping import Masked, Ramp, map_elements
+from ..funcs.operators import Operator
+from ._roi_bins import Bins, as_attrs, counts_beside, find_bins, output_shape
+
+_WORD = 32  # boxes in one word of a mask
+
+
+@jitable
+def _cover_masks(i: int, edges: Any, masks: Any, axes: Any) -> None:
+    """Bit b of `masks[k, word, line]`: whether bin k of box `32 * word + b` covers that line."""
+    k, word, line = unravel(i, axes)
+    mask, first = 0, word * _WORD
+    for r in range(first, min(first + _WORD, edges.shape[1])):
+        mask |= int((edges[k, r, 0] <= line) & (line < edges[k, r, 1])) << (r - first)
+    masks[k, word, line] = mask
+
+
+def _masks(dev_ctx: DeviceContext, edges: DenseTensor, lines: int) -> DenseTensor:
+    masks = dev_ctx.scratch((edges.shape[0], -(-edges.shape[1] // _WORD), lines), UINT32)
+    if masks.size:
+        for_range(
+            dev_ctx, _cover_masks, masks.size, edges, masks, divisors(masks.shape), cost=_WORD
+        )
+    return masks
+
+
+@jitable
+def _per_pixel(grad: Any, top: Any, bottom: Any, left: Any, right: Any) -> Any:
+    return grad / max(like(grad, bottom - top) * like(grad, right - left), like(grad, 1))
+
+
+def _shares(dev_ctx: DeviceContext, grad: DenseTensor, bins: Bins, together: int) -> DenseTensor:
+    """What a bin gives each of its pixels, as `[R, groups, PH, PW, together]`, padded with zeros."""
+    (count, channels, height, width), (box, channel, row, column) = grad.shape, grad.strides
+    shape = count, -(-channels // together), height, width, together
+    grouped = grad.view(shape, (box, together * channel, row, column, channel))
+    padded = Masked(grouped, Ramp((0, together, 0, 0, 1)), channels)
+    edges = [bins.rows.view(shape, (2, 0, 2 * count, 0, 0), end) for end in (0, 1)]
+    edges += [bins.columns.view(shape, (2, 0, 0, 2 * count, 0), end) for end in (0, 1)]
+    shares = dev_ctx.scratch(shape, grad.dtype)
+    map_elements(dev_ctx, _per_pixel, [padded, *edges], [shares])
+    return shares
+
+
+@jitable
+def _psroi_pool_grad(
+    i: int,
+    x_grad: Any,
+    shares: Any,
+    row_masks: Any,
+    column_masks: Any,
+    starts: Any,
+    axes: Any,
+    box_stride: int,
+    zeros: Any,
+) -> None:
+    image, group, p, q, y, x = unravel(i, axes)
+    height, width, together = row_masks.shape[0], column_masks.shape[0], len(zeros)
+    origin, totals = ((group * height + p) * width + q) * together, zeros
+    first, last = starts[image], starts[image + 1]
+    for word in range(first // _WORD, (last + _WORD - 1) // _WORD):
+        covering = np.int64(row_masks[p, word, y] & column_masks[q, word, x])
+        while covering:
+            r = word * _WORD + lowest_bit(covering)
+            covering &= covering - 1
+            if first <= r < last:  # a word may hold boxes of the next image
+                totals = add_vector(totals, shares, r * box_stride + origin)
+    spoiled = like(zeros[0], np.nan if starts[starts.size - 1] else 0.0)
+    for j in range(together):
+        if group * together + j < x_grad.shape[1]:
+            x_grad[image, group * together + j, p, q, y, x] = totals[j] + spoiled
+
+
+def psroi_pool_grad_kernel(
+    dev_ctx: DeviceContext,
+    out_grad: DenseTensor,
+    boxes: DenseTensor,
+    counts: DenseTensor,
+    x_shape: Shape,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
+) -> DenseTensor:
+    shape = output_shape(dev_ctx.op, x_shape, out_grad.dtype, boxes, pooled_height, pooled_width)
+    checks.shape(dev_ctx.op, "out_grad", out_grad.shape, shape)
+    bins = find_bins(dev_ctx, x_shape, boxes, counts, shape[2:], spatial_scale)
+    x_grad = dev_ctx.output(x_shape, out_grad.dtype)
+    if not x_grad.size:
+        return x_grad
+    (images, _, height, width), together = x_shape, variants.channels_together(shape[1])
+    masks = _masks(dev_ctx, bins.rows, height), _masks(dev_ctx, bins.columns, width)
+    shares = _shares(dev_ctx, plain_input(dev_ctx, out_grad), bins, together)
+    space, zeros = (images, *shares.shape[1:4], height, width), (shares.dtype.type(0),) * together
+    with plain_output(dev_ctx, x_grad) as result:
+        args = result.reshaped((images, *shape[1:], height, width)), shares.pointer(), *masks
+        layout = divisors(space), math.prod(shares.shape[1:]), zeros
+        for_range(
+            dev_ctx, _psroi_pool_grad, math.prod(space), *args, bins.starts, *layout, cost=together
+        )
+    return x_grad
+
+
+_operator = Operator("psroi_pool_grad", psroi_pool_grad_kernel)
+
+
+def psroi_pool_grad(
+    x: Any,
+    boxes: Any,
+    boxes_num: Any,
+    out_grad: Any,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    *,
+    out: Any = None,
+) -> Any:
+    """The gradient of `psroi_pool` for `x`, whose values are not read. Its bits never vary.
+
+    >>> phi.psroi_pool_grad(np.zeros((1, 1, 2, 3)), [[0.0, 0, 1, 1]], None, [[[[1.0]]]], 1)
+    array([[[[0.25, 0.25, 0.  ],
+             [0.25, 0.25, 0.  ]]]])
+    """
+    op, x_shape = "psroi_pool_grad", kinds.shape_of(x)
+    attrs, boxes = as_attrs(op, output_size, spatial_scale), kinds.as_array(op, boxes)
+    counts = counts_beside(op, boxes, boxes_num, x_shape)
+    return _operator.run((out_grad, boxes, counts), (x_shape, *attrs), out)

@@ -1,0 +1,64 @@
+"""Pick the backends: the CPU, and a GPU if there is one or else Numba's simulator."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+
+def _gpu_is_usable():
+    try:
+        driver, count = (
+            ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1"),
+            ctypes.c_int(),
+        )
+    except OSError:
+        return False
+    found = (
+        not driver.cuInit(0) and not driver.cuDeviceGetCount(ctypes.byref(count)) and count.value
+    )
+    return bool(found and importlib.util.find_spec("numba_cuda"))
+
+
+# Numba reads this when it is imported.
+os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "0" if _gpu_is_usable() else "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+HAS_GPU = os.environ["NUMBA_ENABLE_CUDASIM"] == "0"
+if not HAS_GPU:
+    sys.setswitchinterval(2e-4)  # the simulator's main thread spins while the others work
+if "NUMBA_PHI_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="numba_phi_tests_")
+    os.environ["NUMBA_PHI_CACHE_DIR"] = _cache.name
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")])
+)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", "gpu" if HAS_GPU else "simulator"])
+def device(request):
+    """Each backend in turn. Under the CUDA ones, `device.put` makes device arrays."""
+    import numba_phi as phi
+    from support import Device
+
+    with phi.backend("cpu" if request.param == "cpu" else "cuda"):
+        yield Device(request.param)

@@ -1,0 +1,107 @@
+"""Helpers that the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import numba_phi as phi
+from numba_phi.backends import numba_arrays
+
+DATA = Path(__file__).parent / "data"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
+INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]
+EVERY_DTYPE = [np.dtype(bool), *INTEGERS, *FLOATS, np.dtype("complex64"), np.dtype("complex128")]
+
+
+class Device:
+    """A backend under test: "cpu", "simulator" or "gpu"."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def put(self, x):
+        """`x` on this device, with its strides and its alignment. Lists go item by item."""
+        if isinstance(x, list | tuple):
+            return type(x)(map(self.put, x))
+        if not isinstance(x, np.ndarray) or self.name == "cpu":
+            return x
+        if self.name == "simulator":
+            return numba_arrays.simulated(x)
+        if x.size == 0:
+            return phi.to_device(x)
+        low, high = np.lib.array_utils.byte_bounds(x)
+        padding = low % 16
+        span = np.zeros(padding + high - low, np.uint8)
+        start = padding + x.ctypes.data - low
+        np.ndarray(x.shape, x.dtype, span, start, x.strides)[...] = x
+        memory = phi.to_device(span).gpu_data.view(start)
+        return type(phi.to_device(0))(x.shape, x.strides, x.dtype, gpu_data=memory)
+
+    def call(self, function, *args, **kwargs):
+        """Run on this device, from NumPy arrays to NumPy arrays."""
+        return fetch(function(*self.put(args), **{k: self.put(v) for k, v in kwargs.items()}))
+
+    def size(self, simulated, compiled):
+        """A problem size that this backend gets through quickly."""
+        return simulated if self.name == "simulator" else compiled
+
+
+def fetch(result):
+    if isinstance(result, list | tuple):
+        return type(result)(map(fetch, result))
+    return phi.to_numpy(result)
+
+
+def sample(shape, dtype="float32", seed=0, low=None, high=None):
+    """Seeded values: uniform between bounds, or else spread over the dtype."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if low is not None:
+        return np.asarray(rng.uniform(low, high, shape)).astype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        return np.asarray(
+            rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
+        )
+    values = rng.standard_normal(shape) + (
+        1j * rng.standard_normal(shape) if dtype.kind == "c" else 0
+    )
+    return np.asarray(values).astype(dtype)
+
+
+def assert_same_bits(got, want):
+    if isinstance(want, list | tuple):
+        for pair in zip(got, want, strict=True):
+            assert_same_bits(*pair)
+        return
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if got.tobytes() != want.tobytes():
+        np.testing.assert_array_equal(got, want)
+        raise AssertionError(f"equal values with different bits:\n{got}\n{want}")
+
+
+def assert_close(got, want, ulps, floor=0.0):
+    """Within some ulps of `got`'s dtype, measured at the larger of `want` and `floor`."""
+    assert got.shape == np.shape(want)
+    eps = float(ml_dtypes.finfo(got.dtype).eps)
+    wide = np.complex128 if got.dtype.kind == "c" else np.float64
+    np.testing.assert_allclose(
+        got.astype(wide), np.asarray(want, wide), ulps * eps, ulps * eps * floor
+    )
+
+
+def run_python(code, *args, **environment):
+    """Run code, or with None the arguments alone, in a new interpreter. Returns what it printed."""
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *args]
+    env = {**os.environ, **{key: str(value) for key, value in environment.items()}}
+    done = subprocess.run(
+        command, env=env, capture_output=True, text=True, timeout=600, check=False
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
