@@ -18,7 +18,7 @@ import numba
 import numpy as np
 
 from . import compilers
-from .launch import Launch, structure
+from .launch import Launch
 
 PACKAGE = Path(__file__).resolve().parent.parent
 _CHECKSUM_BYTES = 32
@@ -45,9 +45,7 @@ def entry_name(launch: Launch, hardware: object) -> str | None:
     """The name of a launch's kernel on some hardware, or None if it holds a user's code."""
     if not launch.is_library_code():
         return None
-    body = f"{launch.body.__module__}.{launch.body.__qualname__}"
-    shared = launch.block and launch.block.dtype
-    identity = repr((_build_digest(), hardware, body, shared, structure(launch.args)))
+    identity = repr((_build_digest(), hardware, launch.key()))
     return f"{launch.name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 

@@ -83,10 +83,12 @@ class Launch:
     block: Block | None = None
     threads: int = 256
     cost: int = 1
+    registers: int | None = None  # the most that a GPU thread may use
 
     def key(self) -> Hashable:
         """Equal for launches that can share one compiled kernel."""
-        return self.name, self.body, self.block and self.block.dtype, structure(self.args)
+        shared = self.block and self.block.dtype
+        return self.name, shared, self.registers, structure((Constant(self.body), self.args))
 
     def is_library_code(self) -> bool:
         """Whether the package's sources alone decide the kernel, so it may be kept on disk."""

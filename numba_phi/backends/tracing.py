@@ -137,6 +137,16 @@ def same_type(first: Any, *others: Any) -> Any:
     return first
 
 
+def element_type(pointer: Any, *others: Any) -> Any:
+    """For `for_bodies`: the result is what the first argument points to."""
+    return pointer.dtype
+
+
+def pair_type(pointer: Any, *others: Any) -> Any:
+    """For `for_bodies`: two of those."""
+    return types.UniTuple(pointer.dtype, 2)
+
+
 def one_index_more(index: Any, items: Any) -> Any:
     """For `for_bodies`: an int64 for each of the items, and another."""
     return types.UniTuple(types.int64, len(items) + 1)

@@ -1,24 +1,15 @@
 """Launch a compilable body once for each index, or once for each thread of some blocks."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..backends.launch import Block, Constant, Launch
-from ..backends.primitives.memory import load_vector
-from ..backends.tracing import call, for_bodies, same_type
+from ..backends.tracing import call
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
 from . import variants
-
-
-@for_bodies(same_type)
-def add_vector(totals: tuple[Any, ...], pointer: Any, offset: int) -> tuple[Any, ...]:
-    """For bodies: add adjacent elements, which start on 16 bytes, to as many totals."""
-    terms = load_vector(pointer, offset, len(totals))
-    return tuple(call(operator.add, *pair) for pair in zip(totals, terms, strict=True))
 
 
 def _each_index(i: int, body: Callable[..., Any], *args: Any) -> None:
@@ -46,7 +37,16 @@ def for_range(
     `cost` is roughly the number of elements that one index handles.
     """
     name = name or body.__name__.strip("_")
-    dev_ctx.launch(Launch(name, _each_index, count, _arguments(body, args), cost=cost))
+    dev_ctx.launch(
+        Launch(
+            name,
+            _each_index,
+            count,
+            _arguments(body, args),
+            cost=cost,
+            registers=variants.registers(None),
+        )
+    )
 
 
 def for_blocks(
@@ -65,4 +65,14 @@ def for_blocks(
     elements, dtype = shared
     block = Block(variants.block_threads(elements * dtype.itemsize), dtype, max(elements, 1))
     name = body.__name__.strip("_")
-    dev_ctx.launch(Launch(name, _each_thread, count, _arguments(body, args), block, cost=cost))
+    dev_ctx.launch(
+        Launch(
+            name,
+            _each_thread,
+            count,
+            _arguments(body, args),
+            block,
+            cost=cost,
+            registers=variants.registers(None),
+        )
+    )

@@ -58,6 +58,7 @@ def map_elements(
     outputs: Sequence[DenseTensor],
     group: int = 1,
     name: str | None = None,
+    registers: int | None = None,
 ) -> None:
     """Fill `outputs`, which share a shape, from a compilable function. None copies.
 
@@ -83,9 +84,8 @@ def map_elements(
     )
     cost = variant.lanes * variant.parts * max(len(inputs), len(outputs))
     args = job, *extra
-    dev_ctx.launch(
-        Launch(name or dev_ctx.op, loop, planner.threads, args, None, variant.threads, cost)
-    )
+    limits = {"threads": variant.threads, "cost": cost, "registers": variants.registers(registers)}
+    dev_ctx.launch(Launch(name or dev_ctx.op, loop, planner.threads, args, **limits))
 
 
 def _broadcast(item: Any, shape: Shape) -> Any:

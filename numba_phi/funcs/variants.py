@@ -173,3 +173,7 @@ def block_threads(shared_bytes: int) -> int:
 def channels_together(channels: int) -> int:
     """How many channels a thread of `psroi_pool_grad` sums: the least work, in whole vectors."""
     return min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))
+
+
+def registers(wanted: int | None) -> int | None:
+    return _forced.get("registers", wanted)

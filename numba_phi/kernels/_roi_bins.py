@@ -17,7 +17,7 @@ from ..funcs.copy import convert
 from ..funcs.loops import for_range
 
 NO_BOX = -1  # both edges of each bin of a box that holds a NaN
-_MAX_LENGTH = 2**31 - 1
+_MAX_LENGTH = 2**30
 
 
 class Bins(NamedTuple):
@@ -78,7 +78,9 @@ def output_shape(
             f"got {x_shape[1]}"
         )
     if max(x_shape[2:]) > _MAX_LENGTH:
-        raise ValueError(f"{op}: the height and width of x must be below 2**31, got {x_shape[2:]}")
+        raise ValueError(
+            f"{op}: the height and width of x must be at most 2**30, got {x_shape[2:]}"
+        )
     return boxes.shape[0], channels, height, width
 
 

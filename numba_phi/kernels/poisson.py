@@ -34,7 +34,9 @@ def poisson_kernel(dev_ctx: DeviceContext, x: DenseTensor) -> DenseTensor:
     out = dev_ctx.output(x.shape, x.dtype if x.dtype in FLOATS else FLOAT64, in_place=True)
     rates, positions = Cast(x, compute_dtype(out.dtype)), Ramp(contiguous_strides(x.shape))
     seed, offset = dev_ctx.scalars(UINT64, UINT64)
-    map_elements(dev_ctx, _poisson_pair, [rates, positions, seed, offset], [out], group=2)
+    map_elements(
+        dev_ctx, _poisson_pair, [rates, positions, seed, offset], [out], group=2, registers=48
+    )
     return out
 
 

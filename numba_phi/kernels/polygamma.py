@@ -39,7 +39,11 @@ def _launch(
     out = dev_ctx.output(x.shape, _result_dtype(dev_ctx.op, x), in_place=True)
     order = Constant(n) if n <= FAST_ORDERS else np.int64(n)  # the high orders share one kernel
     map_elements(
-        dev_ctx, polygamma_times, [Cast(x, compute_dtype(out.dtype)), order, factor], [out]
+        dev_ctx,
+        polygamma_times,
+        [Cast(x, compute_dtype(out.dtype)), order, factor],
+        [out],
+        registers=40,
     )
     return out
 

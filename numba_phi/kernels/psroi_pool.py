@@ -13,7 +13,6 @@ import numpy as np
 from ..backends.jit import jitable
 from ..backends.launch import Constant
 from ..backends.primitives.floats import like
-from ..backends.primitives.memory import barrier, start_copy
 from ..core import kinds
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
@@ -22,18 +21,24 @@ from ..funcs.copy import plain_input, plain_output
 from ..funcs.indexing import divisors, unravel
 from ..funcs.loops import for_blocks
 from ..funcs.operators import Operator
+from ..funcs.vectors import RUN, copy_to_shared, load_pair, sum_run
 from ._roi_bins import NO_BOX, as_attrs, counts_beside, find_bins, output_shape
 
 
 @jitable
-def _mean(data: Any, origin: int, width: int, rows: Any, columns: Any, zero: Any) -> Any:
+def _mean(data: Any, origin: int, width: int, rows: Any, columns: Any) -> Any:
+    """Summed in strips of columns, so that a thread with a narrow bin waits little for the others."""
     (top, bottom), (left, right) = rows, columns
-    total = zero
-    for row in range(top, bottom):
-        subtotal, start = zero, origin + row * width
-        for column in range(left, right):
-            subtotal += data[start + column]
-        total += subtotal
+    total = zero = sum_run(data, 0, 0)
+    column = left
+    while column < right:
+        strip, row = zero, top
+        while row < bottom:
+            strip += sum_run(
+                data, origin + np.int64(row) * width + column, np.int32(right - column)
+            )
+            row = np.int32(row + 1)
+        total, column = total + strip, np.int32(column + RUN)
     area = like(zero, bottom - top) * like(zero, right - left)
     return total / area if area > 0 else zero
 
@@ -46,28 +51,27 @@ def _psroi_pool(
     shared: Any,
     x: Any,
     out: Any,
-    rows: Any,
-    columns: Any,
-    starts: Any,
+    bins: Any,
     planes: Any,
-    size: Any,
+    sizes: Any,
     staged: bool,
 ) -> None:
-    image, channel, p, q = unravel(plane, planes)
-    first, last, (pixels, width) = starts[image], starts[image + 1], size
+    (rows, columns, starts), (images, boxes, channels, pixels, width) = bins, sizes
+    image, _, p, q = unravel(plane, planes)
+    first, last, counts_are_wrong = starts[image], starts[image + 1], starts[images + 1]
     if first == last:
         return
     data, origin = x, plane * pixels
     if staged:
-        for pixel in range(thread, pixels, threads):
-            start_copy(shared, pixel, x, origin + pixel)
+        copy_to_shared(shared, x, origin, pixels, thread, threads)
         data, origin = shared, 0
-        barrier()
-    zero, counts_are_wrong = out.dtype.type(0), starts[starts.size - 1] != 0
-    for r in range(first + thread, last, threads):
-        ys, xs = (rows[p, r, 0], rows[p, r, 1]), (columns[q, r, 0], columns[q, r, 1])
-        mean = _mean(data, origin, width, ys, xs, zero)
-        out[r, channel, p, q] = like(zero, np.nan) if counts_are_wrong or ys[0] == NO_BOX else mean
+    r = first + thread
+    while r < last:
+        ys, xs = load_pair(rows, p * boxes + r), load_pair(columns, q * boxes + r)
+        mean = _mean(data, origin, width, ys, xs)
+        is_nan = counts_are_wrong or ys[0] == NO_BOX
+        out[(r - image) * channels + plane] = like(mean, np.nan) if is_nan else mean
+        r += threads
 
 
 def psroi_pool_kernel(
@@ -88,7 +92,14 @@ def psroi_pool_kernel(
     pixels, boxes_per_image = height * width, shape[0] // images + 1
     staged = variants.stages_planes(dev_ctx.target, pixels * x.dtype.itemsize, boxes_per_image)
     with plain_output(dev_ctx, out) as result:
-        args = x.pointer(), result, *bins, divisors((images, *shape[1:])), (pixels, width)
+        tables, planes = tuple(table.pointer() for table in bins), divisors((images, *shape[1:]))
+        args = (
+            x.pointer(),
+            result.pointer(),
+            tables,
+            planes,
+            (images, shape[0], channels, pixels, width),
+        )
         shared, cost = (pixels if staged else 0, x.dtype), 16 * boxes_per_image
         for_blocks(
             dev_ctx,

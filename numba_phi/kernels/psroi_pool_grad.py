@@ -22,31 +22,34 @@ from ..core.tensor import DenseTensor, Shape
 from ..funcs import variants
 from ..funcs.copy import plain_input, plain_output
 from ..funcs.indexing import divisors, unravel
-from ..funcs.loops import add_vector, for_range
+from ..funcs.loops import for_range
 from ..funcs.mapping import Masked, Ramp, map_elements
 from ..funcs.operators import Operator
+from ..funcs.vectors import add_vector, load_pair
 from ._roi_bins import Bins, as_attrs, counts_beside, find_bins, output_shape
 
 _WORD = 32  # boxes in one word of a mask
 
 
 @jitable
-def _cover_masks(i: int, edges: Any, masks: Any, axes: Any) -> None:
+def _cover_masks(i: int, edges: Any, masks: Any, boxes: int, axes: Any) -> None:
     """Bit b of `masks[k, word, line]`: whether bin k of box `32 * word + b` covers that line."""
     k, word, line = unravel(i, axes)
     mask, first = 0, word * _WORD
-    for r in range(first, min(first + _WORD, edges.shape[1])):
-        mask |= int((edges[k, r, 0] <= line) & (line < edges[k, r, 1])) << (r - first)
-    masks[k, word, line] = mask
+    for bit in range(_WORD):
+        if first + bit < boxes:
+            low, high = load_pair(edges, k * boxes + first + bit)
+            mask |= int((low <= line) & (line < high)) << bit
+    masks[i] = mask
 
 
-def _masks(dev_ctx: DeviceContext, edges: DenseTensor, lines: int) -> DenseTensor:
-    masks = dev_ctx.scratch((edges.shape[0], -(-edges.shape[1] // _WORD), lines), UINT32)
+def _masks(dev_ctx: DeviceContext, edges: DenseTensor, lines: int) -> Any:
+    bins, boxes, _ = edges.shape
+    masks = dev_ctx.scratch((bins, -(-boxes // _WORD), lines), UINT32)
     if masks.size:
-        for_range(
-            dev_ctx, _cover_masks, masks.size, edges, masks, divisors(masks.shape), cost=_WORD
-        )
-    return masks
+        args = edges.pointer(), masks.pointer(), boxes, divisors(masks.shape)
+        for_range(dev_ctx, _cover_masks, masks.size, *args, cost=_WORD)
+    return masks.pointer()
 
 
 @jitable
@@ -69,31 +72,27 @@ def _shares(dev_ctx: DeviceContext, grad: DenseTensor, bins: Bins, together: int
 
 @jitable
 def _psroi_pool_grad(
-    i: int,
-    x_grad: Any,
-    shares: Any,
-    row_masks: Any,
-    column_masks: Any,
-    starts: Any,
-    axes: Any,
-    box_stride: int,
-    zeros: Any,
+    i: int, x_grad: Any, shares: Any, masks: Any, starts: Any, axes: Any, sizes: Any, zeros: Any
 ) -> None:
     image, group, p, q, y, x = unravel(i, axes)
-    height, width, together = row_masks.shape[0], column_masks.shape[0], len(zeros)
-    origin, totals = ((group * height + p) * width + q) * together, zeros
-    first, last = starts[image], starts[image + 1]
-    for word in range(first // _WORD, (last + _WORD - 1) // _WORD):
-        covering = np.int64(row_masks[p, word, y] & column_masks[q, word, x])
+    images, channels, groups, words, pooled_width, bins, height, width = sizes
+    (row_masks, column_masks), together, totals = masks, len(zeros), zeros
+    first, last, bin = starts[image], starts[image + 1], p * pooled_width + q
+    word = first // _WORD
+    row, column = (p * words + word) * height + y, (q * words + word) * width + x
+    while word * _WORD < last:
+        covering = np.int64(row_masks[row] & column_masks[column])
         while covering:
             r = word * _WORD + lowest_bit(covering)
             covering &= covering - 1
             if first <= r < last:  # a word may hold boxes of the next image
-                totals = add_vector(totals, shares, r * box_stride + origin)
-    spoiled = like(zeros[0], np.nan if starts[starts.size - 1] else 0.0)
+                totals = add_vector(totals, shares, ((r * groups + group) * bins + bin) * together)
+        word, row, column = word + 1, row + height, column + width
+    spoiled, channel = like(zeros[0], np.nan if starts[images + 1] else 0.0), group * together
+    at = (((image * channels + channel) * bins + bin) * height + y) * width + x
     for j in range(together):
-        if group * together + j < x_grad.shape[1]:
-            x_grad[image, group * together + j, p, q, y, x] = totals[j] + spoiled
+        if channel + j < channels:
+            x_grad[at + j * bins * height * width] = totals[j] + spoiled
 
 
 def psroi_pool_grad_kernel(
@@ -116,12 +115,12 @@ def psroi_pool_grad_kernel(
     masks = _masks(dev_ctx, bins.rows, height), _masks(dev_ctx, bins.columns, width)
     shares = _shares(dev_ctx, plain_input(dev_ctx, out_grad), bins, together)
     space, zeros = (images, *shares.shape[1:4], height, width), (shares.dtype.type(0),) * together
+    words, bin_count = -(-shape[0] // _WORD), pooled_height * pooled_width
+    sizes = images, shape[1], space[1], words, pooled_width, bin_count, height, width
     with plain_output(dev_ctx, x_grad) as result:
-        args = result.reshaped((images, *shape[1:], height, width)), shares.pointer(), *masks
-        layout = divisors(space), math.prod(shares.shape[1:]), zeros
-        for_range(
-            dev_ctx, _psroi_pool_grad, math.prod(space), *args, bins.starts, *layout, cost=together
-        )
+        arrays = result.pointer(), shares.pointer(), masks, bins.starts.pointer()
+        layout = divisors(space), sizes, zeros
+        for_range(dev_ctx, _psroi_pool_grad, math.prod(space), *arrays, *layout, cost=together)
     return x_grad
 
 

@@ -10,10 +10,17 @@ from ..jit import Emitter, Typed, primitive, result_of
 
 
 def _emit_rare_call(e: Emitter, function: Typed, *args: Typed) -> Any:
-    block = e.builder.block
+    block, entry = e.builder.block, e.builder.function.entry_basic_block
     result = e.call(function.type, args)
-    calls = [step for step in block.instructions if isinstance(step, ir.CallInstr)]
-    calls[-1].attributes.add("noinline")
+    *_, call = (step for step in block.instructions if isinstance(step, ir.CallInstr))
+    call.attributes.add("noinline")
+    if block is not entry:
+        # Numba clears the result's slot here and also on entry, which is a store on the hot path.
+        entry.instructions[:] = [
+            step
+            for step in entry.instructions
+            if not (isinstance(step, ir.StoreInstr) and step.operands[1] is call.args[0])
+        ]
     return result.value
 
 

@@ -1,0 +1,46 @@
+"""Wide and batched memory accesses for the bodies of `for_range` and `for_blocks`."""
+
+import functools
+import operator
+from typing import Any
+
+from ..backends.jit import jitable
+from ..backends.primitives import memory
+from ..backends.primitives.memory import barrier, start_copy
+from ..backends.tracing import call, element_type, for_bodies, pair_type, same_type, when
+
+RUN = 4
+
+
+@for_bodies(pair_type)
+def load_pair(pointer: Any, index: int) -> tuple[Any, ...]:
+    """Elements `2 * index` and the next, in one access."""
+    return memory.load_vector(pointer, 2 * index, 2)
+
+
+@for_bodies(same_type)
+def add_vector(totals: tuple[Any, ...], pointer: Any, offset: int) -> tuple[Any, ...]:
+    """Add adjacent elements, which start on 16 bytes, to as many totals."""
+    terms = memory.load_vector(pointer, offset, len(totals))
+    return tuple(call(operator.add, *pair) for pair in zip(totals, terms, strict=True))
+
+
+@for_bodies(element_type)
+def sum_run(pointer: Any, offset: int, count: int) -> Any:
+    """The sum of `min(count, RUN)` adjacent elements, without a loop."""
+    zero = memory.zero_for(pointer)
+    loads = [functools.partial(memory.load, pointer, offset + j) for j in range(RUN)]
+    terms = [when(count > j, load, zero) for j, load in enumerate(loads)]
+    return functools.reduce(functools.partial(call, operator.add), terms)
+
+
+@jitable
+def copy_to_shared(
+    shared: Any, source: Any, start: int, count: int, thread: int, threads: int
+) -> None:
+    """All threads of a block fill its shared memory together, and wait until that is done."""
+    i = thread
+    while i < count:
+        start_copy(shared, i, source, start + i)
+        i += threads
+    barrier()
