@@ -58,7 +58,8 @@ def _signature(launch: Launch) -> tuple[Any, ...]:
 def compile_image(launch: Launch) -> tuple[str, bytes]:
     """The kernel's symbol, and an image that the driver can load on the current GPU."""
     signature = _signature(launch)
-    kernel = cuda.jit(types.void(*signature), max_registers=launch.registers)(_entry_point(launch))
+    options = {"max_registers": launch.registers, "lto": False}  # LTO would compile it all twice
+    kernel = cuda.jit(types.void(*signature), **options)(_entry_point(launch))
     assembly = kernel.inspect_asm(signature)
     symbol = re.findall(r"\.entry\s+([\w$]+)", assembly)[0]
     try:

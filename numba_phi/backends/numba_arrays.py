@@ -11,6 +11,11 @@ from .compilers import SIMULATED, cuda
 from .gpu import Gpu
 
 
+def handle(stream: Any) -> int:
+    """The driver's handle for a Numba stream, which may be given as 0."""
+    return stream and int(stream.handle)
+
+
 class _Allocation:
     """Owns pooled memory, and returns it in the order of the stream it was taken on."""
 
@@ -19,12 +24,12 @@ class _Allocation:
     def __init__(self, device: driver.Device, size: int, stream: Any) -> None:
         self.address = 0
         self.device, self.stream = device, stream  # the reference keeps the stream alive
-        self.address = device.allocate(size, int(stream))
+        self.address = device.allocate(size, handle(stream))
 
     def __del__(self) -> None:
         if self.address:
             with contextlib.suppress(Exception):  # at exit or after a fork the driver is gone
-                self.device.free(self.address, int(self.stream))
+                self.device.free(self.address, handle(self.stream))
 
 
 def allocator(

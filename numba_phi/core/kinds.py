@@ -142,7 +142,7 @@ class NumbaKind(ArrayKind):
         return lambda beside: make(0 if beside is None else beside.stream)
 
     def stream(self, place: int | str) -> Callable[[Any], int]:
-        return lambda x: int(x.stream)
+        return lambda x: numba_arrays.handle(x.stream)
 
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.restrided(x, shape, strides)
