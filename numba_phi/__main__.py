@@ -62,9 +62,8 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
     is_sweep, starts = options.names == ["sweep"], tuple(options.names) or ("",)
     unknown = [start for start in starts if not any(name.startswith(start) for name in WORKLOADS)]
     if unknown and not is_sweep:
-        parser.error(
-            f"no workload starts with {unknown[0]}; give sweep alone, or some of: {' '.join(WORKLOADS)}"
-        )
+        known = " ".join(WORKLOADS)
+        parser.error(f"no workload starts with {unknown[0]}; give sweep alone, or some of: {known}")
     if options.cases < 1 or options.seed < 0:
         parser.error("--cases must be positive, and --seed not negative")
     path = options.json
@@ -89,6 +88,8 @@ def main(arguments: list[str] | None = None) -> int:
     with phi.backend("cpu"):
         if options.command == "bench":
             _bench(parser, options)
+        elif compilers.installed_version("mpmath") is None:
+            parser.error("accuracy needs its oracle: pip install mpmath")
         else:
             accuracy.report(machines.best_machine(options.cpu, options.peers), options.quick)
     return 0

@@ -29,6 +29,11 @@ class Constant:
     value: Any
 
 
+def constants(*values: Any) -> tuple[Any, ...]:
+    """A `Constant` for each value, to stand where the body expects the value itself."""
+    return tuple(map(Constant, values))
+
+
 @dataclass(frozen=True)
 class Scalar:
     """A number that changes from call to call. A complex one takes this slot and the next."""
@@ -92,8 +97,8 @@ class Launch:
 
     def is_library_code(self) -> bool:
         """Whether the package's sources alone decide the kernel, so it may be kept on disk."""
-        constants = (leaf.value for leaf in leaves(self.args) if isinstance(leaf, Constant))
-        functions = [self.body, *filter(callable, constants)]
+        values = (leaf.value for leaf in leaves(self.args) if isinstance(leaf, Constant))
+        functions = [self.body, *filter(callable, values)]
         return all(is_library_function(function) for function in functions)
 
 
@@ -130,7 +135,7 @@ def is_library_function(function: Any) -> bool:
     return (inspect.unwrap(function).__globals__.get("__package__") or "").startswith("numba_phi.")
 
 
-def structure(tree: Any) -> Hashable:
+def structure(tree: Any) -> Any:
     """All that compiled code depends on. Its `repr` is the same in every process."""
     if isinstance(tree, tuple):
         return type(tree).__name__, *map(structure, tree)
@@ -207,7 +212,8 @@ class Packer:
     """
 
     def __init__(self, tree: tuple[Any, ...]) -> None:
-        codes, order, size = "", [], 0
+        codes, size = "", 0
+        order: list[int] = []
         self.fixed: list[bytes] = []
         pending = b""
         for code, slot, value in _fields(tree):

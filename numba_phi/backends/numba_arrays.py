@@ -35,7 +35,7 @@ class _Allocation:
 def allocator(
     target: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
 ) -> Callable[[Any], tuple[Any, int]]:
-    """A function from a Numba stream to a new contiguous array on it, and its address."""
+    """A function from a Numba stream to a new dense array on it, and its address."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     with target.device.current():
         context = cuda.current_context()

@@ -172,7 +172,7 @@ def branch(
         otherwise()
 
 
-def _emit_loop(e: Emitter, start: Value, stop: Any, step: int, body: Any) -> None:
+def _emit_loop(e: Emitter, start: Any, stop: Any, step: int, body: Any) -> None:
     kind, first, end = _unified(e, start, stop)
     with cgutils.for_range_slice(e.builder, first, end, first.type(step), first.type) as (index, _):
         body(Value(kind, index))
@@ -183,6 +183,19 @@ def loop(start: Any, stop: Any, step: int, body: Callable[[Any], None]) -> None:
     """`for index in range(start, stop, step): body(index)`, as a loop at run time."""
     for index in range(start, stop, step):
         body(index)
+
+
+def _emit_every(e: Emitter, count: Value, test: Any) -> Value:
+    b = e.builder
+    so_far = cgutils.alloca_once_value(b, cgutils.true_bit)
+    _emit_loop(e, 0, count, 1, lambda j: b.store(b.and_(test(j).value, b.load(so_far)), so_far))
+    return Value(types.boolean, b.load(so_far))
+
+
+@traced(_emit_every)
+def every(count: Any, test: Callable[[Any], Any]) -> Any:
+    """`all(test(index) for index in range(count))`, as a loop with no early exit."""
+    return all(test(index) for index in range(count))
 
 
 def _emit_when(e: Emitter, condition: Any, compute: Any, default: Any) -> Any:

@@ -138,7 +138,7 @@ def _cupy_axpy() -> Any:
 def axpy(x: Any, y: Any) -> Case:
     def check(got: np.ndarray, x: np.ndarray, y: np.ndarray) -> bool:
         at = np.unravel_index(_positions(got), got.shape)
-        left, right = (np.float64(each[at]) for each in np.broadcast_arrays(x, y))
+        left, right = (each[at].astype(float) for each in np.broadcast_arrays(x, y))
         return _close(got[at], 0.5 * left + right, 1, np.finfo(got.dtype).tiny)
 
     peers = {
@@ -192,7 +192,7 @@ def poisson(x: Any) -> Case:
         return bool(references.is_poisson_quantile(got.flat[at], u, x.flat[at]).all())
 
     cupy_rng = functools.cache(lambda: library("cupy").random.default_rng(0))
-    peers = {
+    peers: dict[str, Callable[..., Any]] = {
         "numpy": rng.poisson,
         "torch": lambda x: library("torch").poisson(x),
         "cupy": lambda x: library("cupy").random.poisson(x),
@@ -207,13 +207,15 @@ def box_coder(prior: Any, target: Any, decode: bool) -> Case:
 
     def check(got: np.ndarray, prior: np.ndarray, target: np.ndarray) -> bool:
         rows = [0, len(target) // 2, -1]
-        want = references.box_coder(np.float64(prior), variance, np.float64(target[rows]), decode)
+        want = references.box_coder(
+            prior.astype(float), variance, target[rows].astype(float), decode
+        )
         return _close(got[rows], want, 64, 1)
 
     traffic = _bytes(prior) * (1 + target.shape[0]) + _bytes(target)
     peers = {
         "numpy": lambda prior, target: references.box_coder(
-            prior, np.float32(variance), target, decode
+            prior, np.array(variance, np.float32), target, decode
         )
     }
     return Case(
@@ -252,14 +254,14 @@ def psroi_pool(x: Any, boxes: Any, counts: Any, scale: float, grad: Any = None) 
     if grad is None:
         return Case(
             arrays,
-            lambda *xs: phi.psroi_pool(*xs, 7, scale),
+            functools.partial(phi.psroi_pool, output_size=7, spatial_scale=scale),
             traffic,
             check,
             {"torchvision": forward},
         )
     return Case(
         [*arrays, grad],
-        lambda *xs: phi.psroi_pool_grad(*xs, 7, scale),
+        functools.partial(phi.psroi_pool_grad, output_size=7, spatial_scale=scale),
         traffic,
         check,
         {"torchvision": backward},

@@ -38,6 +38,11 @@ def library(peer: str) -> Any:
     return module if module.__name__ != "torch" or module.cuda.is_available() else None
 
 
+def to_host(result: Any) -> Any:
+    """A result, or a list of them, in NumPy."""
+    return list(map(to_host, result)) if isinstance(result, list) else phi.to_numpy(result)
+
+
 @phi.ForRange
 def _fill_uniform(i: int, out: Any, seed: int, low: float, high: float, exponent: bool) -> None:
     value = low + (high - low) * phi.device.uniform(seed, i, 0)
@@ -100,6 +105,10 @@ class Machine:
 
     def given_to(self, peer: str, x: Any) -> Any:
         return x
+
+    def histogram(self, counts: Any) -> np.ndarray:
+        """How often each whole number occurs in a result, whether ours or a peer's."""
+        return np.bincount(to_host(counts).astype(np.int64))
 
     def time(self, function: Callable[[], Any], peer: str = "") -> float:
         """The median microseconds of a call."""
@@ -175,6 +184,11 @@ class GpuMachine(Machine):
                 else library("jax").numpy.asarray(phi.to_numpy(x))
             )
         return cuda.as_cuda_array(x) if peer == "numba" else x
+
+    def histogram(self, counts: Any) -> np.ndarray:
+        if self.torch:
+            return to_host(self.torch.from_dlpack(counts).long().bincount())
+        return super().histogram(counts)
 
     def time(self, function: Callable[[], Any], peer: str = "") -> float:
         """Between events, after a flush of the cache that also hides the host's dispatch."""

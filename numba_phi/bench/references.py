@@ -34,7 +34,7 @@ def uniforms(seed: int, offset: int, positions: np.ndarray) -> np.ndarray:
 
 def is_poisson_quantile(k: np.ndarray, u: np.ndarray, rate: np.ndarray) -> np.ndarray:
     """Whether `P(X < k) < u <= P(X <= k)`, within 1e-10 of the nearer tail. For rates to 1e5."""
-    k, rate, slack = np.float64(k), np.float64(rate), 1e-10 * np.minimum(u, 1 - u)
+    k, rate, slack = np.asarray(k, float), np.asarray(rate, float), 1e-10 * np.minimum(u, 1 - u)
     previous = np.maximum(k - 1, 0)
     cdf, sf = scipy.special.pdtr, scipy.special.pdtrc
     reached = np.where(u <= 0.5, cdf(k, rate) >= u - slack, sf(k, rate) <= 1 - u + slack)

@@ -8,25 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba_phi as phi
-
 from ..backends import thread_pool
 from .cases import Case
-from .machines import Machine, library
+from .machines import Machine, library, to_host
 from .workloads import Workload
 
 Row = dict[str, Any]
-
-
-def _fetch(result: Any) -> Any:
-    return list(map(_fetch, result)) if isinstance(result, list) else phi.to_numpy(result)
 
 
 def _is_right(case: Case, machine: Machine) -> bool:
     result = case.ours(*case.arrays)
     if case.exact and "torch" in machine.peers:  # on the device, which is much quicker
         return bool(result.equal(case.peers["torch"](*case.arrays)))
-    return case.check(_fetch(result), *map(_fetch, case.arrays))
+    return case.check(to_host(result), *map(to_host, case.arrays))
 
 
 def _peer_call(peer: str, function: Any, case: Case, machine: Machine) -> Callable[[], Any]:

@@ -43,7 +43,7 @@ def _steps() -> Iterator[Step]:
     prior, variance = priors[0, 0], [0.5, 0.5, 0.25, 0.25]
     code = references.box_coder(prior, variance, priors[1, 2], decode=False)
     yield "box_coder", "NumPy", lambda: phi.box_coder(put(prior), variance, put(priors[1, 2])), code
-    boxes = np.float32([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]])
+    boxes = np.array([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]], np.float32)
     pooled = references.psroi_pool(host, boxes, [2, 1], (2, 2), 1)
     yield "psroi_pool", "NumPy", lambda: phi.psroi_pool(x, put(boxes), [2, 1], 2), pooled
     axpy = phi.ElementwiseKernel(lambda a, x, y: a * x + y)

@@ -63,7 +63,7 @@ def _poisson(bounds: tuple[Any, ...], m: Machine) -> Case:
 def _box_coder(decode: bool, m: Machine) -> Case:
     def boxes(count: int) -> Any:
         corner, size = np.random.default_rng(count).uniform(0.1, 0.5, (2, count, 2))
-        return m.put(f32(np.hstack([corner, corner + size])))
+        return m.put(np.hstack([corner, corner + size]).astype(f32))
 
     rows, priors, _ = m.shrunk((1 << 11, 1 << 13, 4))
     target = m.random((rows, priors, 4), f32, -1, 1) if decode else boxes(rows)

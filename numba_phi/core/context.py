@@ -6,6 +6,7 @@ context records what it asks for, and later calls replay the record.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +14,13 @@ import numpy as np
 from ..backends.launch import Launch, Scalar, Target
 from . import checks
 from .dtypes import UINT8
-from .tensor import DenseTensor, Shape, contiguous_strides
+from .tensor import DenseTensor, Shape, contiguous_strides, strides_like
 
 
 class Allocation(NamedTuple):
     slot: int
     shape: Shape
+    strides: Shape  # dense, and in elements
     dtype: np.dtype
 
 
@@ -52,14 +54,22 @@ class DeviceContext:
         self.scalar_slots = slice(first, self.slots)
         return scalars
 
-    def output(self, shape: Sequence[int], dtype: np.dtype, in_place: bool = False) -> DenseTensor:
-        """The next result: a new contiguous array, or the caller's `out`, with any strides.
+    def output(
+        self,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        in_place: bool = False,
+        like: DenseTensor | None = None,
+    ) -> DenseTensor:
+        """The next result: a new array, or the caller's `out`, with any strides.
 
         Pass `in_place` if each element depends only on the inputs' elements at its own position.
+        A new array is row-major, or keeps the order that the axes of `like` have in memory.
         """
         shape, tensor = tuple(shape), None
         if not self.destinations:
-            tensor = self._allocate(shape, dtype, Allocation(self.slots, shape, dtype))
+            strides = strides_like(shape, like.strides) if like else contiguous_strides(shape)
+            tensor = self._allocate(shape, strides, dtype)
         else:
             given = self.destinations[len(self.outputs)]
             checks.shape(self.op, "out", given.shape, shape)
@@ -70,14 +80,14 @@ class DeviceContext:
 
     def scratch(self, shape: Sequence[int], dtype: np.dtype) -> DenseTensor:
         """Contiguous memory that lasts until the call's kernels end."""
-        size = math.prod(shape) * dtype.itemsize
-        return self._allocate(tuple(shape), dtype, Allocation(self.slots, (size,), UINT8))
+        memory = self._allocate((math.prod(shape) * dtype.itemsize,), (1,), UINT8)
+        return replace(memory, dtype=dtype).reshaped(shape)
 
-    def _allocate(self, shape: Shape, dtype: np.dtype, allocation: Allocation) -> DenseTensor:
-        self.allocations.append(allocation)
+    def _allocate(self, shape: Shape, strides: Shape, dtype: np.dtype) -> DenseTensor:
+        self.allocations.append(Allocation(self.slots, shape, strides, dtype))
         self.slots += 1
         bounds = 0, math.prod(shape) * dtype.itemsize
-        return DenseTensor(shape, contiguous_strides(shape), dtype, allocation.slot, bounds)
+        return DenseTensor(shape, strides, dtype, self.slots - 1, bounds)
 
     def launch(self, launch: Launch) -> None:
         if launch.count > 0:

@@ -29,6 +29,8 @@ class Generator:
     Generator(seed=2026, offset=20)
     """
 
+    _state: tuple[int, int]
+
     def __init__(self, seed: int, offset: int = 0) -> None:
         self._lock = threading.Lock()
         self.set_state((seed, offset))
@@ -64,7 +66,7 @@ class Generator:
             raise TypeError(f"Generator: state must be a pair (seed, offset), got {state!r}")
         checked = _word("Generator", "seed", state[0]), _word("Generator", "offset", state[1], 4)
         with self._lock:
-            self._state: tuple[int, int] = checked
+            self._state = checked
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._state

@@ -1,7 +1,7 @@
 """Adapters for the kinds of array that go in and out with no copy, and their registry."""
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ..backends import driver, gpu, numba_arrays
 from ..backends.compilers import SIMULATED
 from .backend import chosen
-from .tensor import Shape, contiguous_strides, reach
+from .tensor import Shape, reach
 
 Spec = tuple[Any, ...]
 Allocator = Callable[[Any], tuple[Any, int]]
@@ -26,7 +26,7 @@ class ArrayInfo(NamedTuple):
     place: int | str
     phase: int  # the address modulo 16
     writable: bool = True
-    backend: Hashable = None  # for a host array, the backend chosen when it was described
+    backend: Any = None  # for a host array, the backend chosen when it was described
 
     def bounds(self) -> tuple[int, int]:
         """The bytes that it spans, from its address."""
@@ -51,8 +51,13 @@ class ArrayKind(abc.ABC):
         """Translate a spec."""
 
     @abc.abstractmethod
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
-        """A function from an array of this kind to a new contiguous one beside it, and its address."""
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
+        """A function from an array of this kind to a new one beside it, and its address.
+
+        The strides are dense, and count elements.
+        """
 
     def stream(self, place: int | str) -> Callable[[Any], int]:
         """A function from an array to the handle of the stream that it works on."""
@@ -92,9 +97,13 @@ class NumpyKind(ArrayKind):
     def info(self, spec: Spec) -> ArrayInfo:
         return ArrayInfo(*spec[1:])
 
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
+        steps = tuple(stride * dtype.itemsize for stride in strides)
+
         def allocate(beside: Any) -> tuple[Any, int]:
-            array = np.empty(shape, dtype)
+            array = np.ndarray(shape, dtype, None, 0, steps)
             return array, array.ctypes.data
 
         return allocate
@@ -112,10 +121,14 @@ class SimulatedKind(NumpyKind):
         spec = self, x.shape, x.strides, x.dtype, SIMULATED_DEVICE, address & 15, x.flags.writeable
         return spec, address
 
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
+        on_host = super().allocator(place, shape, strides, dtype)
+
         def allocate(beside: Any) -> tuple[Any, int]:
-            array = np.empty(shape, dtype)
-            return numba_arrays.simulated(array), array.ctypes.data
+            array, address = on_host(beside)
+            return numba_arrays.simulated(array), address
 
         return allocate
 
@@ -136,9 +149,11 @@ class NumbaKind(ArrayKind):
     def info(self, spec: Spec) -> ArrayInfo:
         return ArrayInfo(*spec[1:])
 
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
-        strides = contiguous_strides(shape, dtype.itemsize)
-        make = numba_arrays.allocator(gpu.gpu(place), shape, strides, dtype)
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
+        steps = tuple(stride * dtype.itemsize for stride in strides)
+        make = numba_arrays.allocator(gpu.gpu(place), shape, steps, dtype)
         return lambda beside: make(0 if beside is None else beside.stream)
 
     def stream(self, place: int | str) -> Callable[[Any], int]:
@@ -149,7 +164,7 @@ class NumbaKind(ArrayKind):
 
 
 NUMPY = NumpyKind()
-DEVICE = SimulatedKind() if SIMULATED else NumbaKind()
+DEVICE: ArrayKind = SimulatedKind() if SIMULATED else NumbaKind()
 
 by_type: dict[type, ArrayKind] = {np.ndarray: NUMPY}
 _loaders: dict[tuple[str, str], Callable[[], ArrayKind]] = {("numpy", "ndarray"): lambda: NUMPY}

@@ -1,5 +1,6 @@
 """`DenseTensor`: an array as a plan sees it, with a layout but no address yet."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,16 @@ def contiguous_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def strides_like(shape: Shape, strides: Shape) -> Shape:
+    """Dense strides with the same order of axes, or row-major ones if some axis is broadcast."""
+    moving = [axis for axis, length in enumerate(shape) if length > 1]
+    order = sorted(moving, key=lambda axis: -abs(strides[axis]))
+    if order == moving or 0 in shape or not all(strides[axis] for axis in moving):
+        return contiguous_strides(shape)
+    dense = dict(zip(order, contiguous_strides([shape[axis] for axis in order]), strict=True))
+    return tuple(dense.get(axis, 1) for axis in range(len(shape)))
+
+
 def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
     """The lowest and highest offset of an element from the first."""
     ends = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
@@ -27,7 +38,7 @@ def reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
 def view_strides(shape: Shape, strides: Shape, start: int, stop: int) -> Shape | None:
     """The strides once axes `start` to `stop` are merged, or None if that needs a copy."""
     run = [(n, s) for n, s in zip(shape[start : stop + 1], strides[start:], strict=False) if n != 1]
-    pairs = zip(run, run[1:], strict=False)
+    pairs = itertools.pairwise(run)
     if 0 not in shape and any(outer != n * inner for (_, outer), (n, inner) in pairs):
         return None
     return (*strides[:start], run[-1][1] if run else strides[stop], *strides[stop + 1 :])

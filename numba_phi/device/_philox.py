@@ -40,10 +40,17 @@ def philox(seed: int, subsequence: int, offset: int) -> tuple[Any, Any, Any, Any
 
 
 @jitable
-def uniform_from_words(high: Any, low: Any) -> Any:
+def _uniform_from_words(high: Any, low: Any) -> Any:
     """`(((high << 32 | low) >> 12) + 0.5) / 2**52`, exactly and with no integer conversion."""
     mantissa = (np.uint64(high) << _32 | np.uint64(low)) >> _12
     return float64_from_bits(np.int64(mantissa) | _BITS_OF_ONE) - (1 - 2.0**-53)
+
+
+@jitable
+def uniform_pair(seed: int, index: int, offset: int) -> tuple[Any, Any]:
+    """The uniform numbers of the two elements that share a Philox block with `index`."""
+    a, b, c, d = philox(seed, unsigned(index) >> _1, offset)
+    return _uniform_from_words(a, b), _uniform_from_words(c, d)
 
 
 @device_function
@@ -53,6 +60,5 @@ def uniform(seed: int, index: int, offset: int) -> Any:
     >>> round(float(phi.device.uniform(0, 0, 0)), 6)
     0.399046
     """
-    position = unsigned(index)
-    a, b, c, d = philox(seed, position >> _1, offset)
-    return uniform_from_words(c, d) if position & _1 else uniform_from_words(a, b)
+    even, odd = uniform_pair(seed, index, offset)
+    return odd if unsigned(index) & _1 else even

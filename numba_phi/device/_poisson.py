@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.jit import device_function, jitable, subroutine
-from ..backends.primitives.control import call_rarely, fold
+from ..backends.primitives.control import call_rarely, fold, fold_while
 from ..backends.primitives.floats import (
     as_float,
     exp,
@@ -36,9 +36,7 @@ _INVERSE_FACTORIALS = tuple(
     for first in range(1, 33, 4)
 )
 _MINUS_LOG2_E = np.float32(-1 / math.log(2))
-_SUM_ERROR = np.float32(
-    3e-6
-)  # 1.0e-6 from the exponential, and under 1e-6 each from powers and sums
+_SUM_ERROR = np.float32(3e-6)  # up to 1e-6 each from the exponential, the powers and the sums
 
 
 @jitable
@@ -53,7 +51,12 @@ def _add_term(state: Any, inverse_factorial: Any, rate: Any) -> Any:
 
 @jitable
 def _add_terms(state: Any, inverse_factorials: Any, rate: Any) -> Any:
-    return fold(_add_term, state, inverse_factorials, rate) if state[1] < np.float32(0) else state
+    return fold(_add_term, state, inverse_factorials, rate)
+
+
+@jitable
+def _is_below(state: Any) -> bool:
+    return state[1] < np.float32(0)
 
 
 @jitable
@@ -62,8 +65,8 @@ def _rough_by_sum(u: Any, rate: Any) -> tuple[Any, bool]:
     first = fast_exp2(single * _MINUS_LOG2_E)
     gap = first - np.float32(u)
     state = first, gap, np.int32(0), abs(gap)
-    _, gap, steps, nearest = fold(_add_terms, state, _INVERSE_FACTORIALS, single)
-    return like(rate, steps), min(gap, nearest) > _SUM_ERROR
+    _, gap, steps, nearest = fold_while(_is_below, _add_terms, state, _INVERSE_FACTORIALS, single)
+    return like(rate, steps), (min(gap, nearest) > _SUM_ERROR) & (rate >= like(rate, 0))
 
 
 # ---- Large rates: expand about the normal quantile w ----
@@ -81,7 +84,7 @@ _T4 = -16 / 25515, -5189 / 408240, 5 / 3024, 19 / 34020
 
 @jitable
 def expansion(w: Any, root: Any, inverse_root: Any) -> tuple[Any, Any]:
-    """`x - rate`, and a bound on the series' error, at least 1.5 times what was measured."""
+    """`x - rate`, and a bound on the series' error. The worst seen was 0.85 of the bound."""
     square, odd, even = w * w, w * inverse_root, inverse_root * inverse_root
     later = polynomial(square, _T2) + odd * polynomial(square, _T3) + even * polynomial(square, _T4)
     correction = polynomial(square, _T0) + odd * polynomial(square, _T1) + even * later
@@ -105,6 +108,14 @@ def _rough_by_expansion(u: Any, rate: Any) -> tuple[Any, bool]:
     position = excess + np.float32(rate - whole)
     error += np.float32(1e-6) * abs(excess) + np.float32(4e-6)  # all that float32 rounds away
     return whole + like(rate, floor(position)), is_valid & _is_clear(position, error)
+
+
+@jitable
+def rough_poisson_quantile(u: Any, rate: Any) -> tuple[Any, bool]:
+    """The float32 pass: a sample in the type of `rate`, and whether it is sure to be right."""
+    if rate >= like(rate, LARGE_RATE):
+        return _rough_by_expansion(u, rate)
+    return _rough_by_sum(u, rate)
 
 
 # ---- The float64 decision ----
@@ -161,7 +172,8 @@ def _exact(u: Any, rate: Any) -> Any:
         excess, error = expansion(normal_quantile(u), root, 1 / root)
         position = excess + (rate - whole)
         # The second test keeps sums short: such an error moves u by less than 1e-10 of its tail.
-        if _is_clear(position, error) or error < 1e-12 * root:
+        is_sure = _is_clear(position, error) or error < 1e-12 * root
+        if is_sure and whole + position >= LARGE_RATE:  # nearer to 0, the bound can fail
             return whole + floor(position)
     return _exact_by_sum(u, rate)
 
@@ -177,11 +189,7 @@ def poisson_quantile(u: Any, rate: Any) -> Any:
     1000.0
     """
     probability, mean = np.float64(u), as_float(rate)
-    if mean >= like(mean, LARGE_RATE):
-        sample, is_sure = _rough_by_expansion(probability, mean)
-    else:
-        sample, is_sure = _rough_by_sum(probability, mean)
-        is_sure &= mean >= like(mean, 0)
+    sample, is_sure = rough_poisson_quantile(probability, mean)
     if is_sure:
         return sample
     return like(mean, call_rarely(_exact, probability, np.float64(mean)))

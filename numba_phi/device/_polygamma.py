@@ -1,7 +1,7 @@
 """polygamma: a short formula without branches for the usual arguments, and a way out for the rest.
 
-Float32 is evaluated in float64 with fewer terms. Raising to the power n + 1 multiplies every
-rounding error by n + 1, which float32 arithmetic could not absorb.
+From order 1 on, float32 is evaluated in float64 with fewer terms. Raising to the power n + 1
+multiplies every rounding error by n + 1, which float32 arithmetic could not absorb.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 from ..backends.jit import device_function, jitable
 from ..backends.primitives.control import call_rarely
 from ..backends.primitives.floats import as_float, float64_from_bits, is_single, like, reciprocal
-from ._digamma import digamma
+from ._digamma import digamma_anywhere, usual_digamma
 from ._series import (
     DOUBLE_DEGREE,
     DOUBLE_TERMS,
@@ -64,16 +64,27 @@ def _power_of_two(example: Any, exponent: int) -> Any:
 
 
 @jitable
+def usual_polygamma_times(x: Any, n: int, factor: Any) -> tuple[Any, bool]:
+    """The short formula, for orders up to `FAST_ORDERS`, and whether it holds at x."""
+    if n == 0:
+        value, holds = usual_digamma(x)
+        return like(x, factor) * value, holds
+    # Between these bounds no product in the formula leaves the range of float64.
+    degree = (SINGLE_TERMS if is_single(x) else DOUBLE_TERMS) * (n + 1) + 3
+    holds = (_power_of_two(x, -(900 // (n + 1))) < x) & (x < _power_of_two(x, 1000 // degree))
+    return like(x, _in_range(np.float64(x), n, is_single(x)) * factor), holds
+
+
+@jitable
 def polygamma_times(x: Any, n: int, factor: Any) -> Any:
     """`factor * polygamma(x, n)` in the type of x, even where polygamma alone is out of range."""
+    if 0 <= n <= FAST_ORDERS:
+        value, holds = usual_polygamma_times(x, n, factor)
+        if holds:
+            return value
     if n == 0:
-        return like(x, factor) * digamma(x)
-    single, wide = is_single(x), np.float64(x)
-    if 0 < n <= FAST_ORDERS:
-        # Between these bounds no product in the short formula leaves the range of float64.
-        degree = (SINGLE_TERMS if single else DOUBLE_TERMS) * (n + 1) + 3
-        if _power_of_two(x, -(900 // (n + 1))) < x < _power_of_two(x, 1000 // degree):
-            return like(x, _in_range(wide, n, single) * factor)
+        return like(x, factor * call_rarely(digamma_anywhere, np.float64(x)))
+    wide, single = np.float64(x), is_single(x)
     return like(x, call_rarely(polygamma_anywhere, wide, n, np.float64(factor), single))
 
 

@@ -15,7 +15,8 @@ from .mapping import MAX_OPERANDS, Masked, map_elements
 def _widened(pair: list[DenseTensor]) -> list[DenseTensor]:
     """Where both sides have runs of narrow elements, move several as one word."""
     shape, itemsize = pair[0].shape, pair[0].dtype.itemsize
-    lengths, merged = merge_axes(shape, [x.strides for x in pair], range(len(shape))[::-1])
+    order = sorted(range(len(shape))[::-1], key=lambda axis: abs(pair[1].strides[axis]))
+    lengths, merged = merge_axes(shape, [x.strides for x in pair], order)
     if any(strides[0] != 1 for strides in merged):
         return pair
     counts = [lengths[0], *(x.offset for x in pair), *(s for each in merged for s in each[1:])]

@@ -12,7 +12,18 @@ from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT64, FLOATS, INT64, UINT64, compute_dtype
 from ..core.tensor import DenseTensor
 from .mapping import Cast, map_elements
-from .user_kernel import ARRAY, NO_ARRAYS, NegativeInt, UserKernel, declare_scalars
+from .user_kernel import ARRAY, NO_ARRAYS, NegativeInt, UserKernel, declare_scalars, scalar_dtype
+
+
+def _common_dtype(tensors: list[DenseTensor], roles: Any) -> np.dtype:
+    """NumPy's result type, in which Python's scalars are weak."""
+    strong, weak = [tensor.dtype for tensor in tensors], []
+    for role in roles:
+        if role is not ARRAY and issubclass(role, np.generic):
+            strong.append(np.dtype(role))
+        elif role is not ARRAY:
+            weak.append(1 if issubclass(role, int) and role is not bool else role(1))
+    return dtypes.result_type(strong, weak)
 
 
 def _argument_dtype(own: np.dtype, role: Any, common: np.dtype, interpreted: bool) -> np.dtype:
@@ -82,27 +93,18 @@ class ElementwiseKernel(UserKernel):
         except ValueError:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in tensors)
             raise ValueError(f"{op}: the shapes must broadcast, got {shapes}") from None
-        sources = declare_scalars(dev_ctx, tensors, roles)
-        is_weak = [role is not ARRAY and not issubclass(role, np.generic) for role in roles]
-        common = dtypes.result_type(
-            [
-                source.dtype if role is ARRAY else np.dtype(role)
-                for source, role, weak in zip(sources, roles, is_weak, strict=True)
-                if not weak
-            ],
-            [
-                1 if issubclass(role, int) and role is not bool else role(1)
-                for role, weak in zip(roles, is_weak, strict=True)
-                if weak
-            ],
-        )
+        arrays = iter(tensors)
+        own = [next(arrays).dtype if role is ARRAY else scalar_dtype(op, role) for role in roles]
+        common = _common_dtype(tensors, roles)
 
         def seen(interpreted: bool) -> list[np.dtype]:
-            pairs = zip(sources, roles, strict=True)
-            return [_argument_dtype(x.dtype, role, common, interpreted) for x, role in pairs]
+            pairs = zip(own, roles, strict=True)
+            return [_argument_dtype(dtype, role, common, interpreted) for dtype, role in pairs]
 
         out_dtypes, is_tuple = self._results(dev_ctx, seen(False), common)
-        outputs = [dev_ctx.output(shape, dtype, in_place=True) for dtype in out_dtypes]
+        like = next((tensor for tensor in tensors if tensor.shape == shape), None)
+        outputs = [dev_ctx.output(shape, dtype, in_place=True, like=like) for dtype in out_dtypes]
+        sources = declare_scalars(dev_ctx, tensors, roles)
         inputs = list(map(Cast, sources, seen(dev_ctx.target is SIMULATOR)))
         map_elements(dev_ctx, self._compilable(dev_ctx.target), inputs, outputs, name=self._name)
         return tuple(outputs) if is_tuple else outputs[0]

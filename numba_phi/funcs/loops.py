@@ -44,6 +44,7 @@ def for_range(
             count,
             _arguments(body, args),
             cost=cost,
+            threads=variants._forced.get("threads", 256),
             registers=variants.registers(None),
         )
     )

@@ -94,7 +94,7 @@ class Operator:
         place = infos[0].place
         dev_ctx, result = planning.record(self.name, host_function, infos, overlaps, self.mutates)
         if place == HOST and isinstance(dev_ctx.target, Gpu):
-            plan = functools.partial(self._run_over_there, attrs, len(overlaps))
+            plan: Plan = functools.partial(self._run_over_there, attrs, len(overlaps))
         else:
             plan = planning.replay(dev_ctx, result, [spec[0] for spec in specs], place)
         with _eviction_lock:

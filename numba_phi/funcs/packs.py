@@ -11,31 +11,13 @@ from typing import Any, NamedTuple
 
 from ..backends.primitives import memory
 from ..backends.primitives.conversion import decode, encode
+from ..backends.primitives.integers import opaque_min
 from ..backends.tracing import branch, call, index_like, loop, select, when
 from .indexing import Divisor, divide
 from .variants import WARP, Access, Walk
 
 Lanes = Sequence[Any]
 CARRY_BITS = 16
-
-
-class Space(NamedTuple):
-    """The merged axes of a launch, and the variant that walks them."""
-
-    size: int
-    axes: tuple[Divisor, ...]  # the elements in a row, in a plane, and so on
-    run: Divisor  # a regular pack lies inside one run of this many elements
-    carry: tuple[int, ...]  # for Walk.CARRY: the columns to skip, and a small reciprocal
-    lanes: int
-    careful_lanes: int  # for the packs that are not regular
-    parts: int
-    walk: Walk
-
-
-class Pack(NamedTuple):
-    index: int  # of the first lane, in the whole output
-    regular: bool  # known at compile time
-    space: Space
 
 
 class Positions(NamedTuple):
@@ -45,52 +27,77 @@ class Positions(NamedTuple):
     step: int
     steps: tuple[int, ...]
 
+
+class Space(NamedTuple):
+    """The merged axes of a launch, and the variant that walks them."""
+
+    size: int
+    axes: tuple[Divisor, ...]  # the elements in a row, in a plane, and so on
+    run: Divisor  # a regular pack lies inside one run of this many elements
+    carry: tuple[int, ...]  # for Walk.CARRY: the columns to skip, and a small reciprocal
+    positions: tuple[Positions, ...]  # operands that are laid out alike share one
+    lanes: int
+    careful_lanes: int  # for the packs that are not regular
+    parts: int
+    walk: Walk
+
+
+class Pack(NamedTuple):
+    start: int  # the first lane's index in the whole output
+    regular: bool  # known at compile time
+    space: Space
+
+
+class Offsets(NamedTuple):
+    """Where an operand's elements are. On its own, it is the operand of a `mapping.Ramp`."""
+
+    which: int  # of the space's positions
+
     def of(self, index: int, space: Space) -> int:
-        jumps = (
-            divide(axis, index) * step for axis, step in zip(space.axes, self.steps, strict=True)
-        )
-        return sum(jumps, self.origin + index * self.step)
+        origin, step, steps = space.positions[self.which]
+        jumps = (divide(axis, index) * jump for axis, jump in zip(space.axes, steps, strict=True))
+        return sum(jumps, origin + index * step)
 
     def read(self, at: Pack) -> Lanes:
-        """The position of each lane."""
+        """The offset of each lane."""
         space, lanes = at.space, range(at.space.lanes)
         if not at.regular:  # lanes beyond the end repeat the last element
             last = space.size - 1
-            return [self.of(select(at.index + j < last, at.index + j, last), space) for j in lanes]
+            return [self.of(select(at.start + j < last, at.start + j, last), space) for j in lanes]
         if space.walk is Walk.EXACT:
-            return [self.of(at.index + j, space) for j in lanes]
-        first = self.of(at.index, space)
+            return [self.of(at.start + j, space) for j in lanes]
+        first, (_, step, steps) = self.of(at.start, space), space.positions[self.which]
         if space.walk is Walk.ROW:
-            return [first + j * self.step for j in lanes]
+            return [first + j * step for j in lanes]
         # Only the end of a row matters to a pack, so a small multiplier can count the rows.
         row, (skipped, reciprocal) = space.axes[0], space.carry
-        column = at.index - divide(row, at.index) * row.value - skipped
+        column = at.start - divide(row, at.start) * row.value - skipped
         column = select(column > 0, column, 0)
         rows = [(column + j) * reciprocal >> CARRY_BITS for j in lanes]
-        return [first + j * self.step + rows[j] * self.steps[0] for j in lanes]
+        return [first + j * step + rows[j] * steps[0] for j in lanes]
 
 
 class Operand(NamedTuple):
     """An array to read or write."""
 
     data: Any
-    positions: Positions
+    offsets: Offsets
     access: Access
     stored: Any
     wanted: Any
 
     def _access(self, at: Pack) -> Access:
-        return self.access if at.regular else Access.GATHER
+        return self.access if at.regular and at.space.lanes > 1 else Access.GATHER
 
     def _first(self, at: Pack) -> int:
         if self.access is Access.FLAT:
-            return self.positions.origin + at.index
-        return self.positions.of(at.index, at.space)
+            return at.space.positions[self.offsets.which].origin + at.start
+        return self.offsets.of(at.start, at.space)
 
     def read(self, at: Pack) -> Lanes:
         access, lanes = self._access(at), at.space.lanes
         if access is Access.GATHER:
-            values: Lanes = [memory.load(self.data, offset) for offset in self.positions.read(at)]
+            values: Lanes = [memory.load(self.data, offset) for offset in self.offsets.read(at)]
         elif access is Access.SPLAT:
             values = [memory.load(self.data, self._first(at))] * lanes
         elif access is Access.BACKWARD:
@@ -104,30 +111,31 @@ class Operand(NamedTuple):
         if self._access(at) in (Access.FLAT, Access.FORWARD):
             memory.store_vector(self.data, self._first(at), values)
             return
-        for lane, offset in enumerate(self.positions.read(at)):
+        for lane, offset in enumerate(self.offsets.read(at)):
             store = functools.partial(memory.store, self.data, offset, values[lane])
             if at.regular:
                 store()
             else:
-                branch(at.index + lane < at.space.size, store)
+                branch(at.start + lane < at.space.size, store)
 
 
 class MaskedOperand(NamedTuple):
     """See `mapping.Masked`."""
 
     source: Operand
-    depth: Positions
+    depth: Offsets
     limit: Any
+    reads_all: bool  # and masks afterwards, which keeps branches out of a CPU's loops
 
     def read(self, at: Pack) -> Lanes:
         x, zero = self.source, memory.zero_for(self.source.data)
         depths = self.depth.read(at)
         keep = [d >= 0 if self.limit is None else (d >= 0) & (d < self.limit) for d in depths]
-        if self.limit is None and x._access(at) is not Access.GATHER:
-            any_kept = functools.reduce(operator.or_, keep)
+        if self.limit is None and (self.reads_all or x._access(at) is not Access.GATHER):
+            any_kept = self.reads_all or functools.reduce(operator.or_, keep)
             values = when(any_kept, lambda: tuple(x.read(at)), (zero,) * len(keep))
             return [select(kept, value, zero) for kept, value in zip(keep, values, strict=True)]
-        loads = [functools.partial(memory.load, x.data, offset) for offset in x.positions.read(at)]
+        loads = [functools.partial(memory.load, x.data, offset) for offset in x.offsets.read(at)]
         return [when(kept, load, zero) for kept, load in zip(keep, loads, strict=True)]
 
 
@@ -142,13 +150,14 @@ class ScalarOperand(NamedTuple):
 
 class Job(NamedTuple):
     space: Space
-    function: Callable[..., Any] | None
+    function: Any  # None copies
+    first_pass: Any
     group: int
     inputs: tuple[Any, ...]
     outputs: tuple[Operand, ...]
 
-    def compute(self, at: Pack) -> list[Lanes]:
-        """The lanes of each output."""
+    def _compute(self, at: Pack, function: Callable[..., Any]) -> list[Lanes]:
+        """The lanes of each output. `function` takes the arguments for one group of lanes."""
         lanes, group = at.space.lanes, self.group
         loaded = [x.read(at) if hasattr(x, "read") else None for x in self.inputs]
         if self.function is None:
@@ -160,18 +169,39 @@ class Job(NamedTuple):
                 x if each is None else each[j] if group == 1 else tuple(each[j : j + group])
                 for x, each in zip(self.inputs, loaded, strict=True)
             ]
-            returned = call(self.function, *args)
+            returned = function(*args)
             is_one = not isinstance(returned if group == 1 else returned[0], tuple)
             for result, value in zip(results, [returned] if is_one else returned, strict=True):
                 result += [value] if group == 1 else value
         return list(results)
 
-    def run(self, starts: Sequence[int], regular: bool) -> None:
-        """All loads come before the first store, so that they are in flight together."""
-        packs = [Pack(start, regular, self.space) for start in starts]
-        for at, results in zip(packs, list(map(self.compute, packs)), strict=True):
-            for output, lanes in zip(self.outputs, results, strict=True):
-                output.write(at, lanes)
+    def attempt(self, starts: Sequence[int], regular: bool) -> tuple[Any, Callable[[], None]]:
+        """Compute some packs. Returns whether the results are sure, and what stores them.
+
+        All loads come before the first store, so that they are in flight together.
+        """
+        packs, verdicts = [Pack(start, regular, self.space) for start in starts], []
+
+        def apply(*args: Any) -> Any:
+            if not (regular and self.first_pass):
+                return call(self.function, *args)
+            result, is_sure = call(self.first_pass, *args)
+            verdicts.append(is_sure)
+            return result
+
+        def store() -> None:
+            for at, each in zip(packs, results, strict=True):
+                for output, lanes in zip(self.outputs, each, strict=True):
+                    output.write(at, lanes)
+
+        results = [self._compute(at, apply) for at in packs]
+        return functools.reduce(operator.and_, verdicts, True), store
+
+    def run(self, starts: Sequence[int], regular: bool) -> Any:
+        """Store the packs if all are sure, and return whether they were."""
+        all_sure, store = self.attempt(starts, regular)
+        branch(all_sure, store)
+        return all_sure
 
 
 def _run(job: Job, starts: Sequence[int]) -> None:
@@ -181,12 +211,13 @@ def _run(job: Job, starts: Sequence[int]) -> None:
         """With fewer lanes, this rare path takes little code and few registers."""
         small = job._replace(space=space._replace(lanes=space.careful_lanes))
         for start in starts:
-            stop = select(start + space.lanes < space.size, start + space.lanes, space.size)
-            loop(start, stop, space.careful_lanes, lambda index: small.run([index], False))
+            ends = opaque_min(start, space.size), opaque_min(start + space.lanes, space.size)
+            loop(*ends, space.careful_lanes, lambda index: small.run([index], False))
 
-    fits = [start - divide(run, start) * run.value + space.lanes <= run.value for start in starts]
-    regular = functools.reduce(operator.and_, fits, starts[-1] < space.size)
-    branch(regular, lambda: job.run(starts, True), in_small_steps)
+    regular = starts[-1] + space.lanes <= space.size
+    for start in starts if space.axes else ():
+        regular &= start - divide(run, start) * run.value + space.lanes <= run.value
+    branch(when(regular, lambda: job.run(starts, True), False), lambda: None, in_small_steps)
 
 
 def run_in_order(thread: int, job: Job) -> None:
@@ -198,18 +229,19 @@ def run_in_order(thread: int, job: Job) -> None:
     _run(job, [(first + part * WARP) * space.lanes for part in range(space.parts)])
 
 
-def run_in_tiles(thread: int, job: Job, row_length: int, across: Divisor, *bits: int) -> None:
+def run_in_tiles(thread: int, job: Job, row_length: int, across: Divisor, *sizes: int) -> None:
     """Neighbouring threads go down a few rows, so a transposed input is read in whole sectors.
 
-    A pack belongs to the row in which it starts. That keeps stores aligned for any row length.
+    Each row is moved forward to a multiple of `alignment`, so that the output is written in whole
+    sectors too, for any row length.
     """
-    space, (pack_bits, row_bits) = job.space, bits
+    space, (pack_bits, row_bits, alignment) = job.space, sizes
     thread = index_like(space.size, thread)
     strip = thread >> pack_bits
     tile = strip >> row_bits
     band = divide(across, tile)
     row = strip + ((band - tile) << row_bits)
     pack = thread + ((tile - band * across.value - strip) << pack_bits)
-    row_start = row * row_length
-    start = ((row_start + (space.lanes - 1)) & -space.lanes) + pack * space.lanes
-    branch(start < row_start + row_length, lambda: _run(job, [start]))
+    first, last = ((n * row_length + alignment - 1) & (0 - alignment) for n in (row, row + 1))
+    start = first + pack * space.lanes
+    branch(start < last, lambda: _run(job, [start]))

@@ -154,15 +154,12 @@ def replay(
 ) -> Plan:
     """Compile the recorded launches, and return the function that each call runs."""
     launchers = [dev_ctx.target.prepare(launch) for launch in dev_ctx.launches]
-    allocators = [
-        (slot, kinds[0].allocator(place, shape, dtype))
-        for slot, shape, dtype in dev_ctx.allocations
-    ]
+    allocators = [(each.slot, kinds[0].allocator(place, *each[1:])) for each in dev_ctx.allocations]
     stream_of, scalar_slots = kinds[0].stream(place), dev_ctx.scalar_slots
     blanks = [0] * (dev_ctx.slots - 1 - len(kinds))
     is_many = isinstance(result, tuple | list)
 
-    def plan(arrays: Sequence[Any], values: list[Any], scalars: Scalars) -> Any:
+    def general(arrays: Sequence[Any], values: list[Any], scalars: Scalars) -> Any:
         first = arrays[0]
         values[0] = stream_of(first)
         values += blanks
@@ -177,6 +174,19 @@ def replay(
             return type(result)([objects[slot] for slot in result])
         return result and objects[result]
 
+    def simple(arrays: Sequence[Any], values: list[Any], scalars: Scalars) -> Any:
+        """The same, sooner, for one launch that fills one new array."""
+        first = arrays[0]
+        values[0] = stream_of(first)
+        array, address = allocators[0][1](first)
+        values.append(address)
+        if scalars:
+            values += scalars() if callable(scalars) else scalars
+        launchers[0](values)
+        return array
+
+    is_simple = len(launchers) == len(allocators) == 1 and result == 1 + len(kinds)
+    plan = simple if is_simple else general
     one_stream = len(kinds) == 1 or (len(set(kinds)) == 1 and kinds[0].shares_streams)
     return plan if one_stream or isinstance(place, str) else _across_streams(plan, kinds, place)
 

@@ -8,12 +8,19 @@ from ..backends import gpu, numba_arrays
 from ..backends.compilers import SIMULATED
 from ..core import kinds
 from ..core.kinds import HOST
+from ..core.tensor import Shape, contiguous_strides
 
 
 def _packed(x: Any) -> np.ndarray:
     """A host array's values, contiguous and in native byte order."""
     view = kinds.inspect(x)[0].host_view(x)
     return np.asarray(view, view.dtype.newbyteorder("=") if not view.dtype.isnative else None, "C")
+
+
+def _row_major(
+    kind: kinds.ArrayKind, place: int | str, shape: Shape, dtype: np.dtype, beside: Any
+) -> tuple[Any, int]:
+    return kind.allocator(place, shape, contiguous_strides(shape), dtype)(beside)
 
 
 def upload(x: Any, beside: Any = None) -> Any:
@@ -24,12 +31,13 @@ def upload(x: Any, beside: Any = None) -> Any:
     source = _packed(x)
     if SIMULATED:
         return numba_arrays.simulated(source.copy())
+    place: int | str
     if beside is None:
         kind, place, stream = kinds.DEVICE, gpu.current_gpu().device.ordinal, 0
     else:
         kind, info, _ = kinds.inspect(beside)
         place, stream = info.place, kind.stream(info.place)(beside)
-    array, address = kind.allocator(place, source.shape, source.dtype)(beside)
+    array, address = _row_major(kind, place, source.shape, source.dtype, beside)
     if source.size:
         gpu.gpu(place).device.upload(address, source.ctypes.data, source.nbytes, stream)
     return array
@@ -51,4 +59,4 @@ def download(x: Any, home: Any) -> None:
 def host_array_like(x: Any, beside: Any) -> Any:
     """An empty host array with the shape and dtype of `x`, and the kind of `beside`."""
     info = kinds.inspect(x)[1]
-    return kinds.inspect(beside)[0].allocator(HOST, info.shape, info.dtype)(beside)[0]
+    return _row_major(kinds.inspect(beside)[0], HOST, info.shape, info.dtype, beside)[0]

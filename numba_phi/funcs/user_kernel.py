@@ -60,12 +60,12 @@ class UserKernel:
             if code.is_stale():
                 self._snapshots, self._watched = {}, []
                 self._operator.plans.clear()
-        arrays, scalars, roles = [], [], []
+        arrays, scalars, roles, known = [], [], [], kinds.by_type
         for arg in args:
             role: Any = type(arg)
             if role is float or role is bool:
                 scalars.append(arg)
-            elif role in kinds.by_type or not isinstance(arg, int | float | complex | np.generic):
+            elif role in known or not isinstance(arg, int | float | complex | np.generic):
                 arrays.append(arg)
                 role = ARRAY
             else:
@@ -74,6 +74,7 @@ class UserKernel:
         return arrays, scalars, tuple(roles)
 
     def _add_scalar(self, value: Any, scalars: list[Any]) -> Any:
+        role: Any
         if isinstance(value, np.generic):
             role, value = type(value), value.item()
         else:
@@ -94,15 +95,17 @@ class LargeInt(int):
     """The role of a Python int that only uint64 can hold."""
 
 
+def scalar_dtype(op: str, role: Any) -> np.dtype:
+    """The dtype in which a scalar travels to the kernel."""
+    dtype = np.dtype({NegativeInt: np.int64, LargeInt: np.uint64}.get(role, role))
+    checks.dtype(op, "a scalar", dtype, dtypes.ALL)
+    return dtypes.compute_dtype(dtype)
+
+
 def declare_scalars(
     dev_ctx: DeviceContext, tensors: Sequence[DenseTensor], roles: Sequence[Any]
 ) -> list[Any]:
     """The arguments in order: each tensor as it is, and a placeholder for each scalar."""
-    carriers = []
-    for role in roles:
-        if role is not ARRAY:
-            dtype = np.dtype({NegativeInt: np.int64, LargeInt: np.uint64}.get(role, role))
-            checks.dtype(dev_ctx.op, "a scalar", dtype, dtypes.ALL)
-            carriers.append(dtypes.compute_dtype(dtype))
+    carriers = [scalar_dtype(dev_ctx.op, role) for role in roles if role is not ARRAY]
     arrays, scalars = iter(tensors), iter(dev_ctx.scalars(*carriers))
     return [next(arrays if role is ARRAY else scalars) for role in roles]

@@ -17,6 +17,7 @@ from ..backends.primitives.memory import VECTOR_BYTES
 
 WARP = 32
 _MAX_LANES = 16
+_MAX_GATHERED = 8  # inputs, whose lanes would all need registers
 _CACHE_LINE = 64
 _MAX_32_BIT = 2**31 - 2**20  # leaves room for the threads beyond the last element
 
@@ -53,15 +54,18 @@ class Tile(NamedTuple):
     row_length: int
     rows: int
     packs: int
+    alignment: int  # in elements
 
 
 class Variant(NamedTuple):
-    lanes: int
-    careful_lanes: int
-    parts: int
-    walk: Walk
-    tile: Tile | None
-    threads: int
+    lanes: int = 1
+    careful_lanes: int = 1
+    parts: int = 1
+    walk: Walk = Walk.ROW
+    tile: Tile | None = None
+    threads: int = 256
+    registers: int | None = None  # the most that a GPU thread may use
+    piece: int = 0  # if not 0, a thread loops over the rows of this many elements, without packs
 
 
 _forced: dict[str, Any] = {}
@@ -92,19 +96,53 @@ def choose(
     inputs: Sequence[Layout],
     outputs: Sequence[Layout],
     group: int,
+    has_first_pass: bool,
 ) -> Variant:
     widest = max(operand.itemsize for operand in (*inputs, *outputs))
     pack_bytes = VECTOR_BYTES if target.is_cuda else _CACHE_LINE
-    lanes = max(_forced.get("lanes", min(pack_bytes // widest, _MAX_LANES)), group)
-    tile = _tile(lengths, inputs, lanes)
-    parts = 1 if tile else _forced.get("parts", 1)
-    walk = _forced.get("walk") or _walk(target, lengths, lanes)
-    careful_lanes = max(min(lanes, _forced.get("careful", 4)) if target.is_cuda else 1, group)
-    return Variant(lanes, careful_lanes, parts, walk, tile, _forced.get("threads", 256))
+    lanes = min(pack_bytes // widest, _MAX_LANES)
+    loads, stores = (_gathered(target, lengths, each, lanes) for each in (inputs, outputs))
+    if target.is_cuda and (stores or loads > _MAX_GATHERED):
+        lanes = 1  # then neighbouring threads touch neighbouring elements
+    lanes = max(_forced.get("lanes", lanes), group)
+    tile = _tile(target, lengths, inputs, lanes)
+    long_rows = len(lengths) == 1 or lengths[0] >= _MAX_LANES
+    in_rows = not target.is_cuda and (
+        max(loads, stores) > _MAX_GATHERED or (long_rows and not tile)
+    )
+    if group == 1 and _forced.get("in_rows", in_rows):
+        return Variant(piece=_forced.get("piece", 256 if has_first_pass else 4096))
+    parts = _parts(inputs, lanes, loads > 0 and widest <= 2) if target.is_cuda else 1
+    parts = 1 if tile else _forced.get("parts", parts)
+    careful_lanes = max(min(lanes, 4) if target.is_cuda and not has_first_pass else 1, group)
+    # The code behind a first pass is long and rare, so it should spill rather than cost occupancy.
+    limit = registers(32 if has_first_pass else None)
+    walk, threads = _walk(target, lengths, lanes), _forced.get("threads", 256)
+    return Variant(lanes, careful_lanes, parts, walk, tile, threads, limit)
+
+
+def _gathered(
+    target: Target, lengths: Sequence[int], operands: Sequence[Layout], lanes: int
+) -> int:
+    """How many operands a pack would have to reach an element at a time."""
+    walk = _walk(target, lengths, lanes)
+    return sum(access(target, lengths, x, lanes, walk) is Access.GATHER for x in operands)
+
+
+def _parts(inputs: Sequence[Layout], lanes: int, gathers_narrow_elements: bool) -> int:
+    """A GPU needs a vector's worth of loads in flight in each thread, and more if they are slow.
+
+    A broadcast input does not count, since it comes from the cache.
+    """
+    streamed = lanes * sum(x.itemsize for x in inputs if all(x.strides))
+    wanted = VECTOR_BYTES * (2 if gathers_narrow_elements else 1)
+    return max(min(wanted // max(streamed, 1), 4), 1) if inputs else 1
 
 
 def _walk(target: Target, lengths: Sequence[int], lanes: int) -> Walk:
     """The cheapest walk that leaves few warps with a pack that does not fit."""
+    if "walk" in _forced:
+        return _forced["walk"]
     long = lanes * (8 * WARP if target.is_cuda else 4)
     for walk, axes in (Walk.ROW, 1), (Walk.CARRY, 2):
         run = math.prod(lengths[:axes])
@@ -113,7 +151,9 @@ def _walk(target: Target, lengths: Sequence[int], lanes: int) -> Walk:
     return Walk.EXACT
 
 
-def _tile(lengths: Sequence[int], inputs: Sequence[Layout], lanes: int) -> Tile | None:
+def _tile(
+    target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int
+) -> Tile | None:
     """A tile if some input is dense along an outer axis, which the plain order would waste."""
     if _forced.get("tiled") is False:
         return None
@@ -124,20 +164,28 @@ def _tile(lengths: Sequence[int], inputs: Sequence[Layout], lanes: int) -> Tile 
             wasteful = step * itemsize < _CACHE_LINE < row_length * itemsize
             if transposed and (wasteful or _forced.get("tiled")):
                 rows = min(_forced.get("tile_rows", 64), math.prod(lengths[axis:]))
-                packs = _forced.get("tile_packs", 4 if itemsize >= 4 else 2)
-                return Tile(row_length, 1 << (rows - 1).bit_length(), packs)
+                packs = _forced.get(
+                    "tile_packs", (4 if itemsize >= 4 else 2) if target.is_cuda else 1
+                )
+                return Tile(
+                    row_length,
+                    1 << (rows - 1).bit_length(),
+                    packs,
+                    lanes * min(packs, _forced.get("tile_align", 2)),
+                )
     return None
 
 
-def access(target: Target, lengths: Sequence[int], operand: Layout, variant: Variant) -> Access:
+def access(
+    target: Target, lengths: Sequence[int], operand: Layout, lanes: int, walk: Walk
+) -> Access:
     """The widest access that the operand's strides and alignment allow."""
     strides, itemsize, phase = operand
-    lanes = variant.lanes
     unit = min(lanes * itemsize, VECTOR_BYTES) if target.is_cuda else 1
     dense = all(stride == math.prod(lengths[:axis]) for axis, stride in enumerate(strides))
     if dense and phase % unit == 0:
         return Access.FLAT
-    if variant.walk is not Walk.ROW:
+    if walk is not Walk.ROW:
         return Access.GATHER
     if strides[0] == 0:
         return Access.SPLAT
@@ -172,7 +220,8 @@ def block_threads(shared_bytes: int) -> int:
 
 def channels_together(channels: int) -> int:
     """How many channels a thread of `psroi_pool_grad` sums: the least work, in whole vectors."""
-    return min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))
+    best = min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))
+    return _forced.get("together", best)
 
 
 def registers(wanted: int | None) -> int | None:

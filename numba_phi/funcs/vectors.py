@@ -26,7 +26,7 @@ def add_vector(totals: tuple[Any, ...], pointer: Any, offset: int) -> tuple[Any,
 
 
 @for_bodies(element_type)
-def sum_run(pointer: Any, offset: int, count: int) -> Any:
+def sum_run(pointer: Any, offset: Any, count: Any) -> Any:
     """The sum of `min(count, RUN)` adjacent elements, without a loop."""
     zero = memory.zero_for(pointer)
     loads = [functools.partial(memory.load, pointer, offset + j) for j in range(RUN)]

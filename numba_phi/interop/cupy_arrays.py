@@ -7,7 +7,7 @@ import cupy
 import numpy as np
 
 from ..core.kinds import Allocator, ArrayInfo, ArrayKind, Spec
-from ..core.tensor import Shape
+from ..core.tensor import Shape, contiguous_strides
 
 
 class CupyKind(ArrayKind):
@@ -19,15 +19,21 @@ class CupyKind(ArrayKind):
     def info(self, spec: Spec) -> ArrayInfo:
         return ArrayInfo(*spec[1:])
 
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
         current_device = cupy.cuda.runtime.getDevice
+        is_row_major = strides == contiguous_strides(shape)
+        has_neighbours = cupy.cuda.runtime.getDeviceCount() > 1
+        steps = tuple(stride * dtype.itemsize for stride in strides)
 
         def allocate(beside: Any) -> tuple[Any, int]:
-            if current_device() != place:
+            if has_neighbours and current_device() != place:
                 with cupy.cuda.Device(place):
                     return allocate(beside)
             array = cupy.ndarray(shape, dtype)
-            return array, array.data.ptr
+            memory = array.data
+            return array if is_row_major else cupy.ndarray(shape, dtype, memory, steps), memory.ptr
 
         return allocate
 

@@ -1,5 +1,6 @@
 """PyTorch tensors, on the CPU and on GPUs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,13 @@ from ..core.tensor import Shape
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
+
+# Two private functions that save microseconds on each call. Either may be missing.
+_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+try:
+    _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+except AttributeError:
+    _empty_on_current_gpu = None
 
 
 class TorchKind(ArrayKind):
@@ -43,12 +51,20 @@ class TorchKind(ArrayKind):
             raise TypeError(f"a tensor must be on the CPU or a CUDA device, not on {place[0]}")
         return ArrayInfo(*layout, HOST, phase, backend=place[1])
 
-    def allocator(self, place: int | str, shape: Shape, dtype: np.dtype) -> Allocator:
-        empty, their_dtype = torch.empty, _TO_TORCH[dtype]
-        device = torch.device("cpu") if place == HOST else torch.device("cuda", place)
+    def allocator(
+        self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
+    ) -> Allocator:
+        their_dtype = _TO_TORCH[dtype]
+        if place != HOST and _empty_on_current_gpu and torch.cuda.device_count() == 1:
+            empty = functools.partial(_empty_on_current_gpu, shape, strides, their_dtype)
+        else:
+            device = torch.device("cpu") if place == HOST else torch.device("cuda", place)
+            empty = functools.partial(
+                torch.empty_strided, shape, strides, dtype=their_dtype, device=device
+            )
 
         def allocate(beside: Any) -> tuple[Any, int]:
-            tensor = empty(shape, dtype=their_dtype, device=device)
+            tensor = empty()
             return tensor, tensor.data_ptr()
 
         return allocate
@@ -56,10 +72,9 @@ class TorchKind(ArrayKind):
     def stream(self, place: int | str) -> Callable[[Any], int]:
         if place == HOST:
             return super().stream(place)
-        raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # private, and 50 times faster
-        if raw is None:
+        if _raw_stream is None:
             return lambda x: torch.cuda.current_stream(place).cuda_stream
-        return lambda x: raw(place)
+        return lambda x: _raw_stream(place)
 
     def values(self, x: Any) -> Any:
         return x.detach().resolve_conj().resolve_neg()

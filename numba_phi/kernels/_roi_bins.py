@@ -113,7 +113,7 @@ def _write_starts(counts: Any, starts: Any, total: int) -> None:
     images, end, wrong = counts.size, 0, False
     starts[0] = 0
     for n in range(images):
-        count = np.int64(counts[n])
+        count: Any = np.int64(counts[n])
         wrong |= not 0 <= count <= total
         end += 0 if wrong else count
         starts[n + 1] = end

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.jit import jitable
-from ..backends.primitives.floats import exp, like, log
+from ..backends.primitives.floats import exp, like, log, quick_quotient
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, compute_dtype
@@ -29,12 +29,12 @@ def _centre_and_size(prior: Any, extra: Any) -> tuple[Any, Any, Any, Any]:
 def _encode(prior: Any, variance: Any, target: Any, extra: Any) -> tuple[Any, Any, Any, Any]:
     """A target's centre leaves `extra` out, unlike a prior's. That is part of Paddle's format."""
     x, y, width, height = _centre_and_size(prior, extra)
-    (x1, y1, x2, y2), half = target, like(extra, 0.5)
+    (x1, y1, x2, y2), half, one = target, like(extra, 0.5), like(extra, 1)
     return (
-        (half * (x1 + x2) - x) / width / variance[0],
-        (half * (y1 + y2) - y) / height / variance[1],
-        log(abs((x2 - x1 + extra) / width)) / variance[2],
-        log(abs((y2 - y1 + extra) / height)) / variance[3],
+        quick_quotient(half * (x1 + x2) - x, width * variance[0]),
+        quick_quotient(half * (y1 + y2) - y, height * variance[1]),
+        log(abs((x2 - x1 + extra) / width)) * quick_quotient(one, variance[2]),
+        log(abs((y2 - y1 + extra) / height)) * quick_quotient(one, variance[3]),
     )
 
 
@@ -60,6 +60,8 @@ def box_coder_kernel(
     checks.dtype(op, "target_box", target.dtype, [prior.dtype])
     checks.shape(op, "prior_box", prior.shape, ["M", 4])
     count, number = prior.shape[0], compute_dtype(prior.dtype).type
+    body: Any
+    shape: tuple[int, ...]
     if code_type == ENCODE:
         checks.shape(op, "target_box", target.shape, ["N", 4])
         body, axis, shape, target = _encode, 0, (target.shape[0], count, 4), target.expanded(1)

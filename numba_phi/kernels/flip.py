@@ -23,7 +23,7 @@ def flip_kernel(dev_ctx: DeviceContext, x: DenseTensor, axis: tuple[int, ...]) -
     axes = [checks.axis(dev_ctx.op, "axis", each, x.ndim) for each in axis]
     if len(set(axes)) < len(axes):
         raise ValueError(f"{dev_ctx.op}: axis must name each axis once, got {list(axis)}")
-    return copy(dev_ctx, x.flipped(axes), dev_ctx.output(x.shape, x.dtype))
+    return copy(dev_ctx, x.flipped(axes), dev_ctx.output(x.shape, x.dtype, like=x))
 
 
 _flip = Operator("flip", flip_kernel)

@@ -13,8 +13,8 @@ from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
 from ..core.generator import Generator, default_generator
 from ..core.tensor import DenseTensor, contiguous_strides
-from ..device import philox, poisson_quantile
-from ..device._philox import uniform_from_words
+from ..device._philox import uniform_pair
+from ..device._poisson import poisson_quantile, rough_poisson_quantile
 from ..funcs.copy import fill_zeros
 from ..funcs.mapping import Cast, Ramp, map_elements
 from ..funcs.operators import Operator
@@ -24,9 +24,16 @@ OFFSET_PER_CALL = 20  # as in PHI
 
 @jitable
 def _poisson_pair(rates: Any, positions: Any, seed: Any, offset: Any) -> tuple[Any, Any]:
-    a, b, c, d = philox(seed, positions[0] >> 1, offset)
-    even = poisson_quantile(uniform_from_words(a, b), rates[0])
-    return even, poisson_quantile(uniform_from_words(c, d), rates[1])
+    u, v = uniform_pair(seed, positions[0], offset)
+    return poisson_quantile(u, rates[0]), poisson_quantile(v, rates[1])
+
+
+@jitable
+def _rough_pair(rates: Any, positions: Any, seed: Any, offset: Any) -> tuple[Any, bool]:
+    u, v = uniform_pair(seed, positions[0], offset)
+    even, even_is_sure = rough_poisson_quantile(u, rates[0])
+    odd, odd_is_sure = rough_poisson_quantile(v, rates[1])
+    return (even, odd), even_is_sure & odd_is_sure
 
 
 def poisson_kernel(dev_ctx: DeviceContext, x: DenseTensor) -> DenseTensor:
@@ -34,9 +41,8 @@ def poisson_kernel(dev_ctx: DeviceContext, x: DenseTensor) -> DenseTensor:
     out = dev_ctx.output(x.shape, x.dtype if x.dtype in FLOATS else FLOAT64, in_place=True)
     rates, positions = Cast(x, compute_dtype(out.dtype)), Ramp(contiguous_strides(x.shape))
     seed, offset = dev_ctx.scalars(UINT64, UINT64)
-    map_elements(
-        dev_ctx, _poisson_pair, [rates, positions, seed, offset], [out], group=2, registers=48
-    )
+    inputs = [rates, positions, seed, offset]
+    map_elements(dev_ctx, _poisson_pair, inputs, [out], group=2, first_pass=_rough_pair)
     return out
 
 
@@ -56,7 +62,7 @@ def poisson(x: Any, *, generator: Generator | None = None, out: Any = None) -> A
     backends give the same samples.
 
     >>> phi.poisson([0.0, 4.0, 1e6], generator=phi.Generator(2026)).tolist()
-    SAMPLES
+    [0.0, 5.0, 1000539.0]
     """
     if generator is None:
         generator = default_generator

@@ -9,7 +9,7 @@ from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, FLOATS, INTEGERS, compute_dtype
 from ..core.tensor import DenseTensor
-from ..device._polygamma import FAST_ORDERS, polygamma_times
+from ..device._polygamma import FAST_ORDERS, polygamma_times, usual_polygamma_times
 from ..funcs.mapping import Cast, map_elements
 from ..funcs.operators import Operator
 
@@ -36,15 +36,13 @@ def _result_dtype(op: str, x: DenseTensor) -> np.dtype:
 def _launch(
     dev_ctx: DeviceContext, x: DenseTensor, n: int, factor: DenseTensor | Constant
 ) -> DenseTensor:
-    out = dev_ctx.output(x.shape, _result_dtype(dev_ctx.op, x), in_place=True)
-    order = Constant(n) if n <= FAST_ORDERS else np.int64(n)  # the high orders share one kernel
-    map_elements(
-        dev_ctx,
-        polygamma_times,
-        [Cast(x, compute_dtype(out.dtype)), order, factor],
-        [out],
-        registers=40,
-    )
+    out = dev_ctx.output(x.shape, _result_dtype(dev_ctx.op, x), in_place=True, like=x)
+    values = Cast(x, compute_dtype(out.dtype))
+    if n <= FAST_ORDERS:
+        inputs = [values, Constant(n), factor]
+        map_elements(dev_ctx, polygamma_times, inputs, [out], first_pass=usual_polygamma_times)
+    else:  # the high orders share one kernel
+        map_elements(dev_ctx, polygamma_times, [values, np.int64(n), factor], [out])
     return out
 
 

@@ -35,7 +35,7 @@ class Attrs(NamedTuple):
 def _checked(op: str, attrs: Attrs) -> Attrs:
     """With every number rounded to float32, as Paddle holds them."""
     with np.errstate(over="ignore"):
-        lists = [tuple(np.float32(values).tolist()) for values in attrs[:5]]
+        lists = [tuple(np.array(values, np.float32).tolist()) for values in attrs[:5]]
         attrs = Attrs(*lists, float(np.float32(attrs.offset)), *attrs[6:])  # type: ignore
     low, high = attrs.min_sizes, attrs.max_sizes
     rules = [

@@ -27,7 +27,7 @@ from ._roi_bins import NO_BOX, as_attrs, counts_beside, find_bins, output_shape
 
 @jitable
 def _mean(data: Any, origin: int, width: int, rows: Any, columns: Any) -> Any:
-    """Summed in strips of columns, so that a thread with a narrow bin waits little for the others."""
+    """Summed in strips of columns, so that a thread with a narrow bin waits little for others."""
     (top, bottom), (left, right) = rows, columns
     total = zero = sum_run(data, 0, 0)
     column = left

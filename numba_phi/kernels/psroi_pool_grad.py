@@ -58,7 +58,7 @@ def _per_pixel(grad: Any, top: Any, bottom: Any, left: Any, right: Any) -> Any:
 
 
 def _shares(dev_ctx: DeviceContext, grad: DenseTensor, bins: Bins, together: int) -> DenseTensor:
-    """What a bin gives each of its pixels, as `[R, groups, PH, PW, together]`, padded with zeros."""
+    """What a bin gives each pixel, as `[R, groups, PH, PW, together]`, padded with zeros."""
     (count, channels, height, width), (box, channel, row, column) = grad.shape, grad.strides
     shape = count, -(-channels // together), height, width, together
     grouped = grad.view(shape, (box, together * channel, row, column, channel))

@@ -19,7 +19,7 @@ def tril_triu_kernel(
     diagonal = max(-rows, min(diagonal, columns))
     sign = 1 if lower else -1  # tril keeps row - column + diagonal >= 0, and triu <= 0
     depth = Ramp((0,) * len(batch) + (sign, -sign), sign * diagonal)
-    out = dev_ctx.output(x.shape, x.dtype, in_place=True)
+    out = dev_ctx.output(x.shape, x.dtype, in_place=True, like=x)
     copy_many(dev_ctx, [Masked(x, depth)], [out])
     return out
 

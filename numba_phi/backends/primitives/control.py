@@ -48,3 +48,35 @@ def fold(function: Callable[..., Any], total: Any, items: tuple[Any, ...], *args
     for item in items:
         total = function(total, item, *args)
     return total
+
+
+def _emit_fold_while(
+    e: Emitter, test: Typed, function: Typed, total: Typed, items: Typed, *args: Typed
+) -> Any:
+    b, end, exits = e.builder, e.builder.append_basic_block("folded"), []
+    value = e.cast(total, e.result_type)
+    for item in e.members(items):
+        total, step = Typed(e.result_type, value), b.append_basic_block("step")
+        b.cbranch(e.call(test.type, [total]).value, step, end)
+        exits.append((value, b.block))
+        b.position_at_end(step)
+        value = e.cast(e.call(function.type, (total, item, *args)), e.result_type)
+    exits.append((value, b.block))
+    b.branch(end)
+    b.position_at_end(end)
+    result = b.phi(value.type)
+    for each in exits:
+        result.add_incoming(*each)
+    return result
+
+
+@primitive(lambda typing, test, *args: _type_fold(typing, *args), _emit_fold_while)
+def fold_while(
+    test: Callable[..., Any], function: Callable[..., Any], total: Any, items: Any, *args: Any
+) -> Any:
+    """Like `fold`, but it ends as soon as `test(total)` fails."""
+    for item in items:
+        if not test(total):
+            break
+        total = function(total, item, *args)
+    return total

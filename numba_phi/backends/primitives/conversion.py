@@ -14,7 +14,11 @@ from .floats import float32_bits, float32_from_bits
 from .integers import ptx
 
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-_STORAGE = {FLOAT16: np.dtype("u2"), BFLOAT16: np.dtype("u2"), np.dtype(bool): np.dtype("u1")}
+_STORAGE: dict[np.dtype, np.dtype] = {
+    FLOAT16: np.dtype("u2"),
+    BFLOAT16: np.dtype("u2"),
+    np.dtype(bool): np.dtype("u1"),
+}
 
 
 def storage_dtype(dtype: np.dtype) -> np.dtype:

@@ -11,7 +11,7 @@ from numba.core import cgutils, types
 from ..jit import Emitter, Typed, primitive
 from .integers import ptx
 
-_F32, _F64 = ir.FloatType(), ir.DoubleType()
+_F32 = ir.FloatType()
 
 
 def _first_type(typing: Any, x: Any, *others: Any) -> Any:
@@ -133,27 +133,44 @@ def polynomial(x: Any, coefficients: tuple[Any, ...]) -> Any:
     """The sum of `coefficients[k] * x**k` by Horner's rule, in the type of `x`."""
     *lower, total = map(type(x), coefficients)
     for coefficient in reversed(lower):
-        total = total * x + coefficient
+        total = type(x)(np.float64(total) * x + coefficient)  # as good as fused, for float32
     return total
 
 
 def _emit_reciprocal(e: Emitter, x: Typed, rough: Typed) -> Any:
     b = e.builder
     if not e.on_gpu:
-        return b.fdiv(_F64(1), x.value)
-    estimate = ptx(e, "rcp.approx.ftz.f64", "=d,d", _F64, x.value)
-    error = _emit_llvm(e, "fma", b.fsub(_F64(-0.0), x.value), estimate, _F64(1))
-    error = b.select(rough.value, error, _emit_llvm(e, "fma", error, error, error))
-    return _emit_llvm(e, "fma", estimate, error, estimate)
+        return b.fdiv(x.value.type(1), x.value)
+    kind, single = x.value.type, x.type == types.float32
+    constraints = "=f,f" if single else "=d,d"
+    estimate = ptx(e, f"rcp.approx.ftz.f{x.type.bitwidth}", constraints, kind, x.value)
+    error = _emit_llvm(e, "fma", b.fsub(kind(-0.0), x.value), estimate, kind(1))
+    better = _emit_llvm(e, "fma", estimate, error, estimate)
+    if single:
+        return b.select(rough.value, estimate, better)
+    best = _emit_llvm(e, "fma", estimate, _emit_llvm(e, "fma", error, error, error), estimate)
+    return b.select(rough.value, better, best)
 
 
 @primitive(_first_type, _emit_reciprocal)
 def reciprocal(x: Any, rough: bool) -> Any:
-    """`1 / x` for a float64 of magnitude 2**-1020 to 2**1020, without a division's range checks.
+    """`1 / x` where both are normal numbers, without a division's range checks.
 
-    The error is about one rounding, or 2**-38 if `rough`.
+    The error is about one rounding. If `rough`, it is an ulp in float32 and 2**-38 in float64.
     """
-    return 1 / np.float64(x)
+    return 1 / as_float(x)
+
+
+def _emit_quotient(e: Emitter, a: Typed, b: Typed) -> Any:
+    if e.on_gpu and a.type == types.float32:
+        return ptx(e, "div.full.f32", "=f,f,f", _F32, a.value, b.value)
+    return e.builder.fdiv(a.value, b.value)
+
+
+@primitive(_first_type, _emit_quotient)
+def quick_quotient(a: Any, b: Any) -> Any:
+    """`a / b` for any two floats of one type. On a GPU, a float32 may be 2 ulp off."""
+    return a / b
 
 
 @primitive(

@@ -38,6 +38,25 @@ def multiply_high(a: int, b: Any) -> int:
     return a % (1 << width) * int(b) >> width
 
 
+def _emit_opaque_min(e: Emitter, a: Typed, b: Typed) -> Value:
+    left, width = e.cast(a, b.type), b.type.bitwidth
+    if not e.on_gpu:
+        return Value(
+            b.type, e.builder.select(e.builder.icmp_signed("<", left, b.value), left, b.value)
+        )
+    constraints = "=r,r,r" if width == 32 else "=l,l,l"
+    return Value(b.type, ptx(e, f"min.s{width}", constraints, left.type, left, b.value))
+
+
+@traced(_emit_opaque_min)
+def opaque_min(a: int, b: int) -> int:
+    """`min` for traced code, as a new value that a GPU's compiler cannot trace back to `a`.
+
+    A register is spilled where it is set. So a rare path that starts here spills only its own.
+    """
+    return min(a, b)
+
+
 def _emit_multiply_wide(e: Emitter, a: Typed, b: Typed) -> Any:
     left, right = e.cast(a, types.uint32), e.cast(b, types.uint32)
     if e.on_gpu:
@@ -58,7 +77,7 @@ def low_word(value: Any) -> np.uint32:
 
 
 @primitive(lambda typing, value: types.uint64, lambda e, value: e.cast(value, types.uint64))
-def unsigned(value: Any) -> np.uint64:
+def unsigned(value: Any) -> Any:
     """An integer modulo 2**64."""
     return np.uint64(int(value) % (1 << 64))
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -112,7 +113,7 @@ def _emit_store_vector(e: Emitter, pointer: Typed, offset: Typed, values: Any) -
 
 
 @traced(_emit_store_vector)
-def store_vector(pointer: Any, offset: int, values: tuple[Any, ...]) -> None:
+def store_vector(pointer: Any, offset: int, values: Sequence[Any]) -> None:
     """Write adjacent elements, aligned as for `load_vector`."""
     pointer.vector(offset, len(values))[:] = values
 
@@ -129,6 +130,20 @@ def load(pointer: Any, offset: int) -> Any:
 @traced(lambda e, pointer, offset, item: e.builder.store(item.value, _address(e, pointer, offset)))
 def store(pointer: Any, offset: int, value: Any) -> None:
     pointer[offset] = value
+
+
+def _emit_copy_run(
+    e: Emitter, target: Typed, source: Typed, to: Typed, at: Typed, n: Typed
+) -> None:
+    places = _address(e, target, to), _address(e, source, at)
+    cgutils.raw_memmove(e.builder, *places, n.value, as_dtype(source.type.dtype).itemsize)
+
+
+@traced(_emit_copy_run)
+def copy_run(target: Any, source: Any, to: int, at: int, count: int) -> None:
+    """`target[to : to + count] = source[at : at + count]`."""
+    for j in range(count):
+        target[to + j] = source[at + j]
 
 
 @traced(lambda e, p: Value(p.type.dtype, e.context.get_constant_null(p.type.dtype)))
