@@ -1,16 +1,21 @@
 """Helpers that the tests share."""
 
+import contextlib
+import math
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
+from hypothesis import strategies as st
 
 import numba_phi as phi
 from numba_phi.backends import numba_arrays
+from numba_phi.funcs import planning, variants
 
 DATA = Path(__file__).parent / "data"
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -42,6 +47,13 @@ class Device:
         np.ndarray(x.shape, x.dtype, span, start, x.strides)[...] = x
         memory = phi.to_device(span).gpu_data.view(start)
         return type(phi.to_device(0))(x.shape, x.strides, x.dtype, gpu_data=memory)
+
+    def view(self, flat, shape, start):
+        """Some elements of a flat array from `put`, in another shape."""
+        if self.name == "simulator":
+            flat = numba_arrays.simulated_memory(flat)
+        part = flat[start : start + math.prod(shape)].reshape(shape)
+        return numba_arrays.simulated(part) if self.name == "simulator" else part
 
     def call(self, function, *args, **kwargs):
         """Run on this device, from NumPy arrays to NumPy arrays."""
@@ -75,6 +87,42 @@ def sample(shape, dtype="float32", seed=0, low=None, high=None):
     return np.asarray(values).astype(dtype)
 
 
+def _in_memory(x, steps, order, start):
+    """The values of `x`, with its axes in `order` and `steps` apart, from byte `start` on."""
+    shape = [x.shape[axis] * abs(steps[axis]) for axis in order]
+    memory = np.zeros(math.prod(shape) * x.itemsize + 32, np.uint8)
+    whole = np.ndarray(shape, x.dtype, memory, -memory.ctypes.data % 16 + start)
+    view = whole.transpose(np.argsort(order))[(..., *(slice(None, None, s) for s in steps))]
+    view[...] = x
+    return view
+
+
+def _read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+LAYOUTS = {
+    "fortran": np.asfortranarray,
+    "sliced": lambda x: _in_memory(x, [2] * x.ndim, range(x.ndim), 0),
+    "reversed": lambda x: _in_memory(x, [-1] * x.ndim, range(x.ndim), 0),
+    "late start": lambda x: _in_memory(x, [1] * x.ndim, range(x.ndim), x.itemsize),
+    "misaligned": lambda x: _in_memory(x, [1] * x.ndim, range(x.ndim), 1),
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+    "swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "read-only": _read_only,
+}
+
+
+@st.composite
+def strided_like(draw, x):
+    """For hypothesis: the same values in any layout."""
+    steps = [draw(st.sampled_from([1, 1, -1, 2])) for _ in x.shape]
+    order, start = draw(st.permutations(range(x.ndim))), draw(st.integers(0, 1))
+    return _in_memory(x, steps, order, start * x.itemsize)
+
+
 def assert_same_bits(got, want):
     if isinstance(want, list | tuple):
         for pair in zip(got, want, strict=True):
@@ -94,6 +142,19 @@ def assert_close(got, want, ulps, floor=0.0):
     np.testing.assert_allclose(
         got.astype(wide), np.asarray(want, wide), ulps * eps, ulps * eps * floor
     )
+
+
+@contextlib.contextmanager
+def launches(**forced):
+    """Force some rules of `variants`, and list the launches that are planned meanwhile."""
+    made, replay = [], planning.replay
+
+    def recording(dev_ctx, *args):
+        made.extend(dev_ctx.launches)
+        return replay(dev_ctx, *args)
+
+    with variants.force(**forced), mock.patch.object(planning, "replay", recording):
+        yield made
 
 
 def run_python(code, *args, **environment):

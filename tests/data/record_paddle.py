@@ -18,6 +18,7 @@ Ids containing "-unit-" follow Paddle's unit tests (the largest are shrunk).
 
 import argparse
 import collections
+import itertools
 import json
 import math
 from fractions import Fraction
@@ -237,10 +238,10 @@ def record_triangle(r, op):
     ]:
         for diagonal in diagonals:
             add("unit", r.coarse(shape, "float64"), diagonal=diagonal)
-    for dtype in ["float16"] + FLOATS + INTS + COMPLEX + ["bool"]:
+    for dtype in ["float16", *FLOATS, *INTS, *COMPLEX, "bool"]:
         shape = r.shape(r.int(2, 3), 100)
         add(dtype, r.values(shape, dtype), diagonal=r.int(2 - shape[-2], shape[-1] - 2))
-    add("rank9", r.values(r.shape(7, 40) + (r.int(2, 3), r.int(2, 4))), diagonal=r.int(-1, 1))
+    add("rank9", r.values((*r.shape(7, 40), r.int(2, 3), r.int(2, 4))), diagonal=r.int(-1, 1))
     add("odd-width", r.values((3, 2 * r.int(32, 50) + 1)), diagonal=r.int(1, 60))
     add("specials", with_specials(r, r.shape(2)), diagonal=r.int(-1, 1))
     add("far-diagonal", r.values(r.shape(2, 30)), diagonal=r.pick([2**31 - 1, -(2**31)]))
@@ -254,7 +255,7 @@ def record_triangle(r, op):
 
 def record_flatten(r):
     def add(tag, x, *span):
-        args = dict(x=x, **dict(zip(("start_axis", "stop_axis"), span)))
+        args = dict(x=x, **dict(zip(("start_axis", "stop_axis"), span, strict=False)))
         r.add("flatten", tag, args, grad=True)
 
     def span(rank):
@@ -264,7 +265,7 @@ def record_flatten(r):
         add("unit", r.coarse((3, 2, 5, 4), "float64"), start, stop)
     add("unit", r.values((), "float64"), 0, -1)
     add("unit", r.coarse((3, 2, 3, 2, 4, 4), "float64"), 3, 5)
-    for dtype in ["float16", "bfloat16", "bool"] + FLOATS + SMALL_INTS + INTS + COMPLEX:
+    for dtype in ["float16", "bfloat16", "bool", *FLOATS, *SMALL_INTS, *INTS, *COMPLEX]:
         rank = r.int(2, 5)
         add(dtype, r.values(r.shape(rank, 60), dtype), *span(rank))
     add("defaults", r.values(r.shape(3)))
@@ -298,7 +299,7 @@ def record_partial(r, op):
             tol = (2e-6, 2e-6) if dtype == "float32" else (1e-14, 1e-14)
         elif summing:
             inputs = [x // count for x in inputs]  # the total must not overflow
-        args = dict(input=inputs, **dict(zip(("start_index", "length"), window)))
+        args = dict(input=inputs, **dict(zip(("start_index", "length"), window, strict=False)))
         r.add(op, tag, args, tol, grad=True)
 
     def window(width):
@@ -382,7 +383,7 @@ def record_polygamma(r):
     for dtype in FLOATS:
         for n in (1, 2, 3):
             add("unit", np.array(row, dtype), n)
-    block = [[-2] + row[1:], counting]
+    block = [[-2, *row[1:]], counting]
     add("unit", block, 1, grad=False)
     add("unit", [block, [[6, 7, 8, 9, 1, 2], counting]], 2, grad=False)
     mixed = [negative(20, 3), r.rng.uniform(0.01, 3, 20), r.rng.integers(1, 100, 40)]
@@ -464,7 +465,7 @@ def record_prior_box(r):
     add("scalars", "float32", *maps(), min_sizes=r.int(2, 9), aspect_ratios=r.real(1.5, 3))
     feature, image = maps()
     add("empty-map", "float32", (1, 1, 0, feature[3]), image, min_sizes=sizes(2)[0])
-    add("empty-batch", "float32", (0,) + feature[1:], image, min_sizes=sizes(1)[0])
+    add("empty-batch", "float32", (0, *feature[1:]), image, min_sizes=sizes(1)[0])
     add("empty-image", "float64", feature, (1, 3, image[2], 0), min_sizes=sizes(1)[0])
 
     low, high = sizes(2)
@@ -497,7 +498,7 @@ def bin_bounds(low, high, scale, bins, dtype, fuse_size=0, fuse_edge=False):
     edges = [
         rounded((i * step if fuse_edge else rounded(i * step)) + start) for i in range(bins + 1)
     ]
-    return [(math.floor(a), math.ceil(b)) for a, b in zip(edges, edges[1:])]
+    return [(math.floor(a), math.ceil(b)) for a, b in itertools.pairwise(edges)]
 
 
 def fusion_proof(box, scale, size, dtype):
@@ -530,7 +531,7 @@ def record_psroi_pool(r):
             elif kind == "integer":
                 low, high = np.floor(low), np.ceil(high)
             elif kind == "degenerate":
-                low, high = r.pick([(high, low), (low, low), (high, low + [extent[0], 0])])
+                low, high = r.pick([(high, low), (low, low), (high, [*low, extent[0], 0])])
             box = np.concatenate([low, high]).astype(dtype)
             if fusion_proof(box, scale, size, dtype):
                 return box
@@ -706,7 +707,8 @@ def main():
     r.save(options.out)
     errors = sum("raises" in case for case in r.cases)
     print(
-        f"Paddle {paddle.__version__}: {len(r.cases) - errors} results, {errors} refusals -> {options.out}"
+        f"Paddle {paddle.__version__}: {len(r.cases) - errors} results, "
+        f"{errors} refusals -> {options.out}"
     )
 
 

@@ -1,0 +1,104 @@
+"""What is particular to flip, tril, flatten, partial_sum and partial_concat."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numba_phi as phi
+from support import assert_same_bits, fetch, launches, sample
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "c16"])
+def test_flip_along_every_set_of_axes(device, dtype):
+    x = sample(device.size((2, 4, 3), (5, 64, 3)), dtype)
+    for count in range(4):
+        for axes in itertools.combinations(range(3), count):
+            assert_same_bits(device.call(phi.flip, x, axes), np.flip(x, axes))
+
+
+def test_nans_keep_their_bits(device):
+    for bits in np.uint16([0x7C01, 0xFDFF]), np.uint32([0x7F800001, 0xFFBFFFFF]):
+        x = bits.view(f"f{bits.itemsize}")
+        assert_same_bits(device.call(phi.flip, x, 0), x[::-1])
+
+
+@pytest.mark.parametrize("diagonal", [-(10**30), -4, -3, 0, 4, 5, 2**31, 10**30])
+def test_any_diagonal_and_masked_nans_become_plus_zero(device, diagonal):
+    x = np.full((4, 5), np.nan, "f4")
+    clamped = max(-9, min(diagonal, 9))
+    assert_same_bits(device.call(phi.tril, x, diagonal), np.tril(x, clamped))
+    assert_same_bits(device.call(phi.triu, x, diagonal), np.triu(x, clamped))
+
+
+def test_flatten_is_a_view_when_it_can_be(device):
+    base = sample((2, 3, 8))
+    x = device.put(base[..., ::2])
+    view, copy = phi.flatten(x, 0, 1, copy=False), phi.flatten(x, 0, 1, copy=True)
+    assert_same_bits(fetch(view), base[..., ::2].reshape(6, 4))
+    phi.poisson_grad(x, out=x)
+    assert not fetch(view).any()
+    assert fetch(copy).all()
+
+
+def test_flatten_copies_or_refuses_when_no_view_exists(device):
+    x = sample((2, 3, 4)).transpose(0, 2, 1)
+    assert_same_bits(device.call(phi.flatten, x, 1), x.reshape(2, 12))
+    with pytest.raises(ValueError, match="allow no view"):
+        device.call(phi.flatten, x, 1, copy=False)
+
+
+def test_a_result_keeps_the_inputs_order_of_axes():
+    x = sample((2, 3, 4, 5)).transpose(0, 3, 1, 2)
+    with phi.backend("cpu"):
+        results = (
+            phi.flip(x, 1),
+            phi.tril(x),
+            phi.digamma(x),
+            phi.ElementwiseKernel(lambda v: -v)(x),
+        )
+    assert {result.strides for result in results} == {x.strides}
+
+
+@given(data=st.data())
+def test_any_window(device, data):
+    width = data.draw(st.integers(1, 12))
+    start = data.draw(st.integers(-width, width - 1))
+    length = data.draw(st.integers(-1, width - start % width))
+    xs = [sample((5, width), "i4", seed) for seed in range(2)]
+    window = np.s_[:, start % width : None if length < 0 else start % width + length]
+    total, joined = xs[0][window] + xs[1][window], np.hstack([x[window] for x in xs])
+    assert_same_bits(device.call(phi.partial_sum, xs, start, length), total)
+    assert_same_bits(device.call(phi.partial_concat, xs, start, length), joined)
+    grads = np.zeros((2, 5, width), "i4")
+    for grad, x in zip(grads, xs, strict=True):
+        grad[window] = x[window]
+    assert_same_bits(device.call(phi.partial_concat_grad, xs, joined, start, length), list(grads))
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, 1), (64, 1), (65, 2)])
+def test_up_to_64_inputs_take_one_launch(device, count, expected):
+    xs = [sample((3, 5), "f2", seed) for seed in range(count)]
+    total = np.add.accumulate(np.float32(xs))[-1, :, 1:4].astype("f2")
+    joined, padded = np.hstack([x[:, 1:4] for x in xs]), np.pad(total, [(0, 0), (1, 1)])
+    for function, args, want in (
+        (phi.partial_sum, [], total),
+        (phi.partial_concat, [], joined),
+        (phi.partial_sum_grad, [total], [padded] * count),
+    ):
+        with launches() as made:
+            assert_same_bits(device.call(function, xs, *args, 1, 3), want)
+        assert len(made) == expected
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_32_elements():
+    rows, columns = 65537, 65539
+    pattern = phi.ElementwiseKernel(lambda r, c: r + c, out_dtypes="u1")
+    r, c = sample((rows, 1), "u1"), sample(columns, "u1", 1)
+    result = phi.triu(phi.flip(pattern(phi.to_device(r), phi.to_device(c)), [0, 1]))
+    for row in 0, 32769, rows - 1:
+        want = (r[-1 - row] + c[::-1]) * (np.arange(columns) >= row)
+        assert_same_bits(phi.to_numpy(result[row]), want)

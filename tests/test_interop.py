@@ -1,0 +1,142 @@
+"""PyTorch, CuPy and Numba arrays: no copies, their own kind back, and the caller's stream."""
+
+import numpy as np
+import pytest
+
+import numba_phi as phi
+from conftest import HAS_GPU
+from numba_phi.backends.compilers import cuda
+from operator_table import TABLE
+from support import BFLOAT16, EVERY_DTYPE, assert_same_bits, fetch, sample
+
+LIBRARIES = ["torch cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("torch cuda", "cupy"))]
+
+
+@pytest.fixture(params=LIBRARIES)
+def wrap(request):
+    """From NumPy to another library."""
+    name, _, place = request.param.partition(" ")
+    library = pytest.importorskip(name)
+    with phi.backend("cpu"):
+        yield (lambda x: library.tensor(x, device=place)) if place else library.asarray
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize("op", TABLE, ids=lambda op: op.name)
+def test_each_operator_gives_its_kind_back(wrap, op):
+    arrays = op.arrays(op.shape, "f4")
+    theirs = list(map(wrap, arrays))
+    got, want = op.call(*theirs), op.call(*arrays)
+    for part, wanted in zip(
+        *(r if isinstance(r, list | tuple) else [r] for r in (got, want)), strict=True
+    ):
+        assert (type(part), part.device) == (type(theirs[0]), theirs[0].device)
+        np.testing.assert_allclose(phi.to_numpy(part), wanted, 1e-5, 1e-6)
+
+
+def test_dtypes_and_transposed_views(wrap):
+    for dtype in set(EVERY_DTYPE) - {BFLOAT16}:
+        x = sample((4, 6), dtype)
+        assert_same_bits(fetch(phi.flip(wrap(x)[1:, ::2].T, 1)), x[:0:-1, ::2].T)
+
+
+def test_views_and_out_share_memory(wrap):
+    x = wrap(np.zeros((2, 3), "f4"))
+    flat = phi.flatten(x)
+    phi.flip(wrap(np.float32([1, 2, 3])), 0, out=x[1])
+    assert flat.tolist() == [0, 0, 0, 3, 2, 1]
+
+
+def test_zero_dimensions_and_no_elements(wrap):
+    assert phi.digamma(wrap(np.array(np.inf))).shape == ()
+    assert phi.tril(wrap(np.zeros((0, 2)))).shape == (0, 2)
+
+
+def test_torch_bfloat16(torch):
+    x = torch.rand(9, device="cuda" if HAS_GPU else "cpu").bfloat16() + 1
+    assert torch.equal(phi.polygamma(x, 1), phi.polygamma(x.float(), 1).bfloat16())
+
+
+def test_a_gradient_is_never_dropped_in_silence(torch):
+    x = torch.ones(2, requires_grad=True)
+    with pytest.raises(TypeError, match=r"^flip: a tensor requires grad"):
+        phi.flip(x, 0)
+    with torch.no_grad():
+        assert phi.flip(x, 0).tolist() == [1, 1]
+
+
+def test_autograd_notices_a_write_through_out(torch):
+    x, saved = torch.ones(2, requires_grad=True), torch.ones(2)
+    product = (x * saved).sum()
+    phi.flip(torch.zeros(2), 0, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+
+
+def test_torchs_lazy_views_are_refused(torch):
+    with pytest.raises(TypeError, match="resolve_conj"):
+        phi.flip(torch.tensor([1j]).conj(), 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["torch", "cupy", "numba"])
+def test_work_follows_the_callers_stream_without_blocking(torch, kind):
+    """On any other stream the flip would run before the fill, and read zeros."""
+    cupy = pytest.importorskip("cupy")
+    side = torch.cuda.Stream()
+    x = torch.zeros(8, device="cuda")
+    given = {"torch": x, "cupy": cupy.asarray(x), "numba": cuda.as_cuda_array(x)}[kind]
+    if kind == "numba":
+        given.stream = cuda.external_stream(side.cuda_stream)
+    phi.flip(given, 0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        x.fill_(1)
+    with torch.cuda.stream(side if kind == "torch" else None):
+        cupy_stream = (
+            cupy.cuda.Stream.from_external(side) if kind == "cupy" else cupy.cuda.Stream.null
+        )
+        with cupy_stream:
+            result = phi.flip(given, 0)
+            assert not side.query()
+            assert phi.to_numpy(result).tolist() == [1] * 8
+
+
+@pytest.mark.gpu
+def test_the_first_array_decides_the_kind_and_waits_for_the_others(torch):
+    cupy = pytest.importorskip("cupy")
+    first, second = cupy.ones((1, 2), "f4"), torch.zeros(1, 2, device="cuda")
+    phi.partial_sum([first, second])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        total = phi.partial_sum([first, second.fill_(2)])
+    assert isinstance(total, cupy.ndarray)
+    assert total.tolist() == [[3, 3]]
+
+
+@pytest.mark.gpu
+def test_box_counts_on_either_side_do_not_block_the_host(torch):
+    x, boxes = torch.ones(2, 1, 4, 4, device="cuda"), torch.ones(3, 4, device="cuda")
+    for counts in [1, 2], torch.tensor([1, 2], device="cuda"):
+        phi.psroi_pool(x, boxes, counts, 1)
+        torch.cuda._sleep(200_000_000)
+        pooled = phi.psroi_pool(x, boxes, counts, 1)
+        assert not torch.cuda.current_stream().query()
+        assert pooled.ravel().tolist() == [1, 1, 1]
+
+
+@pytest.mark.gpu
+def test_numba_can_use_the_arrays_that_come_back():
+    x = sample((3, 4))
+    result = phi.flip(cuda.to_device(x, cuda.stream()), 0)
+    row = result[1]
+    assert_same_bits(phi.to_numpy(result), x[::-1])
+    del result
+    assert_same_bits(phi.to_numpy(phi.flip(row, 0)), x[1, ::-1])
+    assert_same_bits(phi.flip(cuda.to_device(x.T), 0).copy_to_host(), x.T[::-1])

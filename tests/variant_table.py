@@ -1,0 +1,95 @@
+"""A small call for each kernel variant, with the rules that it forces and what it should get."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import numba_phi as phi
+from numba_phi.backends.launch import Constant, leaves
+from numba_phi.funcs import packs, rows
+from numba_phi.funcs.variants import Access, Walk
+from support import LAYOUTS, sample
+
+subtract = phi.ElementwiseKernel(lambda x, y: x - y)
+
+
+class Variant(NamedTuple):
+    call: Callable
+    reference: Callable
+    arrays: list
+    traits: set  # what the GPU's launch must show
+    forced: dict = {}  # noqa: RUF012
+
+
+def traits(launch):
+    """The loop, and the walk and accesses that were compiled in."""
+    constants = (leaf.value for leaf in leaves(launch.args) if isinstance(leaf, Constant))
+    return {launch.body, *(value for value in constants if isinstance(value, Access | Walk))}
+
+
+def flip(shape, dtype, axes, traits, **forced):
+    x = sample(shape, dtype)
+    return Variant(lambda x: phi.flip(x, axes), lambda x: np.flip(x, axes), [x], traits, forced)
+
+
+def tril(shape, dtype, traits, **forced):
+    return Variant(phi.tril, np.tril, [sample(shape, dtype)], traits, forced)
+
+
+def transposed(shape, dtype, **forced):
+    x = LAYOUTS["fortran"](sample(shape, dtype))
+    return Variant(phi.flatten, np.ravel, [x], {packs.run_in_tiles}, forced)
+
+
+def difference(first, second, traits, **forced):
+    arrays = [sample(first), sample(second, seed=1)]
+    return Variant(subtract, np.subtract, arrays, traits, forced)
+
+
+def on_the_cpu(function):
+    def reference(x):
+        with phi.backend("cpu"):
+            return function(np.repeat(x, 2)[::2])
+
+    return reference
+
+
+def poisson(x):
+    return phi.poisson(x, generator=phi.Generator(1))
+
+
+def trigamma(x):
+    return phi.polygamma(x, 1)
+
+
+IN_ROWS = {"in_rows": True, "piece": 16}
+MIXED = np.where(np.arange(43) == 21, -2.5, 1 + np.arange(43)).astype("f2")
+
+VARIANTS = {
+    "flat, with a tail": difference((45,), (45,), {Access.FLAT, packs.run_in_order}),
+    "splat": difference((5, 8), (5, 1), {Access.SPLAT}),
+    "forward": difference((5, 8), (8,), {Access.FORWARD}),
+    "backward": flip((3, 16), "f2", 1, {Access.BACKWARD, Walk.ROW}),
+    "backward bytes": flip((3, 32), "u1", 1, {Access.BACKWARD}),
+    "backward, 8 bytes": flip((3, 4), "f8", 1, {Access.BACKWARD}),
+    "ragged rows": flip((3, 37), "f4", 1, {Access.GATHER, Walk.ROW}, walk=Walk.ROW),
+    "carry": flip((401, 3), "u1", 1, {Access.GATHER, Walk.CARRY}),
+    "carry across planes": flip((3, 7, 5), "f4", (0, 2), {Walk.CARRY}, walk=Walk.CARRY),
+    "exact": flip((5, 3, 3), "f4", (0, 2), {Walk.EXACT}),
+    "four parts": flip((1101,), "f4", 0, {Access.GATHER}, parts=4),
+    "one lane": flip((7, 41), "f4", 1, set(), lanes=1),
+    "masked vectors": tril((2, 9, 8), "f4", {Access.FLAT, Walk.ROW}),
+    "masked across rows": tril((4, 7, 7), "f2", {Access.FLAT, Walk.EXACT}),
+    "tiles": transposed((12, 24), "f4"),
+    "ragged tiles": transposed((67, 19), "f4"),
+    "tiles of bytes": transposed((5, 3, 67), "u1"),
+    "first pass": Variant(trigamma, on_the_cpu(trigamma), [MIXED], {Access.FLAT}),
+    "first pass in pairs": Variant(poisson, on_the_cpu(poisson), [abs(MIXED)], {Access.FLAT}),
+    "rows": difference((5, 7), (5, 1), {rows.run_in_rows}, **IN_ROWS),
+    "rows that are copied": flip((5, 7), "f4", 0, {rows.run_in_rows}, **IN_ROWS),
+    "masked rows": tril((2, 5, 7), "f4", {rows.run_in_rows}, **IN_ROWS),
+    "first pass in rows": Variant(
+        trigamma, on_the_cpu(trigamma), [MIXED], {rows.run_in_rows}, IN_ROWS
+    ),
+}
