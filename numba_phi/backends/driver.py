@@ -85,6 +85,7 @@ class Device:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
+        self._library, self._is_alone = library(), device_count() == 1
         self._handle = query("cuDeviceGet", c_int, ordinal)
         self._context = query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
 
@@ -109,7 +110,7 @@ class Device:
 
         With one GPU that context is nearly always current, so we try first and switch on failure.
         """
-        if device_count() > 1 or getattr(library(), name)(*args):
+        if not self._is_alone or getattr(self._library, name)(*args):
             with self.current():
                 call(name, *args)
 
@@ -149,6 +150,11 @@ class Device:
         args = c_void_p(target), c_uint64(address), c_size_t(size), c_void_p(stream)
         self.call("cuMemcpyDtoHAsync_v2", *args)
         self.call("cuStreamSynchronize", c_void_p(stream))
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Queue a copy within the GPU."""
+        args = c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream)
+        self.call("cuMemcpyDtoDAsync_v2", *args)
 
     def order(self, first: int, then: int) -> None:
         """Make later work on stream `then` wait for the work now queued on stream `first`."""

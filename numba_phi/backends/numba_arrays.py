@@ -1,6 +1,5 @@
 """Numba device arrays over pooled memory, and their stand-ins in the simulator."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -24,12 +23,15 @@ class _Allocation:
     def __init__(self, device: driver.Device, size: int, stream: Any) -> None:
         self.address = 0
         self.device, self.stream = device, stream  # the reference keeps the stream alive
-        self.address = device.allocate(size, handle(stream))
+        if size:
+            self.address = device.allocate(size, handle(stream))
 
     def __del__(self) -> None:
         if self.address:
-            with contextlib.suppress(Exception):  # at exit or after a fork the driver is gone
+            try:  # noqa: SIM105 (contextlib.suppress would cost as much as the call)
                 self.device.free(self.address, handle(self.stream))
+            except Exception:  # at exit or after a fork the driver is gone
+                pass
 
 
 def allocator(
@@ -37,19 +39,22 @@ def allocator(
 ) -> Callable[[Any], tuple[Any, int]]:
     """A function from a Numba stream to a new dense array on it, and its address."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    with target.device.current():
-        context = cuda.current_context()
     array_type = cuda.cudadrv.devicearray.DeviceNDArray
     memory_type = cuda.cudadrv.driver.MemoryPointer
     as_pointer = cuda.cudadrv.driver.binding.CUdeviceptr
 
+    with target.device.current():
+        context = cuda.current_context()
+        example = array_type(shape, strides, dtype, 0, memory_type(context, as_pointer(0), size))
+    device, fields = target.device, vars(example)
+
     def allocate(stream: Any) -> tuple[Any, int]:
-        if not size:
-            with target.device.current():
-                return array_type(shape, strides, dtype, stream), 0
-        owner = _Allocation(target.device, size, stream)
+        """Copying the example's fields is five times quicker than the constructor."""
+        owner = _Allocation(device, size, stream)
+        array = object.__new__(array_type)
         memory = memory_type(context, as_pointer(owner.address), size, owner)
-        return array_type(shape, strides, dtype, stream, memory), owner.address
+        array.__dict__.update(fields, gpu_data=memory, stream=stream)
+        return array, owner.address
 
     return allocate
 

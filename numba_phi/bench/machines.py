@@ -149,7 +149,7 @@ class GpuMachine(Machine):
         self.torch = (
             library("torch") if {"torch", "compile", "torchvision"} & {*self.peers} else None
         )
-        self._flushed = cuda.device_array(1 << 25, np.float64)
+        self._flushed = cuda.device_array(1 << 26, np.float64)
 
     def description(self) -> str:
         return gpu.current_gpu().device.name()
@@ -215,7 +215,9 @@ class GpuMachine(Machine):
     def bytes_per_us(self) -> float:
         source, target = (cuda.device_array(1 << 28, np.float32) for _ in range(2))
         _fill_uniform(source.size, source, 0, 0.0, 1.0, False)
-        return 2 * source.nbytes / self.time(lambda: target.copy_to_device(source))
+        to, at = (kinds.inspect(x)[2] for x in (target, source))
+        copy = functools.partial(gpu.current_gpu().device.copy, to, at, source.nbytes, 0)
+        return 2 * source.nbytes / self.time(copy)
 
 
 def best_machine(force_cpu: bool, wanted_peers: Collection[str] | None) -> Machine:

@@ -36,18 +36,8 @@ def for_range(
 
     `cost` is roughly the number of elements that one index handles.
     """
-    name = name or body.__name__.strip("_")
-    dev_ctx.launch(
-        Launch(
-            name,
-            _each_index,
-            count,
-            _arguments(body, args),
-            cost=cost,
-            threads=variants._forced.get("threads", 256),
-            registers=variants.registers(None),
-        )
-    )
+    name, args = name or body.__name__.strip("_"), _arguments(body, args)
+    dev_ctx.launch(Launch(name, _each_index, count, args, None, variants.range_threads(cost), cost))
 
 
 def for_blocks(
@@ -66,14 +56,4 @@ def for_blocks(
     elements, dtype = shared
     block = Block(variants.block_threads(elements * dtype.itemsize), dtype, max(elements, 1))
     name = body.__name__.strip("_")
-    dev_ctx.launch(
-        Launch(
-            name,
-            _each_thread,
-            count,
-            _arguments(body, args),
-            block,
-            cost=cost,
-            registers=variants.registers(None),
-        )
-    )
+    dev_ctx.launch(Launch(name, _each_thread, count, _arguments(body, args), block, cost=cost))

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,14 @@ NO_ARRAYS = (np.empty(()),)  # stands in when every argument is a scalar, and pi
 _INT64_LIMIT = 1 << 63
 
 
+def _picker(wanted: list[bool]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """What takes the wanted items out of a tuple, as a tuple."""
+    places = [place for place, flag in enumerate(wanted) if flag]
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
 class UserKernel:
     def __init__(self, function: Callable[..., Any], mutates: bool) -> None:
         function = getattr(function, "py_func", function)  # one that Numba has wrapped already
@@ -31,6 +40,7 @@ class UserKernel:
         self._name = re.sub(r"\W", "", function.__name__, flags=re.ASCII) or "kernel"
         self._snapshots: dict[bool, UserCode] = {}
         self._watched: list[UserCode] = []
+        self._shortcuts: dict[tuple[type, ...], Any] = {}  # for types that need no conversion
         self._operator = Operator(function.__name__, self._plan, variadic=True, mutates=mutates)
 
     def _plan(self, *args: Any) -> Any:
@@ -51,7 +61,7 @@ class UserKernel:
         except TypeError as error:
             raise TypeError(f"{self._function.__name__}: {error}") from None
 
-    def _split(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any], tuple[Any, ...]]:
+    def _split(self, args: tuple[Any, ...]) -> tuple[Sequence[Any], Sequence[Any], tuple[Any, ...]]:
         """The arrays, the scalars, and each argument's role: `ARRAY` or a scalar's type.
 
         Every call starts here, so this is also where a redefined helper is noticed.
@@ -60,17 +70,25 @@ class UserKernel:
             if code.is_stale():
                 self._snapshots, self._watched = {}, []
                 self._operator.plans.clear()
-        arrays, scalars, roles, known = [], [], [], kinds.by_type
+        types = tuple(map(type, args))
+        if shortcut := self._shortcuts.get(types):
+            return shortcut[0](args), shortcut[1](args), shortcut[2]
+        arrays, scalars, roles = [], [], []
         for arg in args:
             role: Any = type(arg)
             if role is float or role is bool:
                 scalars.append(arg)
-            elif role in known or not isinstance(arg, int | float | complex | np.generic):
+            elif role in kinds.by_type or not isinstance(arg, int | float | complex | np.generic):
                 arrays.append(arg)
                 role = ARRAY
             else:
                 role = self._add_scalar(arg, scalars)
             roles.append(role)
+        if all(each in (float, bool) or each in kinds.by_type for each in types):
+            pickers = (
+                _picker([(role is ARRAY) == side for role in roles]) for side in (True, False)
+            )
+            self._shortcuts[types] = *pickers, tuple(roles)
         return arrays, scalars, tuple(roles)
 
     def _add_scalar(self, value: Any, scalars: list[Any]) -> Any:

@@ -19,6 +19,7 @@ WARP = 32
 _MAX_LANES = 16
 _MAX_GATHERED = 8  # inputs, whose lanes would all need registers
 _CACHE_LINE = 64
+_SECTOR = 32  # bytes. Writing part of one makes a GPU read the rest.
 _MAX_32_BIT = 2**31 - 2**20  # leaves room for the threads beyond the last element
 
 
@@ -116,7 +117,7 @@ def choose(
     parts = 1 if tile else _forced.get("parts", parts)
     careful_lanes = max(min(lanes, 4) if target.is_cuda and not has_first_pass else 1, group)
     # The code behind a first pass is long and rare, so it should spill rather than cost occupancy.
-    limit = registers(32 if has_first_pass else None)
+    limit = _forced.get("registers", 32 if has_first_pass else None)
     walk, threads = _walk(target, lengths, lanes), _forced.get("threads", 256)
     return Variant(lanes, careful_lanes, parts, walk, tile, threads, limit)
 
@@ -155,25 +156,25 @@ def _tile(
     target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int
 ) -> Tile | None:
     """A tile if some input is dense along an outer axis, which the plain order would waste."""
-    if _forced.get("tiled") is False:
-        return None
     for strides, itemsize, _ in inputs:
         for axis in range(1, len(lengths)):
             step, row_length = abs(strides[axis]), math.prod(lengths[:axis])
             transposed = 0 < step < max(map(abs, strides[:axis]))
             wasteful = step * itemsize < _CACHE_LINE < row_length * itemsize
-            if transposed and (wasteful or _forced.get("tiled")):
-                rows = min(_forced.get("tile_rows", 64), math.prod(lengths[axis:]))
-                packs = _forced.get(
-                    "tile_packs", (4 if itemsize >= 4 else 2) if target.is_cuda else 1
-                )
-                return Tile(
-                    row_length,
-                    1 << (rows - 1).bit_length(),
-                    packs,
-                    lanes * min(packs, _forced.get("tile_align", 2)),
-                )
+            if transposed and wasteful:
+                return _tile_shape(target, row_length, math.prod(lengths[axis:]), itemsize, lanes)
     return None
+
+
+def _tile_shape(target: Target, row_length: int, rows: int, itemsize: int, lanes: int) -> Tile:
+    """As narrow as whole sectors allow, so that a warp reads down many rows."""
+    rows = 1 << (min(rows, 128) - 1).bit_length()
+    if not target.is_cuda:
+        return Tile(row_length, rows, 1, lanes)
+    per_sector = max(_SECTOR // (lanes * itemsize), 1)
+    is_regular = itemsize >= 4 and row_length * itemsize % _SECTOR == 0
+    packs = max(per_sector * (2 if is_regular else 1), WARP // rows)
+    return Tile(row_length, rows, _forced.get("tile_packs", packs), lanes * per_sector)
 
 
 def access(
@@ -214,15 +215,15 @@ def block_threads(shared_bytes: int) -> int:
     """More threads for a block that takes more shared memory, since fewer such blocks fit."""
     return _forced.get(
         "block_threads",
-        128 if shared_bytes <= 12 << 10 else 256 if shared_bytes <= 24 << 10 else 512,
+        128 if shared_bytes <= 20 << 10 else 256 if shared_bytes <= 40 << 10 else 512,
     )
+
+
+def range_threads(cost: int) -> int:
+    """Small blocks even out long bodies, but a GPU cannot start them as fast as short ones end."""
+    return 128 if cost > 1 else 256
 
 
 def channels_together(channels: int) -> int:
     """How many channels a thread of `psroi_pool_grad` sums: the least work, in whole vectors."""
-    best = min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))
-    return _forced.get("together", best)
-
-
-def registers(wanted: int | None) -> int | None:
-    return _forced.get("registers", wanted)
+    return min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))
