@@ -97,7 +97,7 @@ def test_half_types_round_the_float32_result(device, dtype, n):
 
 
 @both_precisions
-@pytest.mark.parametrize("n", [0, 1, 5])
+@pytest.mark.parametrize("n", [0, 1, 2, 5, 12])
 def test_a_value_does_not_depend_on_its_neighbours(device, dtype, n):
     x = (10 ** sample(device.size(64, 1 << 16), "f8", n, -2, 3)).astype(dtype)
     mixed = x.copy()

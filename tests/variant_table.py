@@ -79,6 +79,18 @@ VARIANTS = {
     "exact": flip((5, 3, 3), "f4", (0, 2), {Walk.EXACT}),
     "four parts": flip((1101,), "f4", 0, {Access.GATHER}, parts=4),
     "one lane": flip((7, 41), "f4", 1, set(), lanes=1),
+    "streamed": Variant(
+        lambda *xs: phi.partial_sum(xs, 1),
+        lambda *xs: sum(x[:, 1:] for x in xs),
+        [sample((7, 4), "f4", seed) for seed in range(9)],
+        {Access.GATHER},
+    ),
+    "copies in batches": Variant(
+        lambda *xs: phi.partial_concat(xs, 4),
+        lambda *xs: np.hstack([x[:, 4:] for x in xs]),
+        [sample((3, 8), "f4", seed) for seed in range(17)],
+        {Access.FORWARD},
+    ),
     "masked vectors": tril((2, 9, 8), "f4", {Access.FLAT, Walk.ROW}),
     "masked across rows": tril((4, 7, 7), "f2", {Access.FLAT, Walk.EXACT}),
     "tiles": transposed((12, 24), "f4"),

@@ -9,13 +9,12 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, compiler, serialize, types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.np.numpy_support import from_dtype
 
 from . import disk_cache, thread_pool
 from .jit import Emitter, Typed, result_of
-from .kernel_cache import KernelCache, renamed
+from .kernel_cache import KernelCache, compiling, renamed
 from .launch import Launch, Launcher, Packer, parameter_type, traced_arguments
 from .tracing import Value, tracing
 
@@ -96,7 +95,7 @@ class Cpu:
         return run
 
     def result_type(self, function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
-        with global_compiler_lock:
+        with compiling():
             cpu_target.target_context.refresh()
             cpu_target.typing_context.refresh()
             return result_of(cpu_target.typing_context, function, list(map(from_dtype, dtypes)))

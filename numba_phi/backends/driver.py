@@ -130,16 +130,15 @@ class Device:
         if pool is None:
             self.call("cuMemAlloc_v2", byref(address), c_size_t(size))
         else:
-            self.call(
-                "cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, c_void_p(stream)
-            )
+            queue = c_void_p(stream) if stream else None
+            self.call("cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, queue)
         return address.value
 
     def free(self, address: int, stream: int) -> None:
         if self._pool is None:
             self.call("cuMemFree_v2", c_uint64(address))
         else:
-            self.call("cuMemFreeAsync", c_uint64(address), c_void_p(stream))
+            self.call("cuMemFreeAsync", c_uint64(address), c_void_p(stream) if stream else None)
 
     def upload(self, address: int, source: int, size: int, stream: int) -> None:
         """Queue a copy from pageable host memory, which is free to change once this returns."""

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.target_extension import target_override
 from numba.np.numpy_support import from_dtype
 
 from .compilers import cuda
 from .jit import Emitter, result_of
-from .kernel_cache import KernelCache, renamed
+from .kernel_cache import KernelCache, compiling, renamed
 from .launch import Launch, Launcher, parameter_type, traced_arguments
 from .primitives.memory import shared_memory
 from .tracing import Value, branch, tracing
@@ -75,7 +74,7 @@ def _machine_code(kernel: Any, signature: tuple[Any, ...]) -> bytes:
 def result_type(function: Callable[..., Any], dtypes: Sequence[np.dtype]) -> Any:
     from numba.cuda.descriptor import cuda_target
 
-    with global_compiler_lock, target_override("cuda"):
+    with compiling(), target_override("cuda"):
         cuda_target.target_context.refresh()
         cuda_target.typing_context.refresh()
         return result_of(cuda_target.typing_context, function, list(map(from_dtype, dtypes)))
@@ -98,7 +97,7 @@ class PtxTarget:
         """numba-cuda asks the driver for a device whenever a kernel calls a function."""
         from numba.cuda import dispatcher
 
-        with global_compiler_lock:
+        with compiling():
             real = dispatcher.get_current_device
             dispatcher.get_current_device = lambda: SimpleNamespace(
                 compute_capability=self.capability

@@ -1,7 +1,9 @@
 """The kernels that a target has compiled in this process."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +22,19 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Hold Numba's lock, and pause the garbage collector, which would take a third of the time."""
+    with global_compiler_lock:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
+
+
 class KernelCache(Generic[K]):
     """Builds each kernel once, however many threads ask for it."""
 
@@ -30,7 +45,7 @@ class KernelCache(Generic[K]):
     def get(self, launch: Launch) -> K:
         key = launch.key()
         if key not in self.kernels:
-            with global_compiler_lock:
+            with compiling():
                 if key not in self.kernels:
                     self.kernels[key] = self._build(launch)
         return self.kernels[key]

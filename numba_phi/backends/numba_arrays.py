@@ -10,26 +10,27 @@ from .compilers import SIMULATED, cuda
 from .gpu import Gpu
 
 
-def handle(stream: Any) -> int:
-    """The driver's handle for a Numba stream, which may be given as 0."""
-    return stream and int(stream.handle)
+def stream_of(array: Any) -> int:
+    """The driver's handle for an array's stream."""
+    return array.stream and int(array.stream.handle)
 
 
 class _Allocation:
     """Owns pooled memory, and returns it in the order of the stream it was taken on."""
 
-    __slots__ = ("address", "device", "stream")
+    __slots__ = ("address", "device", "handle", "stream")
 
     def __init__(self, device: driver.Device, size: int, stream: Any) -> None:
         self.address = 0
         self.device, self.stream = device, stream  # the reference keeps the stream alive
+        self.handle = stream and int(stream.handle)
         if size:
-            self.address = device.allocate(size, handle(stream))
+            self.address = device.allocate(size, self.handle)
 
     def __del__(self) -> None:
         if self.address:
             try:  # noqa: SIM105 (contextlib.suppress would cost as much as the call)
-                self.device.free(self.address, handle(self.stream))
+                self.device.free(self.address, self.handle)
             except Exception:  # at exit or after a fork the driver is gone
                 pass
 
@@ -37,7 +38,7 @@ class _Allocation:
 def allocator(
     target: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
 ) -> Callable[[Any], tuple[Any, int]]:
-    """A function from a Numba stream to a new dense array on it, and its address."""
+    """A function from a Numba array, or None, to a new dense one on its stream, and its address."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
     array_type = cuda.cudadrv.devicearray.DeviceNDArray
     memory_type = cuda.cudadrv.driver.MemoryPointer
@@ -48,8 +49,9 @@ def allocator(
         example = array_type(shape, strides, dtype, 0, memory_type(context, as_pointer(0), size))
     device, fields = target.device, vars(example)
 
-    def allocate(stream: Any) -> tuple[Any, int]:
+    def allocate(beside: Any) -> tuple[Any, int]:
         """Copying the example's fields is five times quicker than the constructor."""
+        stream = 0 if beside is None else beside.stream
         owner = _Allocation(device, size, stream)
         array = object.__new__(array_type)
         memory = memory_type(context, as_pointer(owner.address), size, owner)

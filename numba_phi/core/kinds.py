@@ -153,11 +153,10 @@ class NumbaKind(ArrayKind):
         self, place: int | str, shape: Shape, strides: Shape, dtype: np.dtype
     ) -> Allocator:
         steps = tuple(stride * dtype.itemsize for stride in strides)
-        make = numba_arrays.allocator(gpu.gpu(place), shape, steps, dtype)
-        return lambda beside: make(0 if beside is None else beside.stream)
+        return numba_arrays.allocator(gpu.gpu(place), shape, steps, dtype)
 
     def stream(self, place: int | str) -> Callable[[Any], int]:
-        return lambda x: numba_arrays.handle(x.stream)
+        return numba_arrays.stream_of
 
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.restrided(x, shape, strides)

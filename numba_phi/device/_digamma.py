@@ -10,8 +10,17 @@ from typing import Any
 import numpy as np
 
 from ..backends.jit import jitable, subroutine
-from ..backends.primitives.control import fold
-from ..backends.primitives.floats import is_single, like, log, log1p, polynomial, reciprocal, rint
+from ..backends.primitives.control import call_rarely, fold
+from ..backends.primitives.floats import (
+    fused,
+    is_single,
+    like,
+    log,
+    log1p,
+    polynomial,
+    reciprocal,
+    rint,
+)
 from ._series import DOUBLE_DEGREE, DOUBLE_TERMS, SINGLE_DEGREE, SINGLE_TERMS, midpoint_bernoulli
 
 _ROOT = Fraction("1.461632144968362341262659542325721328468196204")
@@ -40,7 +49,7 @@ _DOUBLE = _constants(np.float64, DOUBLE_TERMS, DOUBLE_DEGREE, 2.0**-900, 2.0**10
 @jitable
 def _add_fraction(total: Any, term: Any, x: Any) -> Any:
     (numerator, denominator), (k, weight) = total, term
-    return numerator * (x + k) + weight * denominator, denominator * (x + k)
+    return fused(numerator, x + k, weight * denominator), denominator * (x + k)
 
 
 @jitable
@@ -50,10 +59,10 @@ def _short_formula(x: Any, constants: Any) -> tuple[Any, bool]:
     distance, z = (x - high) - low, x + shift
     numerator, denominator = fold(_add_fraction, (last, x + k), others, x)
     u = reciprocal(z * z, True)
-    slope = numerator * reciprocal(denominator, False) + (z + z0) * u * polynomial(u, series)
-    rest = polynomial(distance, (log1p(distance * inverse_z0), slope))
-    weight = polynomial(x - high, (-low * first, first))  # distance * first, rounded less
-    return polynomial(reciprocal(x, False), (rest, weight)), (bounds[0] < x) & (x < bounds[1])
+    slope = fused(numerator, reciprocal(denominator, False), (z + z0) * u * polynomial(u, series))
+    rest = fused(distance, slope, log1p(distance * inverse_z0))
+    weight = fused(x - high, first, -low * first)  # distance * first, rounded less
+    return fused(weight, reciprocal(x, False), rest), (bounds[0] < x) & (x < bounds[1])
 
 
 @jitable
@@ -73,8 +82,7 @@ def _positive(x: Any) -> Any:
 
 
 @subroutine
-def digamma_anywhere(x: Any) -> Any:
-    """Of any float64."""
+def _anywhere(x: Any) -> Any:
     if not x < 0:
         return _positive(x)
     # The reflection formula (DLMF 5.5.4), with pi cot(pi a) = digamma(1 - a) - digamma(a).
@@ -83,3 +91,10 @@ def digamma_anywhere(x: Any) -> Any:
         return np.float64(np.nan)
     cotangent = _positive(1 - abs(offset)) - _positive(abs(offset))
     return _positive(1 - x) - (cotangent if offset > 0 else -cotangent)
+
+
+@jitable
+def digamma(x: Any) -> Any:
+    """Of a float32 or a float64."""
+    value, holds = usual_digamma(x)
+    return value if holds else like(x, call_rarely(_anywhere, np.float64(x)))

@@ -11,8 +11,15 @@ import numpy as np
 
 from ..backends.jit import device_function, jitable
 from ..backends.primitives.control import call_rarely
-from ..backends.primitives.floats import as_float, float64_from_bits, is_single, like, reciprocal
-from ._digamma import digamma_anywhere, usual_digamma
+from ..backends.primitives.floats import (
+    as_float,
+    float64_from_bits,
+    fused,
+    is_single,
+    like,
+    reciprocal,
+)
+from ._digamma import digamma
 from ._series import (
     DOUBLE_DEGREE,
     DOUBLE_TERMS,
@@ -41,10 +48,10 @@ _SERIES = np.array(
 def _in_range(x: Any, n: int, single: bool) -> Any:
     """The direct terms are added as one fraction, so that they share a division."""
     terms, degree = (SINGLE_TERMS, SINGLE_DEGREE) if single else (DOUBLE_TERMS, DOUBLE_DEGREE)
-    numerator, denominator = 1.0, power(x + (terms - 1), n + 1)
+    numerator, denominator = np.float64(1), power(x + (terms - 1), n + 1)
     for k in range(terms - 2, -1, -1):
         term = power(x + k if k else x, n + 1)
-        numerator, denominator = numerator * term + denominator, denominator * term
+        numerator, denominator = fused(numerator, term, denominator), denominator * term
     head = numerator * reciprocal(denominator, single) * (n * _SERIES[n - 1, 0])
 
     z = x + (terms - 0.5)
@@ -52,10 +59,10 @@ def _in_range(x: Any, n: int, single: bool) -> Any:
     inverse = reciprocal(z_to_n * square, single)
     u, series = inverse * z_to_n, _SERIES[n - 1, degree]
     for j in range(degree - 1, -1, -1):
-        series = series * u + _SERIES[n - 1, j]
+        series = fused(series, u, _SERIES[n - 1, j])
     if not single:  # make good the rounding of z
-        series -= (x - (z - (terms - 0.5))) * (z * u) * (n * _SERIES[n - 1, 0])
-    return head + series * (inverse * square)
+        series = fused((z - (terms - 0.5) - x) * (z * u), n * _SERIES[n - 1, 0], series)
+    return fused(series, inverse * square, head)
 
 
 @jitable
@@ -65,10 +72,7 @@ def _power_of_two(example: Any, exponent: int) -> Any:
 
 @jitable
 def usual_polygamma_times(x: Any, n: int, factor: Any) -> tuple[Any, bool]:
-    """The short formula, for orders up to `FAST_ORDERS`, and whether it holds at x."""
-    if n == 0:
-        value, holds = usual_digamma(x)
-        return like(x, factor) * value, holds
+    """The short formula, for orders from 1 to `FAST_ORDERS`, and whether it holds at x."""
     # Between these bounds no product in the formula leaves the range of float64.
     degree = (SINGLE_TERMS if is_single(x) else DOUBLE_TERMS) * (n + 1) + 3
     holds = (_power_of_two(x, -(900 // (n + 1))) < x) & (x < _power_of_two(x, 1000 // degree))
@@ -77,13 +81,11 @@ def usual_polygamma_times(x: Any, n: int, factor: Any) -> tuple[Any, bool]:
 
 @jitable
 def polygamma_times(x: Any, n: int, factor: Any) -> Any:
-    """`factor * polygamma(x, n)` in the type of x, even where polygamma alone is out of range."""
-    if 0 <= n <= FAST_ORDERS:
+    """`factor * polygamma(x, n)` for n > 0, even where polygamma alone is out of range."""
+    if 0 < n <= FAST_ORDERS:
         value, holds = usual_polygamma_times(x, n, factor)
         if holds:
             return value
-    if n == 0:
-        return like(x, factor * call_rarely(digamma_anywhere, np.float64(x)))
     wide, single = np.float64(x), is_single(x)
     return like(x, call_rarely(polygamma_anywhere, wide, n, np.float64(factor), single))
 
@@ -97,4 +99,4 @@ def polygamma(x: Any, n: int) -> Any:
     >>> round(float(phi.device.polygamma(1.0, 1)), 12)  # pi**2 / 6
     1.644934066848
     """
-    return polygamma_times(as_float(x), int(n), 1.0)
+    return polygamma_times(as_float(x), int(n), 1.0) if n else digamma(as_float(x))

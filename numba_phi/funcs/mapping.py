@@ -188,7 +188,7 @@ class _Planner:
             divisor(run, self.width),
             self._indices(lengths[0] - columns, (1 << packs.CARRY_BITS) // columns + 1),
             tuple(self._placed(*each) for each in self.positions),
-            *constants(variant.lanes, variant.careful_lanes, variant.parts, walk),
+            *constants(variant.lanes, variant.careful_lanes, variant.parts, walk, variant.streams),
         )
 
     def loop(self, is_plain_copy: bool) -> tuple[Callable[..., None], tuple[Any, ...]]:

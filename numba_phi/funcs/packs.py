@@ -18,6 +18,7 @@ from .variants import WARP, Access, Walk
 
 Lanes = Sequence[Any]
 CARRY_BITS = 16
+_COPIES_AT_ONCE = 16  # more would not fit in registers between their loads and their stores
 
 
 class Positions(NamedTuple):
@@ -40,6 +41,7 @@ class Space(NamedTuple):
     careful_lanes: int  # for the packs that are not regular
     parts: int
     walk: Walk
+    streams: bool
 
 
 class Pack(NamedTuple):
@@ -87,7 +89,7 @@ class Operand(NamedTuple):
     wanted: Any
 
     def _access(self, at: Pack) -> Access:
-        return self.access if at.regular and at.space.lanes > 1 else Access.GATHER
+        return self.access if at.regular else Access.GATHER
 
     def _first(self, at: Pack) -> int:
         if self.access is Access.FLAT:
@@ -97,7 +99,8 @@ class Operand(NamedTuple):
     def read(self, at: Pack) -> Lanes:
         access, lanes = self._access(at), at.space.lanes
         if access is Access.GATHER:
-            values: Lanes = [memory.load(self.data, offset) for offset in self.offsets.read(at)]
+            offsets, streams = self.offsets.read(at), at.space.streams
+            values: Lanes = [memory.load(self.data, offset, streams) for offset in offsets]
         elif access is Access.SPLAT:
             values = [memory.load(self.data, self._first(at))] * lanes
         elif access is Access.BACKWARD:
@@ -199,6 +202,12 @@ class Job(NamedTuple):
 
     def run(self, starts: Sequence[int], regular: bool) -> Any:
         """Store the packs if all are sure, and return whether they were."""
+        if self.function is None and len(self.inputs) > _COPIES_AT_ONCE:
+            for part in slice(_COPIES_AT_ONCE), slice(_COPIES_AT_ONCE, None):
+                self._replace(inputs=self.inputs[part], outputs=self.outputs[part]).run(
+                    starts, regular
+                )
+            return True
         all_sure, store = self.attempt(starts, regular)
         branch(all_sure, store)
         return all_sure

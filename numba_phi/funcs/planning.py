@@ -194,11 +194,13 @@ def replay(
 def _across_streams(plan: Plan, kinds: Sequence[ArrayKind], place: int) -> Plan:
     """Order the call after, and the later work before, on the other arrays' streams."""
     device = gpu.gpu(place).device
-    getters = [kind.stream(place) for kind in kinds]
+    (_, own_stream), *getters = enumerate(kind.stream(place) for kind in kinds)
 
     def ordered(arrays: Sequence[Any], values: list[Any], scalars: Scalars) -> Any:
-        own, *streams = [stream_of(x) for stream_of, x in zip(getters, arrays, strict=True)]
-        others = set(streams) - {own}
+        own, others = own_stream(arrays[0]), set()
+        for position, stream_of in getters:
+            if (stream := stream_of(arrays[position])) != own:
+                others.add(stream)
         for other in others:
             device.order(other, own)
         result = plan(arrays, values, scalars)

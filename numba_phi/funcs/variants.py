@@ -66,6 +66,7 @@ class Variant(NamedTuple):
     tile: Tile | None = None
     threads: int = 256
     registers: int | None = None  # the most that a GPU thread may use
+    streams: bool = False  # whether gathered inputs should leave the cache first
     piece: int = 0  # if not 0, a thread loops over the rows of this many elements, without packs
 
 
@@ -116,10 +117,18 @@ def choose(
     parts = _parts(inputs, lanes, loads > 0 and widest <= 2) if target.is_cuda else 1
     parts = 1 if tile else _forced.get("parts", parts)
     careful_lanes = max(min(lanes, 4) if target.is_cuda and not has_first_pass else 1, group)
-    # The code behind a first pass is long and rare, so it should spill rather than cost occupancy.
-    limit = _forced.get("registers", 32 if has_first_pass else None)
+    limit = _forced.get("registers", _registers(len(inputs), has_first_pass))
+    streams = _forced.get("streams", loads > _MAX_GATHERED and not tile)
     walk, threads = _walk(target, lengths, lanes), _forced.get("threads", 256)
-    return Variant(lanes, careful_lanes, parts, walk, tile, threads, limit)
+    return Variant(lanes, careful_lanes, parts, walk, tile, threads, limit, streams)
+
+
+def _registers(inputs: int, has_first_pass: bool) -> int | None:
+    """The code behind a first pass is long and rare, so it should spill rather than cost occupancy.
+
+    With many inputs, a high limit makes the compiler keep more of their loads in flight.
+    """
+    return 32 if has_first_pass else 128 if inputs >= _MAX_GATHERED else None
 
 
 def _gathered(
@@ -171,10 +180,11 @@ def _tile_shape(target: Target, row_length: int, rows: int, itemsize: int, lanes
     rows = 1 << (min(rows, 128) - 1).bit_length()
     if not target.is_cuda:
         return Tile(row_length, rows, 1, lanes)
-    per_sector = max(_SECTOR // (lanes * itemsize), 1)
+    per_sector = min(max(_SECTOR // (lanes * itemsize), 1), 8)
     is_regular = itemsize >= 4 and row_length * itemsize % _SECTOR == 0
     packs = max(per_sector * (2 if is_regular else 1), WARP // rows)
-    return Tile(row_length, rows, _forced.get("tile_packs", packs), lanes * per_sector)
+    packs = _forced.get("tile_packs", packs)
+    return Tile(row_length, rows, packs, lanes * min(per_sector, packs))
 
 
 def access(
@@ -183,6 +193,8 @@ def access(
     """The widest access that the operand's strides and alignment allow."""
     strides, itemsize, phase = operand
     unit = min(lanes * itemsize, VECTOR_BYTES) if target.is_cuda else 1
+    if lanes == 1 and unit < VECTOR_BYTES:
+        return Access.GATHER
     dense = all(stride == math.prod(lengths[:axis]) for axis, stride in enumerate(strides))
     if dense and phase % unit == 0:
         return Access.FLAT

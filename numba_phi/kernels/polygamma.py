@@ -9,6 +9,7 @@ from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, FLOATS, INTEGERS, compute_dtype
 from ..core.tensor import DenseTensor
+from ..device import _digamma
 from ..device._polygamma import FAST_ORDERS, polygamma_times, usual_polygamma_times
 from ..funcs.mapping import Cast, map_elements
 from ..funcs.operators import Operator
@@ -38,7 +39,9 @@ def _launch(
 ) -> DenseTensor:
     out = dev_ctx.output(x.shape, _result_dtype(dev_ctx.op, x), in_place=True, like=x)
     values = Cast(x, compute_dtype(out.dtype))
-    if n <= FAST_ORDERS:
+    if n == 0:
+        map_elements(dev_ctx, _digamma.digamma, [values], [out], first_pass=_digamma.usual_digamma)
+    elif n <= FAST_ORDERS:
         inputs = [values, Constant(n), factor]
         map_elements(dev_ctx, polygamma_times, inputs, [out], first_pass=usual_polygamma_times)
     else:  # the high orders share one kernel
@@ -59,7 +62,7 @@ def polygamma_grad_kernel(
 
 
 _polygamma = Operator("polygamma", polygamma_kernel)
-_digamma = Operator("digamma", polygamma_kernel)
+_order_0 = Operator("digamma", polygamma_kernel)
 _polygamma_grad = Operator("polygamma_grad", polygamma_grad_kernel)
 
 
@@ -80,7 +83,7 @@ def digamma(x: Any, *, out: Any = None) -> Any:
     >>> phi.digamma([1.0, 2.0])
     array([-0.57721566,  0.42278434])
     """
-    return _digamma.run((x,), (0,), out)
+    return _order_0.run((x,), (0,), out)
 
 
 def polygamma_grad(x: Any, out_grad: Any, n: int, *, out: Any = None) -> Any:

@@ -121,11 +121,25 @@ def unfused_product(a: Any, b: Any) -> Any:
     return a * type(a)(b)
 
 
+def _emit_fused(e: Emitter, *args: Typed) -> Any:
+    values = (e.cast(arg, e.result_type) for arg in args)
+    return _emit_llvm(e, "fma" if e.on_gpu else "fmuladd", *values)
+
+
+@primitive(_first_type, _emit_fused)
+def fused(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` in the type of `a`, rounded once where the hardware can.
+
+    Given a sum of two products, a compiler may fuse either, and not the same one in each variant.
+    """
+    return type(a)(np.float64(a) * b + c)
+
+
 def _emit_polynomial(e: Emitter, x: Typed, coefficients: Typed) -> Any:
-    *lower, total = (e.cast(coefficient, x.type) for coefficient in e.members(coefficients))
+    *lower, total = e.members(coefficients)
     for coefficient in reversed(lower):
-        total = _emit_llvm(e, "fma" if e.on_gpu else "fmuladd", total, x.value, coefficient)
-    return total
+        total = Typed(x.type, _emit_fused(e, total, x, coefficient))
+    return e.cast(total, x.type)
 
 
 @primitive(_first_type, _emit_polynomial)
@@ -133,7 +147,7 @@ def polynomial(x: Any, coefficients: tuple[Any, ...]) -> Any:
     """The sum of `coefficients[k] * x**k` by Horner's rule, in the type of `x`."""
     *lower, total = map(type(x), coefficients)
     for coefficient in reversed(lower):
-        total = type(x)(np.float64(total) * x + coefficient)  # as good as fused, for float32
+        total = fused(total, x, coefficient)
     return total
 
 

@@ -122,8 +122,30 @@ def _address(e: Emitter, pointer: Typed, offset: Typed) -> Any:
     return e.builder.gep(pointer.value, [e.cast(offset, types.int64)])
 
 
-@traced(lambda e, p, offset: Value(p.type.dtype, e.builder.load(_address(e, p, offset))))
-def load(pointer: Any, offset: int) -> Any:
+def _in_space(e: Emitter, address: Any, space: int) -> Any:
+    """A GPU address as PTX takes it. Space 1 is global memory, and 3 is shared."""
+    pointer = e.builder.addrspacecast(address, ir.IntType(8).as_pointer(space))
+    return e.builder.ptrtoint(pointer, ir.IntType(64))
+
+
+def _emit_load(e: Emitter, pointer: Typed, offset: Typed, streaming: bool = False) -> Value:
+    element, address = pointer.type.dtype, _address(e, pointer, offset)
+    if not (streaming and e.on_gpu and as_dtype(element).char in "ifIldL"):
+        return Value(element, e.builder.load(address))
+    width, place = element.bitwidth, _in_space(e, address, 1)
+    signature, register = (
+        ir.FunctionType(ir.IntType(width), [place.type]),
+        {32: "r", 64: "l"}[width],
+    )
+    assembly = ir.InlineAsm(signature, f"ld.global.cs.b{width} $0, [$1];", f"={register},l", True)
+    return Value(
+        element, e.builder.bitcast(e.builder.call(assembly, [place]), address.type.pointee)
+    )
+
+
+@traced(_emit_load)
+def load(pointer: Any, offset: int, streaming: bool = False) -> Any:
+    """With `streaming`, a GPU's caches drop the element before anything else."""
     return pointer[offset]
 
 
@@ -175,10 +197,7 @@ def _emit_start_copy(e: Emitter, shared: Typed, to: Typed, source: Typed, offset
     if not _copies_in_background(e):
         b.store(b.load(origin), target)
         return
-    places = [
-        b.ptrtoint(b.addrspacecast(address, ir.IntType(8).as_pointer(space)), ir.IntType(64))
-        for address, space in ((target, 3), (origin, 1))
-    ]
+    places = _in_space(e, target, 3), _in_space(e, origin, 1)
     size = as_dtype(source.type.dtype).itemsize
     _with_side_effect(e, f"cp.async.ca.shared.global [$0], [$1], {size};", "l,l,", *places)
 
