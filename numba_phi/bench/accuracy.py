@@ -18,6 +18,7 @@ from . import cases, exact
 from .machines import Machine, library, to_host
 
 _ORDERS = 0, 1, 2, 5, 20, 100, 1000
+_LOWEST = -1e4  # some peers take |x| steps
 _RATES = 1, 16, 50, 1000, 5000, 100000
 _NAMES = {"scipy": "SciPy", "numpy": "NumPy", "torch": "PyTorch", "cupy": "CuPy", "jax": "JAX"}
 
@@ -58,7 +59,7 @@ def _polygamma_row(machine: Machine, peers: list[str], n: int, x: np.ndarray, wa
 def _polygamma_rows(machine: Machine, peers: list[str], count: int) -> Iterator[tuple[Any, ...]]:
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for dtype, n, region in itertools.product(("float32", "float64"), _ORDERS, exact.REGIONS):
-            x = exact.points(n, dtype, region, max(count // (1 + n // 100), 4))
+            x = exact.points(n, dtype, region, max(count // (1 + n // 100), 4), _LOWEST)
             if x.size:
                 wanted = list(pool.map(exact.polygamma, [n] * x.size, x.tolist(), chunksize=4))
                 errors = _polygamma_row(machine, peers, n, x, wanted)

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,7 +95,7 @@ def flatten(x: Any, start: int) -> Case:
         lambda x: phi.flatten(x, start, copy=True),
         2 * _bytes(x),
         lambda xp, x: x.copy().reshape(shape),
-        lambda x: x.clone(memory_format=library("torch").contiguous_format).view(shape),
+        lambda x: x.new_empty(x.shape).copy_(x).view(shape),
     )
 
 
@@ -123,7 +124,7 @@ def partial_concat(xs: Sequence[Any], start: int, length: int) -> Case:
         lambda *xs: phi.partial_concat(xs, start, length),
         traffic,
         joined,
-        lambda *xs: library("torch").cat([x[:, start : start + length] for x in xs], 1),
+        lambda *xs: sys.modules["torch"].cat([x[:, start : start + length] for x in xs], 1),
     )
 
 

@@ -42,7 +42,7 @@ def limit(n: int, dtype: Any, region: str) -> int:
     return (4 if np.dtype(dtype) == np.float32 else 8 + n) * (4 if region == "x < 0" else 1)
 
 
-def points(n: int, dtype: Any, region: str, count: int) -> np.ndarray:
+def points(n: int, dtype: Any, region: str, count: int, lowest: float = -math.inf) -> np.ndarray:
     """Seeded arguments, most with results that are neither 0 nor inf, and none of them a pole."""
     rng, info = np.random.default_rng(n), np.finfo(dtype)
     smallest, largest = math.log(info.smallest_subnormal), math.log(info.max)
@@ -62,7 +62,7 @@ def points(n: int, dtype: Any, region: str, count: int) -> np.ndarray:
     elif region == "any x > 0":
         x = spread(low, high, count)
     else:
-        reach = min(high, -math.log(info.eps))  # beyond this, all floats are integers
+        reach = min(high, math.log(-lowest), -math.log(info.eps))  # then all floats are integers
         share = count // 4
         wholes = np.floor(spread(min(low, reach - 1), reach, share))
         beside = rng.choice([-1, 1], share) * np.geomspace(0.4, info.eps, share)

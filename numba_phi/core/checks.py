@@ -18,19 +18,25 @@ def integer(op: str, name: str, value: Any) -> int:
 
 
 def real(op: str, name: str, value: Any) -> float:
-    if type(value) is float:
-        return value
+    if type(value) is float or type(value) is int:
+        return float(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a real number, got {value!r}")
     return float(value)
 
 
 def reals(op: str, name: str, values: Any) -> tuple[float, ...]:
+    if type(values) is list or type(values) is tuple:
+        for value in values:
+            if type(value) is not float:
+                break
+        else:
+            return tuple(values)
     if isinstance(values, np.ndarray):
         values = values.tolist()
     if not isinstance(values, list | tuple):
         raise TypeError(f"{op}: {name} must be a list of real numbers, got {values!r}")
-    return tuple([v if type(v) is float else real(op, f"each of {name}", v) for v in values])
+    return tuple([real(op, f"each of {name}", value) for value in values])
 
 
 def flag(op: str, name: str, value: Any) -> bool:

@@ -209,4 +209,5 @@ def inspect(x: Any) -> tuple[ArrayKind, ArrayInfo, int]:
 
 def shape_of(x: Any) -> Shape:
     """For an argument whose values are never read, wherever it lives."""
-    return tuple(x.shape) if hasattr(x, "shape") else np.shape(x)
+    shape = getattr(x, "shape", None)
+    return np.shape(x) if shape is None else tuple(shape)

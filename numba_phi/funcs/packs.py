@@ -18,7 +18,7 @@ from .variants import WARP, Access, Walk
 
 Lanes = Sequence[Any]
 CARRY_BITS = 16
-_COPIES_AT_ONCE = 16  # more would not fit in registers between their loads and their stores
+_COPY_REGISTERS = 64  # that a copy of many arrays may fill between its loads and its stores
 
 
 class Positions(NamedTuple):
@@ -202,8 +202,9 @@ class Job(NamedTuple):
 
     def run(self, starts: Sequence[int], regular: bool) -> Any:
         """Store the packs if all are sure, and return whether they were."""
-        if self.function is None and len(self.inputs) > _COPIES_AT_ONCE:
-            for part in slice(_COPIES_AT_ONCE), slice(_COPIES_AT_ONCE, None):
+        batch = _COPY_REGISTERS // min(self.space.lanes, 4)
+        if self.function is None and len(self.inputs) > batch:
+            for part in slice(batch), slice(batch, None):
                 self._replace(inputs=self.inputs[part], outputs=self.outputs[part]).run(
                     starts, regular
                 )

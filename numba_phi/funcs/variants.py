@@ -107,7 +107,7 @@ def choose(
     if target.is_cuda and (stores or loads > _MAX_GATHERED):
         lanes = 1  # then neighbouring threads touch neighbouring elements
     lanes = max(_forced.get("lanes", lanes), group)
-    tile = _tile(target, lengths, inputs, lanes)
+    tile = _tile(target, lengths, inputs, lanes, stores > 0)
     long_rows = len(lengths) == 1 or lengths[0] >= _MAX_LANES
     in_rows = not target.is_cuda and (
         max(loads, stores) > _MAX_GATHERED or (long_rows and not tile)
@@ -118,7 +118,7 @@ def choose(
     parts = 1 if tile else _forced.get("parts", parts)
     careful_lanes = max(min(lanes, 4) if target.is_cuda and not has_first_pass else 1, group)
     limit = _forced.get("registers", _registers(len(inputs), has_first_pass))
-    streams = _forced.get("streams", loads > _MAX_GATHERED and not tile)
+    streams = _forced.get("streams", loads > _MAX_GATHERED and not (stores or tile))
     walk, threads = _walk(target, lengths, lanes), _forced.get("threads", 256)
     return Variant(lanes, careful_lanes, parts, walk, tile, threads, limit, streams)
 
@@ -162,7 +162,7 @@ def _walk(target: Target, lengths: Sequence[int], lanes: int) -> Walk:
 
 
 def _tile(
-    target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int
+    target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int, scatters: bool
 ) -> Tile | None:
     """A tile if some input is dense along an outer axis, which the plain order would waste."""
     for strides, itemsize, _ in inputs:
@@ -171,20 +171,24 @@ def _tile(
             transposed = 0 < step < max(map(abs, strides[:axis]))
             wasteful = step * itemsize < _CACHE_LINE < row_length * itemsize
             if transposed and wasteful:
-                return _tile_shape(target, row_length, math.prod(lengths[axis:]), itemsize, lanes)
+                rows = math.prod(lengths[axis:])
+                return _tile_shape(target, row_length, rows, itemsize, lanes, scatters)
     return None
 
 
-def _tile_shape(target: Target, row_length: int, rows: int, itemsize: int, lanes: int) -> Tile:
-    """As narrow as whole sectors allow, so that a warp reads down many rows."""
+def _tile_shape(
+    target: Target, row_length: int, rows: int, itemsize: int, lanes: int, scatters: bool
+) -> Tile:
+    """As narrow as whole sectors allow, so that a warp reads down many rows. Scattered
+    stores are dearer than those reads, and get a wide tile.
+    """
     rows = 1 << (min(rows, 128) - 1).bit_length()
     if not target.is_cuda:
         return Tile(row_length, rows, 1, lanes)
-    per_sector = min(max(_SECTOR // (lanes * itemsize), 1), 8)
-    is_regular = itemsize >= 4 and row_length * itemsize % _SECTOR == 0
-    packs = max(per_sector * (2 if is_regular else 1), WARP // rows)
-    packs = _forced.get("tile_packs", packs)
-    return Tile(row_length, rows, packs, lanes * min(per_sector, packs))
+    per_sector = min(max(_SECTOR // (lanes * itemsize), 1), 4)
+    is_regular = lanes > 1 and itemsize >= 4 and row_length * itemsize % _SECTOR == 0
+    packs = 16 if scatters else per_sector * (2 if is_regular else 1)
+    return Tile(row_length, rows, max(packs, WARP // rows), lanes * per_sector)
 
 
 def access(

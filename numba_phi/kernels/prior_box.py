@@ -125,7 +125,7 @@ _prior_box = Operator("prior_box", prior_box_kernel)
 
 
 def _listed(name: str, values: Any) -> tuple[float, ...]:
-    is_scalar = type(values) is not list and isinstance(values, numbers.Real)
+    is_scalar = type(values) not in (list, tuple) and isinstance(values, numbers.Real)
     return checks.reals("prior_box", name, [values] if is_scalar else values)
 
 
