@@ -27,7 +27,7 @@ def _array_at(address: int, array: Array) -> np.ndarray:
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     low = sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + array.dtype.itemsize
-    memory = (ctypes.c_char * size).from_address(address + low)
+    memory: Any = (ctypes.c_char * size).from_address(address + low)
     view = np.ndarray(array.shape, array.dtype, memory, -low, array.strides)
     view.flags.writeable = array.writable
     return view

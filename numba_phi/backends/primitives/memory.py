@@ -23,7 +23,7 @@ class CheckedPointer:
 
     def __init__(self, address: int, dtype: np.dtype, low: int, high: int) -> None:
         self.address, self.dtype, self.low, self.high = address, dtype, low, high
-        memory = ctypes.c_char * ((high - low) * dtype.itemsize)
+        memory: Any = ctypes.c_char * ((high - low) * dtype.itemsize)
         self._elements = np.frombuffer(memory.from_address(address + low * dtype.itemsize), dtype)
 
     def _position(self, offset: int, count: int = 1) -> int:
