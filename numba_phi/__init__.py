@@ -10,8 +10,10 @@ from .funcs.elementwise import ElementwiseKernel
 from .funcs.for_range import ForRange
 from .funcs.transfer import to_device, to_numpy
 from .kernels.box_coder import box_coder
+from .kernels.cvm import cvm, cvm_grad
 from .kernels.flatten import flatten, flatten_grad, flatten_with_xshape
 from .kernels.flip import flip, flip_grad
+from .kernels.fused_seqpool_cvm import fused_seqpool_cvm, fused_seqpool_cvm_grad
 from .kernels.partial_concat import partial_concat, partial_concat_grad
 from .kernels.partial_sum import partial_sum, partial_sum_grad
 from .kernels.poisson import poisson, poisson_grad
@@ -20,6 +22,9 @@ from .kernels.prior_box import prior_box
 from .kernels.psroi_pool import psroi_pool
 from .kernels.psroi_pool_grad import psroi_pool_grad
 from .kernels.tril_triu import tril, tril_grad, tril_triu, tril_triu_grad, triu, triu_grad
+from .sparse.box_sparse import pull_box_sparse, push_box_sparse
+from .sparse.optimizers import SparseAdagrad, SparseAdam
+from .sparse.table import SparseTable
 
 __version__ = "0.1.0"
 
@@ -27,8 +32,13 @@ __all__ = [
     "ElementwiseKernel",
     "ForRange",
     "Generator",
+    "SparseAdagrad",
+    "SparseAdam",
+    "SparseTable",
     "backend",
     "box_coder",
+    "cvm",
+    "cvm_grad",
     "device",
     "digamma",
     "flatten",
@@ -36,6 +46,8 @@ __all__ = [
     "flatten_with_xshape",
     "flip",
     "flip_grad",
+    "fused_seqpool_cvm",
+    "fused_seqpool_cvm_grad",
     "partial_concat",
     "partial_concat_grad",
     "partial_sum",
@@ -47,6 +59,8 @@ __all__ = [
     "prior_box",
     "psroi_pool",
     "psroi_pool_grad",
+    "pull_box_sparse",
+    "push_box_sparse",
     "seed",
     "to_device",
     "to_numpy",

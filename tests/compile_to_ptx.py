@@ -2,12 +2,49 @@
 
 import json
 import sys
+from tempfile import TemporaryDirectory
+from unittest import mock
 
+import numba_phi as phi
+from numba_phi.backends.cpu import CPU
 from numba_phi.backends.gpu_compiler import PtxTarget
 from numba_phi.core.backend import using
 from numba_phi.funcs.variants import force
+from numba_phi.sparse import table
 from operator_table import TABLE
+from support import gradients
 from variant_table import VARIANTS
+
+
+class AlsoOnTheCpu(PtxTarget):
+    """A table's upkeep reads results back, so its kernels have to run."""
+
+    def prepare(self, launch):
+        super().prepare(launch)
+        return CPU.prepare(launch)
+
+
+def use_a_table(target):
+    with (
+        mock.patch.object(table, "host_target", lambda name: target),
+        TemporaryDirectory() as folder,
+    ):
+        for optimizer in phi.SparseAdagrad(), phi.SparseAdam():
+            used = phi.SparseTable(5, optimizer=optimizer)
+            used.save(f"{folder}/base")
+            for step in range(2):
+                phi.push_box_sparse(
+                    used, [1, 2, 2], gradients(3, 5) * [1, 0, 1, 1, 1], batch_size=1
+                )
+                used.save_delta(f"{folder}/{step}")
+                used.shrink(delete_threshold=0.15)
+            loaded = phi.SparseTable.load(f"{folder}/base")
+            for step in range(2):
+                loaded.load_delta(f"{folder}/{step}")
+    with using(target):
+        pooled = phi.fused_seqpool_cvm(rows := phi.pull_box_sparse(used, [2]), None)
+        phi.fused_seqpool_cvm_grad(rows, None, pooled[:, :2], pooled)
+        phi.cvm_grad(rows, pooled[:, :2], offsets=[0, 1])
 
 
 def main(capability):
@@ -29,6 +66,8 @@ def main(capability):
             add(
                 f"{op.name} {dtype}", op.call, op.arrays(op.shape, dtype), staged=dtype != "float64"
             )
+    use_a_table(both := AlsoOnTheCpu(target.capability))
+    listings["table"] = "\n".join(both.listings)
     json.dump(listings, sys.stdout)
 
 

@@ -60,5 +60,6 @@ def device(request):
     import numba_phi as phi
     from support import Device
 
-    with phi.backend("cpu" if request.param == "cpu" else "cuda"):
-        yield Device(request.param)
+    device = Device(request.param)
+    with phi.backend(device.backend):
+        yield device

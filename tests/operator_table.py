@@ -199,6 +199,39 @@ def pool_gradient(grad, rois, **out):
     )
 
 
+def log_counts(x):
+    show, click = np.log(wide(x[:, :2]) + 1).T
+    return np.column_stack([show, click - show, wide(x[:, 2:])])
+
+
+def cvm(use_cvm):
+    forward = Op(
+        "cvm",
+        lambda x, **out: phi.cvm(x, use_cvm, **out),
+        log_counts if use_cvm else lambda x: x[:, 2:],
+        FLOATS,
+        lambda shape, dtype: [positive(shape, dtype)],
+        (6, 5),
+        range(0),
+        4 if use_cvm else None,
+        errors=[(ValueError, "2 columns or more", lambda x: phi.cvm([[1.0]], use_cvm))],
+    )
+    backward = Op(
+        "cvm_grad",
+        lambda grad, counts, **out: phi.cvm_grad(grad, counts, use_cvm, **out),
+        lambda grad, counts: np.hstack([counts, grad[:, 2 * use_cvm :]]),
+        FLOATS,
+        lambda shape, dtype: [sample(shape, dtype), sample((shape[0], 2), dtype, 1)],
+        (6, 5),
+        range(0),
+        errors=[
+            (ValueError, r"cvm must have shape \[6, 2\]", lambda grad, _: phi.cvm_grad(grad, grad)),
+            (ValueError, "must rise from 0", lambda *xs: phi.cvm_grad(*xs, offsets=[1, 6])),
+        ],
+    )
+    return forward, backward
+
+
 IMAGE = np.empty((1, 3, 40, 50))
 
 TABLE = [
@@ -311,6 +344,8 @@ TABLE = [
             (ValueError, "image must have shape", lambda x: phi.prior_box(x, IMAGE[0], 4)),
         ],
     ),
+    *cvm(True),
+    *cvm(False),
     coder("encode_center_size", 0, False),
     coder("decode_center_size", 0, True),
     coder("decode_center_size", 1, False),

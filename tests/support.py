@@ -29,6 +29,10 @@ class Device:
 
     def __init__(self, name):
         self.name = name
+        self.backend = "cpu" if name == "cpu" else "cuda"
+
+    def table(self, size, **settings):
+        return phi.SparseTable(size, **settings, device=self.backend)
 
     def put(self, x):
         """`x` on this device, with its strides and its alignment. Lists go item by item."""
@@ -85,6 +89,13 @@ def sample(shape, dtype="float32", seed=0, low=None, high=None):
         1j * rng.standard_normal(shape) if dtype.kind == "c" else 0
     )
     return np.asarray(values).astype(dtype)
+
+
+def gradients(count, size, seed=0):
+    """For a push: one show each, some clicks, and small derivatives."""
+    grads = sample((count, size), "f4", seed, -0.5, 0.5)
+    grads[:, 0], grads[:, 1] = 1, grads[:, 1] > 0.1
+    return grads
 
 
 def _in_memory(x, steps, order, start):

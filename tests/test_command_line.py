@@ -21,7 +21,7 @@ class SmallMachine(machines.Machine):
 
 def test_the_tour_checks_every_operator(capsys):
     assert main([]) == 0
-    assert capsys.readouterr().out.count(" ok\n") == 14
+    assert capsys.readouterr().out.count(" ok\n") == 17
 
 
 def test_the_tour_fails_on_a_wrong_result(capsys):

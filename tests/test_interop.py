@@ -7,7 +7,7 @@ import numba_phi as phi
 from conftest import HAS_GPU
 from numba_phi.backends.compilers import cuda
 from operator_table import TABLE
-from support import BFLOAT16, EVERY_DTYPE, assert_same_bits, fetch, sample
+from support import BFLOAT16, EVERY_DTYPE, assert_same_bits, fetch, gradients, sample
 
 LIBRARIES = ["torch cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("torch cuda", "cupy"))]
 
@@ -54,6 +54,32 @@ def test_views_and_out_share_memory(wrap):
 def test_zero_dimensions_and_no_elements(wrap):
     assert phi.digamma(wrap(np.array(np.inf))).shape == ()
     assert phi.tril(wrap(np.zeros((0, 2)))).shape == (0, 2)
+
+
+def test_a_table_and_pooling_give_their_kind_back(wrap):
+    ids, grads = wrap(np.array([[3, 4], [3, 0]])), wrap(gradients(4, 5).reshape(2, 10))
+    for place in {"cuda", "cpu" if str(ids.device) == "cpu" else "cuda"}:
+        table, slots = phi.SparseTable(5, device=place), [ids[:, :1], ids[:, 1]]
+        phi.push_box_sparse(table, slots, [grads[:, :5], grads[:, 5:]], batch_size=2)
+        rows = phi.pull_box_sparse(table, slots)
+        pooled = phi.fused_seqpool_cvm(rows, [[0, 2], [0, 2]], use_cvm=False)
+        assert {(type(x), str(x.device)) for x in rows + pooled} == {(type(ids), str(ids.device))}
+        assert [x[:, 0].tolist() for x in rows] == [[2, 2], [1, 0]]
+
+
+@pytest.mark.gpu
+def test_a_table_keeps_order_across_streams_without_blocking(torch):
+    table, ids = phi.SparseTable(3), torch.arange(1, 9, device="cuda")
+    grads, streams = torch.ones(8, 3, device="cuda"), [torch.cuda.Stream() for _ in range(2)]
+    for pushes in 1, 2:  # the first round compiles and allocates
+        torch.cuda.synchronize()
+        with torch.cuda.stream(streams[0]):
+            torch.cuda._sleep(200_000_000)
+            phi.push_box_sparse(table, ids, grads, batch_size=1)
+        with torch.cuda.stream(streams[1]):
+            rows = phi.pull_box_sparse(table, ids)
+            assert pushes == 1 or not streams[0].query()
+            assert rows[:, 0].tolist() == [pushes] * 8
 
 
 def test_torch_bfloat16(torch):

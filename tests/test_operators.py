@@ -33,9 +33,11 @@ def check(op, got, arrays):
         assert_close(got, want, 1 if got.itemsize == 2 else op.ulps, floor=1)
 
 
-def test_the_table_has_every_operator():
+def test_the_table_has_every_dense_operator():
     functions = {name for name in phi.__all__ if inspect.isfunction(getattr(phi, name))}
-    assert functions - {op.name for op in TABLE} == {"backend", "seed", "to_device", "to_numpy"}
+    ragged = {"pull_box_sparse", "push_box_sparse", "fused_seqpool_cvm", "fused_seqpool_cvm_grad"}
+    helpers = {"backend", "seed", "to_device", "to_numpy"}
+    assert functions - {op.name for op in TABLE} == ragged | helpers
 
 
 @each()

@@ -31,7 +31,7 @@ def test_every_kernel_compiles_to_lean_ptx(capability):
     vectors = {name for name, variant in widths.items() if variant.traits & VECTOR_READS}
     vectors |= {f"{op} float32" for op in ("polygamma", "poisson", "tril", "box_coder")}
     assert having("ld" + WIDE, vectors) == vectors
-    stores = vectors | {"carry 32", "tiles 32", "ragged tiles 32", "prior_box float32"}
+    stores = vectors | {"carry 32", "tiles 32", "ragged tiles 32", "prior_box float32", "table"}
     assert having("st" + WIDE, stores) == stores
 
     movers = [name for name in widths if not name.startswith("first pass")]

@@ -8,13 +8,17 @@ import contextlib
 import ctypes
 import functools
 import sys
+import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
+import numpy as np
+
 _OUT_OF_MEMORY = 2
 _POINTER_DEVICE_ORDINAL = 9
 _EVENT_DISABLE_TIMING = 2
+_PORTABLE_AND_MAPPED = 3
 _POOL_RELEASE_THRESHOLD = 4
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
 SHARED_BYTES_PER_BLOCK = 97
@@ -155,12 +159,60 @@ class Device:
         args = c_uint64(target), c_uint64(source), c_size_t(size), c_void_p(stream)
         self.call("cuMemcpyDtoDAsync_v2", *args)
 
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), c_void_p(stream))
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Bytes on the host that kernels reach at the same address."""
+        address = c_void_p()
+        self.call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
+        memory: Any = (ctypes.c_char * size).from_address(address.value or 0)
+        weakref.finalize(memory, self.release, "cuMemFreeHost", address)
+        return np.frombuffer(memory, np.uint8)
+
+    def release(self, name: str, handle: Any) -> None:
+        with contextlib.suppress(DriverError):  # at exit or after a fork the driver is gone
+            self.call(name, handle)
+
     def order(self, first: int, then: int) -> None:
         """Make later work on stream `then` wait for the work now queued on stream `first`."""
-        with self.current():
-            event = query("cuEventCreate", c_void_p, _EVENT_DISABLE_TIMING)
-            try:
-                call("cuEventRecord", event, c_void_p(first))
-                call("cuStreamWaitEvent", c_void_p(then), event, 0)
-            finally:
-                call("cuEventDestroy_v2", event)
+        event = Event(self)
+        event.record(first)
+        event.block(then)
+
+
+class Event:
+    """A point in a stream's work."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._handle = device, c_void_p()
+        device.call("cuEventCreate", byref(self._handle), _EVENT_DISABLE_TIMING)
+        weakref.finalize(self, device.release, "cuEventDestroy_v2", self._handle)
+
+    def record(self, stream: int) -> None:
+        self._device.call("cuEventRecord", self._handle, c_void_p(stream))
+
+    def block(self, stream: int) -> None:
+        """Make the stream's later work wait for the point last recorded."""
+        self._device.call("cuStreamWaitEvent", c_void_p(stream), self._handle, 0)
+
+    def wait(self) -> None:
+        self._device.call("cuEventSynchronize", self._handle)
+
+
+class Allocation:
+    """Owns pooled memory, and returns it in the order of the stream it was taken on."""
+
+    __slots__ = ("address", "device", "stream", "stream_owner")
+
+    def __init__(self, device: Device, size: int, stream: int, stream_owner: Any = None) -> None:
+        self.address, self.device, self.stream, self.stream_owner = 0, device, stream, stream_owner
+        if size:
+            self.address = device.allocate(size, stream)
+
+    def __del__(self) -> None:
+        if self.address:
+            try:  # noqa: SIM105 (contextlib.suppress would cost as much as the call)
+                self.device.free(self.address, self.stream)
+            except Exception:  # at exit or after a fork the driver is gone
+                pass

@@ -15,26 +15,6 @@ def stream_of(array: Any) -> int:
     return array.stream and int(array.stream.handle)
 
 
-class _Allocation:
-    """Owns pooled memory, and returns it in the order of the stream it was taken on."""
-
-    __slots__ = ("address", "device", "handle", "stream")
-
-    def __init__(self, device: driver.Device, size: int, stream: Any) -> None:
-        self.address = 0
-        self.device, self.stream = device, stream  # the reference keeps the stream alive
-        self.handle = stream and int(stream.handle)
-        if size:
-            self.address = device.allocate(size, self.handle)
-
-    def __del__(self) -> None:
-        if self.address:
-            try:  # noqa: SIM105 (contextlib.suppress would cost as much as the call)
-                self.device.free(self.address, self.handle)
-            except Exception:  # at exit or after a fork the driver is gone
-                pass
-
-
 def allocator(
     target: Gpu, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype
 ) -> Callable[[Any], tuple[Any, int]]:
@@ -51,8 +31,8 @@ def allocator(
 
     def allocate(beside: Any) -> tuple[Any, int]:
         """Copying the example's fields is five times quicker than the constructor."""
-        stream = 0 if beside is None else beside.stream
-        owner = _Allocation(device, size, stream)
+        stream: Any = 0 if beside is None else beside.stream
+        owner = driver.Allocation(device, size, stream and int(stream.handle), stream)
         array = object.__new__(array_type)
         memory = memory_type(context, as_pointer(owner.address), size, owner)
         array.__dict__.update(fields, gpu_data=memory, stream=stream)
@@ -64,6 +44,14 @@ def allocator(
 def restrided(array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     """A view of the same memory."""
     return type(array)(shape, strides, array.dtype, array.stream, array.gpu_data)
+
+
+def part(flat: Any, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    """A view of a flat array from byte `start` on."""
+    if 0 in shape:
+        return type(flat)(shape, strides, flat.dtype, flat.stream)
+    memory = flat.gpu_data.view(start, start + shape[0] * strides[0])
+    return type(flat)(shape, strides, flat.dtype, flat.stream, memory)
 
 
 def simulated(array: np.ndarray) -> Any:

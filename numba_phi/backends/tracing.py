@@ -125,7 +125,7 @@ def for_bodies(result: Callable[..., Any]) -> Callable[[F], F]:
         def emit(e: Emitter, *args: Typed) -> Any:
             with tracing(e):
                 returned = function(*(unboxed(e, arg) for arg in args))
-            return e.cast(boxed(e, returned), e.result_type)
+            return None if returned is None else e.cast(boxed(e, returned), e.result_type)
 
         return primitive(lambda typing, *args: result(*args), emit)(function)
 
@@ -135,6 +135,11 @@ def for_bodies(result: Callable[..., Any]) -> Callable[[F], F]:
 def same_type(first: Any, *others: Any) -> Any:
     """For `for_bodies`: the result is like the first argument."""
     return first
+
+
+def no_result(*args: Any) -> Any:
+    """For `for_bodies`: it returns nothing."""
+    return types.none
 
 
 def element_type(pointer: Any, *others: Any) -> Any:

@@ -31,6 +31,7 @@ class Case:
     peers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     per_call: bool = False  # time the host's cost of a call, and not the kernel
     exact: bool = False  # every peer gives the same bits
+    notes: dict[str, int] = field(default_factory=dict)  # to report beside the times
 
 
 def _itemsize(x: Any) -> int:

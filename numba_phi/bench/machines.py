@@ -130,6 +130,9 @@ class Machine:
     def synchronize(self) -> None:
         """A CPU call has ended when it returns."""
 
+    def release_memory(self) -> None:
+        """Between workloads, have the peers' pools give back what they hold."""
+
     @functools.cached_property
     def bytes_per_us(self) -> float:
         """The speed of a large copy, counting what is read and what is written."""
@@ -210,6 +213,12 @@ class GpuMachine(Machine):
 
     def synchronize(self) -> None:
         cuda.synchronize()
+
+    def release_memory(self) -> None:
+        if self.torch:
+            self.torch.cuda.empty_cache()
+        if "cupy" in self.peers:
+            library("cupy").get_default_memory_pool().free_all_blocks()
 
     @functools.cached_property
     def bytes_per_us(self) -> float:

@@ -11,11 +11,10 @@ _MASK = np.uint64(0xFFFFFFFF)
 _32 = np.uint64(32)
 
 
-def uniforms(seed: int, offset: int, positions: np.ndarray) -> np.ndarray:
-    """The u of each element of a `poisson` call."""
-    positions = np.asarray(positions, np.uint64)
-    block, pair = np.full_like(positions, offset // 4), positions // np.uint64(2)
-    words = [block & _MASK, block >> _32, pair & _MASK, pair >> _32]
+def philox(seed: int, offset: int, subsequences: np.ndarray) -> list[np.ndarray]:
+    """The four words for each subsequence."""
+    block = np.full_like(subsequences, offset // 4)
+    words = [block & _MASK, block >> _32, subsequences & _MASK, subsequences >> _32]
     for step in range(10):
         low_key = np.uint64((seed + step * 0x9E3779B9) % 2**32)
         high_key = np.uint64(((seed >> 32) + step * 0xBB67AE85) % 2**32)
@@ -26,6 +25,13 @@ def uniforms(seed: int, offset: int, positions: np.ndarray) -> np.ndarray:
             (left >> _32) ^ words[3] ^ high_key,
             left & _MASK,
         ]
+    return words
+
+
+def uniforms(seed: int, offset: int, positions: np.ndarray) -> np.ndarray:
+    """The u of each element of a `poisson` call."""
+    positions = np.asarray(positions, np.uint64)
+    words = philox(seed, offset, positions // np.uint64(2))
     bits = np.where(
         positions % np.uint64(2), words[2] << _32 | words[3], words[0] << _32 | words[1]
     )

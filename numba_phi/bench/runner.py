@@ -62,7 +62,7 @@ def measure(name: str, case: Case, machine: Machine) -> Row:
                 peers[label] = time(_peer_call(peer, function, case, machine), peer)
             except Exception as error:  # a peer's failure is no reason to lose the other figures
                 print(f"{name}: {label} failed: {error!r:.200}", file=sys.stderr)
-    return {**row, "also": also, "peers": peers}
+    return {**row, "also": also, "peers": peers, "notes": case.notes}
 
 
 def _line(row: Row, width: int) -> str:
@@ -70,6 +70,7 @@ def _line(row: Row, width: int) -> str:
     against = f"{floor:9.1f} {ours / floor:7.2f}" if floor else f"{'':17}"
     others = [f"ours on {label} {time:.1f}" for label, time in row["also"].items()]
     others += [f"{label} {time:.1f}" for label, time in row["peers"].items()]
+    others += [f"{value} {label}" for label, value in row["notes"].items()]
     return f"{row['name']:{width}} {ours:9.1f} {against}  {', '.join(others)}"
 
 
@@ -102,6 +103,7 @@ def run(
             print(f"[{number:3}/{len(workloads):3}] ", end="", flush=True)
             rows.append(measure(name, workload(machine), machine))
             print(_line(rows[-1], width), flush=True)
+            machine.release_memory()
         if summarise:
             report["summary"] = summary(rows)
             print(", ".join(f"{key}: {value:.3g}" for key, value in report["summary"].items()))

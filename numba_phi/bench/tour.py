@@ -12,6 +12,7 @@ import numba_phi as phi
 from ..backends import gpu
 from ..backends.compilers import SIMULATED
 from . import references
+from .table_model import TableModel
 
 Step = tuple[str, str, Callable[[], Any], Any]  # name, oracle, our call, the result it should give
 
@@ -46,6 +47,26 @@ def _steps() -> Iterator[Step]:
     boxes = np.array([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]], np.float32)
     pooled = references.psroi_pool(host, boxes, [2, 1], (2, 2), 1)
     yield "psroi_pool", "NumPy", lambda: phi.psroi_pool(x, put(boxes), [2, 1], 2), pooled
+    ids, grads = np.array([7, 2**40, 7, 0, -1, 7]), np.c_[np.ones(6), rows[0][:, 1:]].astype("f4")
+    table, model = phi.SparseTable(5, embedx_threshold=0), TableModel(5, phi.SparseAdagrad(), 0)
+    model.push(ids.view("u8").tolist(), grads, 2)
+    pulled = model.pull(ids.view("u8").tolist())
+
+    def push_and_pull() -> Any:
+        phi.push_box_sparse(table, put(ids), put(grads), batch_size=2)
+        return phi.pull_box_sparse(table, put(ids))
+
+    yield "push and pull", "a dict", push_and_pull, pulled
+    logs = np.log1p(wide[0, 0, :, :2])
+    features = np.c_[logs[:, 0], np.diff(logs), rows[0][:, 2:]]
+    yield "cvm", "NumPy", lambda: phi.cvm(inputs[0]), features
+    sums = np.add.reduceat(wide[0, 0, :, 2:], [0, 4])
+    yield (
+        "fused_seqpool_cvm",
+        "NumPy",
+        lambda: phi.fused_seqpool_cvm(inputs[0], [0, 4, 6], 0, False),
+        sums,
+    )
     axpy = phi.ElementwiseKernel(lambda a, x, y: a * x + y)
     yield "ElementwiseKernel", "NumPy", lambda: axpy(0.5, x, put(rows[0])), 0.5 * wide + rows[0]
 

@@ -11,10 +11,12 @@ from ..core.tensor import Shape, contiguous_strides
 from . import cases
 from .cases import Case
 from .machines import Machine
+from .sparse_cases import sparse
 
 Workload = Callable[[Machine], Case]
 f16, f32, f64, u8 = np.float16, np.float32, np.float64, np.uint8
 _IMAGES, _FRAMES, _FEATURES = (64, 3, 1024, 1024), (64, 1080, 1920, 3), (64, 256, 64, 128)
+_ROWS = 1 << 25
 
 
 def _random(m: Machine, shape: Shape, dtype: Any, *bounds: Any) -> Any:
@@ -121,6 +123,15 @@ WORKLOADS: dict[str, Workload] = {
     "box_coder_decode": partial(_box_coder, True),
     **{f"psroi_{name}": partial(_psroi, *sizes, False) for name, sizes in _DETECTORS.items()},
     **{f"psroi_grad_{name}": partial(_psroi, *sizes, True) for name, sizes in _DETECTORS.items()},
+    **{
+        f"{steps}_{keys}_{size}": partial(sparse, steps, size, _ROWS, 65536, keys == "zipf")
+        for steps in ("pull", "push")
+        for size in (11, 67)
+        for keys in ("uniform", "zipf")
+    },
+    "table_pull_10x_rows": partial(sparse, "pull", 11, 10 * _ROWS, 65536, False),
+    "table_push_10x_rows": partial(sparse, "push", 11, 10 * _ROWS, 65536, False),
+    "table_step_131": partial(sparse, "both", 131, _ROWS // 4, 40330, False),  # 2**20 keys
     "call_flip": partial(_call, lambda x: cases.flip(x, (1,))),
     "call_tril": partial(_call, cases.tril),
     "call_polygamma": partial(_call, lambda x: cases.polygamma(x, 1)),

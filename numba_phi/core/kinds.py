@@ -1,6 +1,7 @@
 """Adapters for the kinds of array that go in and out with no copy, and their registry."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from ..backends import driver, gpu, numba_arrays
 from ..backends.compilers import SIMULATED
 from .backend import chosen
-from .tensor import Shape, reach
+from .tensor import Shape, contiguous_strides, reach
 
 Spec = tuple[Any, ...]
 Allocator = Callable[[Any], tuple[Any, int]]
@@ -66,6 +67,10 @@ class ArrayKind(abc.ABC):
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         """A view, which the caller knows to exist and to have these strides."""
         return x.reshape(shape)
+
+    def part(self, flat: Any, start: int, shape: Shape) -> Any:
+        """A view of some elements of a new flat array."""
+        return flat[start : start + math.prod(shape)].reshape(shape)
 
     def values(self, x: Any) -> Any:
         """`x` without what its library attaches, such as a gradient."""
@@ -135,6 +140,9 @@ class SimulatedKind(NumpyKind):
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.simulated(self.host_view(x).reshape(shape))
 
+    def part(self, flat: Any, start: int, shape: Shape) -> Any:
+        return numba_arrays.simulated(super().part(self.host_view(flat), start, shape))
+
     def host_view(self, x: Any) -> np.ndarray:
         return numba_arrays.simulated_memory(x)
 
@@ -160,6 +168,10 @@ class NumbaKind(ArrayKind):
 
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.restrided(x, shape, strides)
+
+    def part(self, flat: Any, start: int, shape: Shape) -> Any:
+        size = flat.dtype.itemsize
+        return numba_arrays.part(flat, start * size, shape, contiguous_strides(shape, size))
 
 
 NUMPY = NumpyKind()

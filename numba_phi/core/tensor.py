@@ -16,7 +16,11 @@ Shape = tuple[int, ...]
 
 
 def contiguous_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
-    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = []
+    for length in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= length
+    return tuple(reversed(strides))
 
 
 def strides_like(shape: Shape, strides: Shape) -> Shape:

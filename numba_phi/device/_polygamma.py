@@ -13,7 +13,6 @@ from ..backends.jit import device_function, jitable
 from ..backends.primitives.control import call_rarely
 from ..backends.primitives.floats import (
     as_float,
-    float64_from_bits,
     fused,
     is_single,
     like,
@@ -27,6 +26,7 @@ from ._series import (
     SINGLE_TERMS,
     midpoint_bernoulli,
     power,
+    power_of_two,
 )
 from ._zeta import polygamma_anywhere
 
@@ -67,7 +67,7 @@ def _in_range(x: Any, n: int, single: bool) -> Any:
 
 @jitable
 def _power_of_two(example: Any, exponent: int) -> Any:
-    return like(example, float64_from_bits((1023 + exponent) << 52))
+    return like(example, power_of_two(exponent))
 
 
 @jitable

@@ -16,6 +16,7 @@ from fractions import Fraction
 from typing import Any
 
 from ..backends.jit import jitable
+from ..backends.primitives.floats import float64_from_bits
 
 # Direct terms, and series terms after the first. They leave 1e-7 and 6e-17 of the result.
 SINGLE_TERMS, SINGLE_DEGREE = 3, 5
@@ -32,6 +33,12 @@ def _bernoulli(m: int) -> Fraction:
 def midpoint_bernoulli(j: int) -> Fraction:
     """B_2j(1/2), by DLMF 24.4.27."""
     return (Fraction(2) ** (1 - 2 * j) - 1) * _bernoulli(2 * j)
+
+
+@jitable
+def power_of_two(exponent: int) -> Any:
+    """A normal float64."""
+    return float64_from_bits((1023 + exponent) << 52)
 
 
 @jitable

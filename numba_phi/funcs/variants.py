@@ -240,6 +240,11 @@ def range_threads(cost: int) -> int:
     return 128 if cost > 1 else 256
 
 
+def rows_together(row_bytes: int) -> int:
+    """How many of a table's rows a block steps: few enough for a dozen blocks to share an SM."""
+    return max(min((18 << 10) // row_bytes, 128), 1)
+
+
 def channels_together(channels: int) -> int:
     """How many channels a thread of `psroi_pool_grad` sums: the least work, in whole vectors."""
     return min((4, 8, 12), key=lambda count: -(-channels // count) * (count + 8))

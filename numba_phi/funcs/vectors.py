@@ -7,7 +7,7 @@ from typing import Any
 from ..backends.jit import jitable
 from ..backends.primitives import memory
 from ..backends.primitives.memory import barrier, start_copy
-from ..backends.tracing import call, element_type, for_bodies, pair_type, same_type, when
+from ..backends.tracing import call, element_type, for_bodies, no_result, pair_type, same_type, when
 
 RUN = 4
 
@@ -16,6 +16,12 @@ RUN = 4
 def load_pair(pointer: Any, index: int) -> tuple[Any, ...]:
     """Elements `2 * index` and the next, in one access."""
     return memory.load_vector(pointer, 2 * index, 2)
+
+
+@for_bodies(no_result)
+def store_run(pointer: Any, offset: int, values: tuple[Any, ...]) -> None:
+    """Write adjacent elements, which start on 16 bytes, in one access."""
+    memory.store_vector(pointer, offset, values)
 
 
 @for_bodies(same_type)

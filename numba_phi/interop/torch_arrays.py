@@ -10,7 +10,7 @@ import torch
 from ..core import dtypes
 from ..core.backend import chosen
 from ..core.kinds import HOST, Allocator, ArrayInfo, ArrayKind, Spec
-from ..core.tensor import Shape
+from ..core.tensor import Shape, contiguous_strides
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
@@ -75,6 +75,9 @@ class TorchKind(ArrayKind):
         if _raw_stream is None:
             return lambda x: torch.cuda.current_stream(place).cuda_stream
         return lambda x: _raw_stream(place)
+
+    def part(self, flat: Any, start: int, shape: Shape) -> Any:
+        return flat.as_strided(shape, contiguous_strides(shape), start)
 
     def values(self, x: Any) -> Any:
         return x.detach().resolve_conj().resolve_neg()

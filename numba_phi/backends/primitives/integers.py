@@ -35,7 +35,7 @@ def _emit_multiply_high(e: Emitter, a: Typed, b: Typed) -> Value:
 def multiply_high(a: int, b: Any) -> int:
     """The upper half of an unsigned product, for traced code. `b` sets the width."""
     width = 8 * b.itemsize
-    return a % (1 << width) * int(b) >> width
+    return int(a) % (1 << width) * int(b) >> width
 
 
 def _emit_opaque_min(e: Emitter, a: Typed, b: Typed) -> Value:

@@ -65,7 +65,7 @@ class _VectorAccess:
         self.word = ir.IntType(word_bits) if packed else self.part
         self.parts_per_word = word_bits // part.bitwidth
         self.vector = ir.VectorType(self.word, size * 8 // word_bits)
-        start = e.builder.bitcast(_address(e, pointer, offset), self.vector.as_pointer())
+        start = e.builder.bitcast(address_of(e, pointer, offset), self.vector.as_pointer())
         self.addresses = [e.builder.gep(start, [_WORD(i)]) for i in range(total // size)]
 
 
@@ -118,7 +118,7 @@ def store_vector(pointer: Any, offset: int, values: Sequence[Any]) -> None:
     pointer.vector(offset, len(values))[:] = values
 
 
-def _address(e: Emitter, pointer: Typed, offset: Typed) -> Any:
+def address_of(e: Emitter, pointer: Typed, offset: Typed) -> Any:
     return e.builder.gep(pointer.value, [e.cast(offset, types.int64)])
 
 
@@ -129,7 +129,7 @@ def _in_space(e: Emitter, address: Any, space: int) -> Any:
 
 
 def _emit_load(e: Emitter, pointer: Typed, offset: Typed, streaming: bool = False) -> Value:
-    element, address = pointer.type.dtype, _address(e, pointer, offset)
+    element, address = pointer.type.dtype, address_of(e, pointer, offset)
     if not (streaming and e.on_gpu and as_dtype(element).char in "ifIldL"):
         return Value(element, e.builder.load(address))
     width, place = element.bitwidth, _in_space(e, address, 1)
@@ -149,15 +149,28 @@ def load(pointer: Any, offset: int, streaming: bool = False) -> Any:
     return pointer[offset]
 
 
-@traced(lambda e, pointer, offset, item: e.builder.store(item.value, _address(e, pointer, offset)))
+@traced(
+    lambda e, pointer, offset, item: e.builder.store(item.value, address_of(e, pointer, offset))
+)
 def store(pointer: Any, offset: int, value: Any) -> None:
     pointer[offset] = value
+
+
+@primitive(
+    lambda typing, address, like, count: like,
+    lambda e, address, like, count: e.builder.inttoptr(address.value, like.value.type),
+)
+def pointer_at(address: int, like: Any, count: int) -> Any:
+    """A pointer of the type of `like`, to `count` elements whose address was data."""
+    if address % like.dtype.itemsize:
+        raise MemoryError(f"misaligned {like.dtype} at {address}")
+    return CheckedPointer(int(address), like.dtype, 0, int(count))
 
 
 def _emit_copy_run(
     e: Emitter, target: Typed, source: Typed, to: Typed, at: Typed, n: Typed
 ) -> None:
-    places = _address(e, target, to), _address(e, source, at)
+    places = address_of(e, target, to), address_of(e, source, at)
     cgutils.raw_memmove(e.builder, *places, n.value, as_dtype(source.type.dtype).itemsize)
 
 
@@ -193,7 +206,7 @@ def _with_side_effect(e: Emitter, assembly: str, constraints: str, *args: Any) -
 
 
 def _emit_start_copy(e: Emitter, shared: Typed, to: Typed, source: Typed, offset: Typed) -> None:
-    b, target, origin = e.builder, _address(e, shared, to), _address(e, source, offset)
+    b, target, origin = e.builder, address_of(e, shared, to), address_of(e, source, offset)
     if not _copies_in_background(e):
         b.store(b.load(origin), target)
         return

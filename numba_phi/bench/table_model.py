@@ -1,0 +1,99 @@
+"""The embedding table again as a plain dictionary, in float64, to check results against."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import references
+
+
+@dataclass
+class Block:
+    """Weights, and the state of either optimizer."""
+
+    weights: np.ndarray
+    g2sum: float = 0
+    steps: int = 0
+    mean: Any = 0
+    square: Any = 0
+
+
+@dataclass
+class Row:
+    show: np.float32
+    click: np.float32
+    embed_w: Block
+    embedx: Block | None = None
+
+
+class TableModel:
+    """Takes `SparseTable`'s settings, with the default coefficients. Keys are unsigned ints."""
+
+    def __init__(self, size: int, optimizer: Any, embedx_threshold: float, seed: int = 0) -> None:
+        self.size, self.optimizer, self.threshold, self.seed = (
+            size,
+            optimizer,
+            embedx_threshold,
+            seed,
+        )
+        self.rows: dict[int, Row] = {}
+
+    def pull(self, keys: Any) -> np.ndarray:
+        out = np.zeros((len(keys), self.size))
+        for values, key in zip(out, keys, strict=True):
+            if row := self.rows.get(key):
+                values[:3] = row.show, row.click, row.embed_w.weights[0]
+                values[3:] = row.embedx.weights if row.embedx else 0
+        return out
+
+    def push(self, keys: Any, grads: np.ndarray, batch_size: int) -> None:
+        merged: dict[int, Any] = {}
+        for key, grad in zip(keys, grads.astype(float), strict=True):
+            merged[key] = merged.get(key, 0) + grad
+        merged.pop(0, None)
+        for key, grad in merged.items():
+            row = self.rows.setdefault(key, Row(np.float32(0), np.float32(0), Block(np.zeros(1))))
+            if grad[0] <= 0 or not np.isfinite(grad).all():
+                continue
+            row.show, row.click = row.show + np.float32(grad[0]), row.click + np.float32(grad[1])
+            v = -batch_size * grad[2:] / grad[0]
+            self._step(row.embed_w, v[:1], "")
+            if row.embedx:
+                self._step(row.embedx, v[1:], "mf_")
+            elif self.size > 3 and self._score(row) >= self.threshold:
+                blocks = range(0, self.size - 3, 4)
+                words = np.ravel(
+                    [references.philox(self.seed, at, np.array([key], "u8")) for at in blocks]
+                )
+                fractions = ((words[: self.size - 3] >> np.uint64(8)) + 1) / 2**24
+                row.embedx = Block(fractions * self.optimizer.mf_initial_range)
+
+    def _step(self, block: Block, v: np.ndarray, prefix: str) -> None:
+        settings = vars(self.optimizer)
+        if "beta1" in settings:
+            b1, b2 = settings["beta1"], settings["beta2"]
+            block.steps += 1
+            block.mean, block.square = (
+                b1 * block.mean + (1 - b1) * v,
+                b2 * block.square + (1 - b2) * v * v,
+            )
+            move = block.mean / (np.sqrt(block.square) + settings["eps"])
+            move *= np.sqrt(1 - b2**block.steps) / (1 - b1**block.steps)
+        else:
+            start = settings[f"{prefix}initial_g2sum"]
+            move = np.sqrt(start / (start + block.g2sum)) * v
+            block.g2sum += float(np.mean(v * v))
+        moved = block.weights + settings[f"{prefix}learning_rate"] * move
+        block.weights = moved.clip(settings[f"{prefix}min_bound"], settings[f"{prefix}max_bound"])
+
+    @staticmethod
+    def _score(row: Row) -> float:
+        return 0.1 * (float(row.show) - float(row.click)) + float(row.click)
+
+    def shrink(self, decay: float, delete_threshold: float) -> None:
+        for row in self.rows.values():
+            row.show, row.click = (
+                np.float32(float(each) * decay) for each in (row.show, row.click)
+            )
+        self.rows = {k: row for k, row in self.rows.items() if self._score(row) >= delete_threshold}

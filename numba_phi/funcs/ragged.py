@@ -1,0 +1,124 @@
+"""Many arrays of changing lengths in one launch. Kernels reach them through their addresses."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..backends.launch import Target
+from ..core import kinds
+from ..core.context import DeviceContext
+from ..core.kinds import HOST, ArrayInfo
+from ..core.tensor import DenseTensor, Shape, view_strides
+from . import planning
+from .copy import convert
+from .operators import MAX_PLANS, Operator
+from .queue import Buffer, Queue
+
+PADDING = 4  # an output may be written in whole vectors of this many elements
+
+
+def _convert_kernel(dev_ctx: DeviceContext, x: DenseTensor, dtype: np.dtype) -> DenseTensor:
+    return convert(dev_ctx, x, dev_ctx.output(x.shape, dtype))
+
+
+_convert = Operator("convert", _convert_kernel)
+
+
+@functools.lru_cache(maxsize=16 * MAX_PLANS)
+def _layout(op: str, spec: kinds.Spec) -> tuple[ArrayInfo, int | None, int | None]:
+    """With the bytes between elements, and between contiguous rows, or None if they vary."""
+    [info] = planning.read_specs(op, [spec])
+    shape, strides, size = (1, *info.shape), (0, *info.strides), info.dtype.itemsize
+    if info.phase % size or any(stride % size for stride in strides):
+        return info, None, None
+    elements = view_strides(shape, strides, 0, len(shape) - 1)
+    rows = view_strides(shape, strides, 0, max(len(shape) - 2, 0))
+    is_contiguous = strides[-1] == size or shape[-1] == 1
+    return info, elements[0] if elements else None, rows[0] if rows and is_contiguous else None
+
+
+class Operands:
+    """The arrays of one call, which are on one device. The first decides the kind and the stream.
+
+    They run on `target`, by default their own. Host arrays are copied to a GPU and back.
+    """
+
+    def __init__(self, op: str, arrays: Sequence[Any], target: Target | None = None) -> None:
+        self._arrays = [x if type(x) in kinds.by_type else kinds.as_array(op, x) for x in arrays]
+        self._described = [kinds.by_type[type(x)].describe(x) for x in self._arrays]
+        self._layouts = [_layout(op, spec) for spec, _ in self._described]
+        self.infos = [layout[0] for layout in self._layouts]
+        self._kind, self._place = self._described[0][0][0], self.infos[0].place
+        if any(info.place != self._place for info in self.infos):
+            planning.read_specs(op, [spec for spec, _ in self._described])
+        if target is None or self._place != HOST:
+            own = planning.target_of(self.infos[0])
+            if target not in (None, own):
+                raise ValueError(
+                    f"{op}: the arrays must be on the host or on {target.name}, got {own.name}"
+                )
+            target = own
+        self.queue = Queue(target, self._kind.stream(self._place)(self._arrays[0]))
+        self._is_staged = self._place == HOST and self.queue.gpu is not None
+        self._kept: list[Any] = []
+
+    def locate(self, k: int, dtypes: Sequence[np.dtype], rows: bool) -> tuple[int, int]:
+        """The address of array k, and the bytes between its elements or its contiguous `rows`.
+
+        It is copied, into the first of `dtypes`, if it has none of them or no such layout.
+        """
+        info, between_elements, between_rows = self._layouts[k]
+        step = between_rows if rows else between_elements
+        if step is not None and info.dtype in dtypes and not self._is_staged:
+            return self._described[k][1], step
+        x, dtype = self._arrays[k], info.dtype if info.dtype in dtypes else dtypes[0]
+        if isinstance(self._place, str):
+            with np.errstate(over="ignore"):
+                values = np.array(kinds.by_type[type(x)].host_view(x), dtype, order="C")
+            self._kept.append(copy := self.queue.upload(values))
+            address = copy.address
+        else:
+            self._kept.append(copy := _convert.run((x,), (dtype,)))
+            address = kinds.inspect(copy)[2]
+        return address, dtype.itemsize * (info.shape[-1] if rows else 1)
+
+    @contextlib.contextmanager
+    def in_order(self) -> Iterator[Queue]:
+        """Launch after the work on the other arrays' streams, and before their later work."""
+        gpu, own, others = self.queue.gpu, self.queue.stream, set()
+        if gpu and not self._is_staged:
+            for x, (spec, _) in zip(self._arrays, self._described, strict=True):
+                if spec[0] is not self._kind or not self._kind.shares_streams:
+                    others.add(spec[0].stream(self._place)(x))
+            others.discard(own)
+        for other in others:
+            assert gpu is not None
+            gpu.order(other, own)
+        yield self.queue
+        for other in others:
+            assert gpu is not None
+            gpu.order(own, other)
+
+    def output(self, size: int, dtype: np.dtype) -> Buffer:
+        """Room for all the results, one after the other."""
+        size += -size % PADDING
+        allocate = self._kind.allocator(self._place, (size,), (1,), dtype)
+        self._flat, address = allocate(self._arrays[0])
+        in_place = Buffer(address, size, dtype, self._flat)
+        self._output = self.queue.empty(size, dtype) if self._is_staged else in_place
+        return self._output
+
+    def results(self, shapes: Sequence[Shape], dtype: np.dtype) -> list[Any]:
+        """The output as arrays, which are views of one allocation."""
+        flat = self._flat
+        if self._is_staged:
+            self.queue.download(self._output, self._kind.host_view(flat))
+        if dtype != self._output.dtype:
+            flat = _convert.run((flat,), (dtype,))
+        starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+        return [self._kind.part(flat, *each) for each in zip(starts, shapes, strict=False)]

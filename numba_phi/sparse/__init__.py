@@ -1,0 +1,1 @@
+"""The embedding table: its hash index, its optimizers and its files."""

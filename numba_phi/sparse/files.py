@@ -1,0 +1,154 @@
+"""A table's files: `.npz` archives that are written atomically and read with checks.
+
+docs/sparse.md describes the format.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+FORMAT_VERSION = 1
+_KEYS, _VALUES = np.dtype("<u8"), np.dtype("<f4")
+
+Progress = bool | Callable[[int, int], None]
+
+
+class Header(NamedTuple):
+    settings: dict[str, Any]
+    state: str  # names what the table holds once this file is loaded
+    parent: str | None  # for a delta, the state that it applies to
+
+
+def with_progress(
+    op: str, chunks: Iterable[np.ndarray], total: int, progress: Progress
+) -> Iterator[np.ndarray]:
+    done = 0
+    for chunk in chunks:
+        yield chunk
+        done += len(chunk)
+        if callable(progress):
+            progress(done, total)
+        elif progress:
+            end = "\n" if done == total else ""
+            print(f"\r{op}: {done:,} of {total:,} rows", end=end, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` only once all of it is on the disk."""
+    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
+    try:
+        with open(draft, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # not every system can flush a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write(
+    path: Any,
+    header: Header,
+    evicted: np.ndarray,
+    keys: np.ndarray,
+    columns: int,
+    chunks: Iterable[np.ndarray],
+) -> None:
+    whole = {
+        "format_version": np.array(FORMAT_VERSION, "<i8"),
+        "header": np.array(json.dumps(header._asdict())),
+        "evicted": evicted.view(_KEYS),
+        "keys": keys.view(_KEYS),
+    }
+    with _replacing(Path(path).resolve()) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in whole.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, array, allow_pickle=False)
+        with archive.open("rows.npy", "w", force_zip64=True) as member:
+            shape = keys.size, columns
+            npy.write_array_header_1_0(
+                member, {"descr": _VALUES.str, "fortran_order": False, "shape": shape}
+            )
+            for chunk in chunks:
+                member.write(chunk.data.cast("B"))
+
+
+class Reader:
+    """An open file. The archive's checksums are verified as each part is read to its end."""
+
+    def __init__(self, op: str, path: Any, file: IO[bytes]) -> None:
+        self._op, self._path = op, path
+        with self.expecting_damage():
+            self._archive = zipfile.ZipFile(file)
+            version = int(self._whole("format_version", "i", 0))
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{op}: {path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}: upgrade numba_phi"
+            )
+        with self.expecting_damage():
+            self.header = Header(**json.loads(str(self._whole("header", "U", 0))))
+            self.evicted, self.keys = (self._keys(name) for name in ("evicted", "keys"))
+
+    @contextlib.contextmanager
+    def expecting_damage(self) -> Iterator[None]:
+        damage = zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, OSError
+        try:
+            yield
+        except (*damage, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self._op}: {self._path} is truncated, corrupt or not a table's file ({error})"
+            ) from None
+
+    @contextlib.contextmanager
+    def _member(self, name: str, kind: str, rank: int) -> Iterator[tuple[IO[bytes], Any, np.dtype]]:
+        """An array's data, shape and dtype, checked against the size that the archive states."""
+        with self._archive.open(f"{name}.npy") as member:
+            npy.read_magic(member)
+            try:
+                shape, is_fortran, dtype = npy.read_array_header_1_0(member)
+            except Exception as error:  # its parser has errors of many types
+                raise ValueError(f"{name} has a bad header") from error
+            size = member.tell() + int(np.prod(shape, dtype=object)) * dtype.itemsize
+            fits = size == self._archive.getinfo(f"{name}.npy").file_size
+            if not fits or is_fortran or dtype.kind != kind or len(shape) != rank:
+                raise ValueError(f"{name} has the wrong layout")
+            yield member, shape, dtype
+
+    def _whole(self, name: str, kind: str, rank: int) -> np.ndarray:
+        with self._member(name, kind, rank) as (member, shape, dtype):
+            return np.frombuffer(member.read(), dtype).reshape(shape)
+
+    def _keys(self, name: str) -> np.ndarray:
+        keys = self._whole(name, "u", 1)
+        if keys.dtype != _KEYS or not keys.all():
+            raise ValueError(f"{name} must be of uint64 and not 0")
+        return keys.view(np.int64)
+
+    def chunks(self, columns: int, length: int) -> Iterator[np.ndarray]:
+        """The rows, `length` at a time."""
+        with self.expecting_damage(), self._member("rows", "f", 2) as (member, shape, dtype):
+            if shape != (self.keys.size, columns) or dtype != _VALUES:
+                raise ValueError("rows has the wrong layout")
+            for start in range(0, shape[0], length):
+                count = min(length, shape[0] - start)
+                yield np.frombuffer(member.read(4 * count * columns), dtype).reshape(count, columns)

@@ -1,0 +1,210 @@
+"""The optimizers: their settings, and the step that one row takes.
+
+The rules are those of Paddle's open GPU tables. A row holds two blocks of weights, embed_w and
+embedx, and each has its own settings and its own state.
+"""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..backends.primitives.floats import sqrt, unfused_product
+from ..core import checks
+from ..device import philox
+
+SHOW, CLICK, EMBED_W, EMBEDX = range(4)
+# After the `size` values come: whether embedx exists, and a number for each block (Adagrad's sum
+# of squares, or Adam's steps). Then, for Adam, the two moments of each weight side by side.
+CREATED, BLOCK_STATE, MOMENTS = 0, 1, 3
+STEPPED, NO_SHOW, NOT_FINITE = range(3)
+_LARGEST = np.finfo(np.float32).max
+
+
+class BlockRule(NamedTuple):
+    learning_rate: float
+    initial_g2sum: float
+    low: Any
+    high: Any
+
+
+class Rule(NamedTuple):
+    """All that a step needs to know, as a kernel takes it."""
+
+    is_adam: Any
+    size: int
+    embed_w: BlockRule
+    embedx: BlockRule
+    adam: tuple[float, float, float]  # beta1, beta2, eps
+    coefficients: tuple[float, float]  # of shows without a click, and of clicks
+    embedx_threshold: float
+    initial_range: Any
+    seed: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    moments: ClassVar[int] = 0
+
+    learning_rate: float = 0.05
+    min_bound: float = -10.0
+    max_bound: float = 10.0
+    initial_range: float = 0.0
+    mf_learning_rate: float = 0.05
+    mf_min_bound: float = -10.0
+    mf_max_bound: float = 10.0
+    mf_initial_range: float = 1e-4
+
+    def __post_init__(self) -> None:
+        op = type(self).__name__
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, checks.real(op, name, value))
+        for name, value in vars(self).items():
+            rule, holds = "finite and not negative", 0 <= value <= _LARGEST.item()
+            if name.endswith("min_bound"):
+                other = name.replace("min", "max")
+                rule, holds = f"below {other}", value < getattr(self, other)
+            elif name.endswith("max_bound"):
+                continue
+            elif name == "initial_range":
+                rule, holds = "0, which is what an unknown key reads", value == 0
+            elif name.startswith("beta"):
+                rule, holds = "in [0, 1)", 0 <= value < 1
+            elif name.endswith(("g2sum", "eps")):
+                rule, holds = "finite and at least 1e-37", holds and value >= 1e-37
+            if not holds:
+                raise ValueError(f"{op}: {name} must be {rule}, got {value}")
+
+    def block_rule(self, prefix: str) -> BlockRule:
+        settings = vars(self)
+        bounds = np.clip(
+            [settings[f"{prefix}{end}_bound"] for end in ("min", "max")], -_LARGEST, _LARGEST
+        )
+        g2sum = settings.get(f"{prefix}initial_g2sum", 0.0)
+        return BlockRule(settings[f"{prefix}learning_rate"], g2sum, *bounds.astype(np.float32))
+
+    def adam_rule(self) -> tuple[float, float, float]:
+        return 0.0, 0.0, 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseAdagrad(Optimizer):
+    """Adagrad with one sum of squares for embed_w, and one for all of embedx.
+
+    The settings that start with `mf_` are embedx's, and the others are embed_w's.
+
+    >>> phi.SparseAdagrad(mf_learning_rate=0.1).initial_g2sum
+    3.0
+    """
+
+    initial_g2sum: float = 3.0
+    mf_initial_g2sum: float = 3.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SparseAdam(Optimizer):
+    """Adam, in which embed_w and embedx of each row count their own steps.
+
+    The settings that start with `mf_` are embedx's. `beta1`, `beta2` and `eps` serve both.
+
+    >>> phi.SparseAdam(beta1=0.8).learning_rate
+    0.05
+    """
+
+    moments: ClassVar[int] = 2
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    def adam_rule(self) -> tuple[float, float, float]:
+        return self.beta1, self.beta2, self.eps
+
+
+@jitable
+def score(show: Any, click: Any, coefficients: tuple[float, float]) -> Any:
+    """Rounded alike on every backend, since thresholds are often met exactly."""
+    shows, clicks = np.float64(show), np.float64(click)
+    return unfused_product(shows - clicks, coefficients[0]) + unfused_product(
+        clicks, coefficients[1]
+    )
+
+
+@jitable
+def _adagrad(data: Any, weights: int, v: int, count: int, state: int, block: BlockRule) -> None:
+    g2sum, squares = data[state], np.float32(0)
+    rate = np.float32(block.learning_rate / sqrt(1.0 + np.float64(g2sum) / block.initial_g2sum))
+    for j in range(count):
+        descent = data[v + j]
+        data[weights + j] = min(max(data[weights + j] + rate * descent, block.low), block.high)
+        squares += descent * descent
+    data[state] = min(g2sum + squares / np.float32(count), _LARGEST)
+
+
+@jitable
+def _adam(
+    data: Any,
+    weights: int,
+    v: int,
+    count: int,
+    state: int,
+    moments: int,
+    block: BlockRule,
+    adam: Any,
+) -> None:
+    (beta1, beta2, eps), steps = adam, np.float64(data[state]) + 1.0
+    correction = sqrt(np.float64(1.0 - math.pow(beta2, steps))) / (1.0 - math.pow(beta1, steps))
+    data[state], rate = steps, np.float32(block.learning_rate * correction)
+    for j in range(count):
+        descent, at = data[v + j], moments + 2 * j
+        mean = np.float32(beta1) * data[at] + np.float32(1.0 - beta1) * descent
+        square = np.float32(beta2) * data[at + 1] + np.float32(1.0 - beta2) * descent * descent
+        data[at], data[at + 1] = mean, min(square, _LARGEST)
+        moved = data[weights + j] + rate * mean / (sqrt(data[at + 1]) + np.float32(eps))
+        data[weights + j] = min(max(moved, block.low), block.high)
+
+
+@jitable
+def _create_embedx(data: Any, embedx: int, key: Any, rule: Rule) -> None:
+    """Value j comes from word j of Philox's subsequence `key`, and lies in (0, range]."""
+    count = rule.size - EMBEDX
+    for first in range(0, count, 4):
+        words = philox(rule.seed, key, first)
+        for j in range(4):
+            if first + j < count:
+                fraction = np.float32((np.int64(words[j]) >> 8) + 1) * np.float32(2.0**-24)
+                data[embedx + first + j] = fraction * rule.initial_range
+
+
+@jitable
+def step(data: Any, row: int, grad: int, key: Any, batch_size: float, rule: Rule) -> int:
+    """Update the row at `data[row:]` from the merged gradient at `data[grad:]`, which is used up.
+
+    Returns `STEPPED`, or the reason for leaving the row as it was.
+    """
+    size, show, click = rule.size, data[grad + SHOW], data[grad + CLICK]
+    scale = np.float32(-batch_size) / show if show > 0 else np.float32(1)
+    is_finite = (abs(show) <= _LARGEST) & (abs(click) <= _LARGEST)
+    for at in range(grad + EMBED_W, grad + size):
+        data[at] *= scale
+        is_finite &= abs(data[at]) <= _LARGEST
+    if not (is_finite and show > 0):
+        return NO_SHOW if is_finite else NOT_FINITE
+    data[row + SHOW] += show
+    data[row + CLICK] += click
+    state = row + size
+    has_embedx = data[state + CREATED] != 0
+    for k in range(2 if has_embedx else 1):
+        block, count = (rule.embedx, size - EMBEDX) if k else (rule.embed_w, 1)
+        weights, v, own_state = row + EMBED_W + k, grad + EMBED_W + k, state + BLOCK_STATE + k
+        if rule.is_adam:
+            _adam(data, weights, v, count, own_state, state + MOMENTS + 2 * k, block, rule.adam)
+        else:
+            _adagrad(data, weights, v, count, own_state, block)
+    is_due = score(data[row + SHOW], data[row + CLICK], rule.coefficients) >= rule.embedx_threshold
+    if is_due and not has_embedx and size > EMBEDX:
+        _create_embedx(data, row + EMBEDX, key, rule)
+        data[state + CREATED] = 1
+    return STEPPED

@@ -1,0 +1,47 @@
+"""Pull: find the row of each key, and then copy the rows with whole warps side by side."""
+
+from typing import Any
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..core.dtypes import INT32
+from ..funcs.indexing import divisors, unravel
+from ..funcs.queue import Buffer, Queue
+from ..funcs.vectors import store_run
+from .index import Index, find
+from .slots import Slots, entry_of, key_at
+
+
+@jitable
+def _look_up(i: int, slots: Slots, index: Index, numbers: Any) -> None:
+    numbers[i] = find(index, key_at(slots, entry_of(slots, i), i))
+
+
+@jitable
+def _element(at: int, rows: Any, width: int, numbers: Any, axes: Any, last: int) -> Any:
+    position, column = unravel(min(at, last), axes)
+    return rows[np.int64(numbers[position]) * width + column]
+
+
+@jitable
+def _gather(i: int, out: Any, rows: Any, width: int, numbers: Any, axes: Any, last: int) -> None:
+    at, source = 4 * i, (rows, width, numbers, axes, last)
+    a, b = _element(at, *source), _element(at + 1, *source)
+    store_run(out, at, (a, b, _element(at + 2, *source), _element(at + 3, *source)))
+
+
+def gather(
+    queue: Queue, rows: Buffer, width: int, numbers: Buffer, columns: int, out: Buffer
+) -> None:
+    """Copy the first columns of the numbered rows to `out`, whose size is a multiple of 4."""
+    axes, last = divisors((numbers.size, columns)), numbers.size * columns - 1
+    queue.for_range(_gather, out.size // 4, out, rows, width, numbers, axes, last)
+
+
+def pull(
+    queue: Queue, slots: Slots, index: Index, rows: Buffer, width: int, size: int, out: Buffer
+) -> None:
+    numbers = queue.empty(slots.positions, INT32)
+    queue.for_range(_look_up, slots.positions, slots, index, numbers, cost=8)
+    gather(queue, rows, width, numbers, size, out)

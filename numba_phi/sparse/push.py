@@ -1,0 +1,108 @@
+"""Push: merge the gradients, and take one step for each key.
+
+A block copies a few rows and their gradients into shared memory, with all its threads side by
+side. There one thread steps each row, and then all copy the rows back.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..backends.primitives.atomics import atomic_add
+from ..backends.primitives.memory import barrier, pointer_at, start_copy
+from ..core.dtypes import FLOAT32
+from ..funcs import variants
+from ..funcs.queue import Queue
+from .merge import Batch, merge
+from .optimizers import STEPPED, Rule, step
+from .slots import Slots
+from .store import Store
+
+UNUSED, ALARM = range(2)
+_TEAM = 8  # threads that copy one row, a sector at a time
+
+
+class Report(NamedTuple):
+    """What a push tells the host. The host reads the `mailbox` without waiting for the device."""
+
+    skipped: Any  # a count for each reason that `step` gives
+    mailbox: Any  # UNUSED: positions pushed that did not become rows. ALARM: a key was skipped.
+    pushed: int  # positions so far, with this push
+    rows: Any  # the index's count
+
+
+@jitable
+def _teams(thread: int, threads: int) -> tuple[int, int, int, int]:
+    """This thread's team and the number of teams, then its lane and the number of lanes."""
+    if threads < _TEAM:
+        return 0, 1, thread, threads
+    return thread // _TEAM, threads // _TEAM, thread % _TEAM, _TEAM
+
+
+@jitable
+def _copy_in(shared: Any, to: int, source: Any, at: int, count: int, lane: int, lanes: int) -> None:
+    while lane < count:
+        start_copy(shared, to + lane, source, at + lane)
+        lane += lanes
+
+
+@jitable
+def _step_rows(
+    block: int,
+    thread: int,
+    threads: int,
+    shared: Any,
+    batch: Batch,
+    rows: Any,
+    sizes: Any,
+    batch_size: float,
+    rule: Rule,
+    report: Report,
+) -> None:
+    positions, together, pitch, width, columns = sizes
+    first, size = block * together, rule.size
+    count = min(together, positions - first)
+    if block == 0 and thread == 0:
+        report.mailbox[UNUSED] = report.pushed - report.rows[0]
+    team, teams, lane, lanes = _teams(thread, threads)
+    k = team
+    while k < count:
+        number, address = np.int64(batch.numbers[first + k]), batch.gradients[first + k]
+        if number != 0:
+            _copy_in(shared, k * pitch, rows, number * width, width, lane, lanes)
+            _copy_in(
+                shared, k * pitch + width, pointer_at(address, rows, size), 0, size, lane, lanes
+            )
+        k += teams
+    barrier()
+    k = thread
+    while k < count:
+        if batch.numbers[first + k]:
+            row = k * pitch
+            outcome = step(shared, row, row + width, batch.keys[first + k], batch_size, rule)
+            shared[row + columns] = 1
+            if outcome != STEPPED:
+                atomic_add(report.skipped, outcome, 1)
+                report.mailbox[ALARM] = 1
+        k += threads
+    barrier()
+    k = team
+    while k < count:
+        number, column = np.int64(batch.numbers[first + k]), lane
+        while number != 0 and column < width:
+            rows[number * width + column] = shared[k * pitch + column]
+            column += lanes
+        k += teams
+
+
+def push(
+    queue: Queue, slots: Slots, store: Store, batch_size: int, rule: Rule, report: Report
+) -> None:
+    batch = merge(queue, slots, store.index, rule.size)
+    pitch = (store.width + rule.size) | 1  # odd, so that the threads' rows start in all banks
+    together = variants.rows_together(4 * pitch)
+    sizes = slots.positions, together, pitch, store.width, store.columns
+    args = batch, store.rows, sizes, float(batch_size)
+    blocks, shared = -(-slots.positions // together), (together * pitch, FLOAT32)
+    queue.for_blocks(_step_rows, blocks, *args, rule, report, shared=shared)

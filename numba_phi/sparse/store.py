@@ -1,0 +1,205 @@
+"""`Store`: the rows and their index in a device's memory, and the work that keeps them in order.
+
+Rows 1 to `count` are in use, and all others hold zeros. A row is `columns` numbers, then a mark
+that it has changed since the last save, then padding to whole sectors. All of this waits for the
+device, unlike pull and push.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..backends.launch import Target
+from ..backends.primitives.atomics import atomic_add
+from ..core.dtypes import FLOAT32, INT32, INT64
+from ..funcs.queue import Buffer, Queue
+from .index import Index, find, find_or_insert
+from .optimizers import CLICK, SHOW, score
+from .pull import gather
+
+MAX_ROWS = 2**31 - 2
+CHUNK_BYTES = 32 << 20  # of rows, on their way to or from the host
+_GROWTH = 1.5
+
+
+@jitable
+def _reindex(i: int, index: Index) -> None:
+    find_or_insert(index, index.keys[i + 1], i + 1)
+
+
+@jitable
+def _decay(
+    i: int, index: Index, rows: Any, shape: Any, rule: Any, evicted: Any, tally: Any
+) -> None:
+    (width, columns), (decay, threshold, coefficients) = shape, rule
+    at = (i + 1) * width
+    if decay != 1:
+        rows[at + SHOW] = np.float64(rows[at + SHOW]) * decay
+        rows[at + CLICK] = np.float64(rows[at + CLICK]) * decay
+        rows[at + columns] = 1
+    if score(rows[at + SHOW], rows[at + CLICK], coefficients) < threshold:
+        evicted[atomic_add(tally, 0, 1)] = index.keys[i + 1]
+        index.keys[i + 1] = 0
+
+
+@jitable
+def _evict(i: int, index: Index, keys: Any, tally: Any) -> None:
+    row = find(index, keys[i])
+    if row != 0:
+        atomic_add(tally, 0, 1)
+        index.keys[row] = 0
+
+
+@jitable
+def _list_holes(i: int, keys: Any, holes: Any, tally: Any) -> None:
+    if keys[i + 1] == 0:
+        holes[atomic_add(tally, 1, 1)] = i + 1
+
+
+@jitable
+def _fill_hole(i: int, keys: Any, rows: Any, width: int, kept: int, holes: Any, tally: Any) -> None:
+    row = kept + 1 + i
+    if keys[row] != 0:
+        hole = np.int64(holes[atomic_add(tally, 2, 1)])
+        keys[hole] = keys[row]
+        for column in range(width):
+            rows[hole * width + column] = rows[row * width + column]
+
+
+@jitable
+def _select(
+    i: int, keys: Any, rows: Any, shape: Any, everything: bool, out: Any, tally: Any
+) -> None:
+    (width, columns), (numbers, chosen_keys) = shape, out
+    if everything or rows[(i + 1) * width + columns] != 0:
+        j = i if everything else atomic_add(tally, 0, 1)
+        numbers[j], chosen_keys[j] = i + 1, keys[i + 1]
+
+
+@jitable
+def _unmark(i: int, rows: Any, shape: Any) -> None:
+    rows[(i + 1) * shape[0] + shape[1]] = 0
+
+
+@jitable
+def _put(i: int, index: Index, rows: Any, shape: Any, keys: Any, values: Any) -> None:
+    width, columns = shape
+    row = find_or_insert(index, keys[i], 0)
+    if row != 0:
+        for column in range(columns):
+            rows[row * width + column] = values[i * columns + column]
+
+
+class Store:
+    def __init__(self, target: Target, columns: int) -> None:
+        self.queue = queue = Queue(target)
+        self.columns, self.width = columns, -(-(columns + 1) // 8) * 8
+        self.shape, self.capacity = (self.width, columns), 0
+        self.chunk_rows = max(CHUNK_BYTES // (4 * columns), 1)
+        self.rows = queue.clear(queue.empty(self.width, FLOAT32))
+        entries, keys, count = (queue.clear(queue.empty(size, INT64)) for size in (2, 1, 1))
+        self.index = Index(entries, 1, keys, count)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.index.entries.nbytes + self.index.keys.nbytes
+
+    def count(self) -> int:
+        return int(self.queue.download(self.index.count)[0])
+
+    def reserve(self, needed: int, wanted: int = 0) -> None:
+        """Make room for `wanted` rows or more if memory allows, and else for those `needed`."""
+        if needed > MAX_ROWS:
+            raise MemoryError(f"a table holds at most {MAX_ROWS} rows, and may need {needed}")
+        if max(needed, wanted) <= self.capacity:
+            return
+        ample = min(max(needed, wanted, int(self.capacity * _GROWTH)), MAX_ROWS)
+        for capacity in ample, (ample + 7 * needed) // 8, needed:
+            try:
+                return self._grow(capacity) if capacity > self.capacity else None
+            except MemoryError:
+                if capacity == needed:
+                    raise
+
+    def _grow(self, capacity: int) -> None:
+        """The rows move before the index, for a lower peak. The store is whole at each step."""
+        count = self.count()
+        self.rows = self._enlarged(self.rows, (count + 1) * self.width, (capacity + 1) * self.width)
+        keys = self._enlarged(self.index.keys, count + 1, capacity + 1)
+        index = Index(self.queue.empty(4 * capacity, INT64), 2 * capacity, keys, self.index.count)
+        self._rebuild(index, count)
+        self.index, self.capacity = index, capacity
+
+    def _enlarged(self, buffer: Buffer, used: int, size: int) -> Buffer:
+        if buffer.size >= size:
+            return buffer
+        larger = self.queue.empty(size, buffer.dtype)
+        self.queue.copy(buffer.part(0, used), larger)
+        self.queue.clear(larger.part(used, size - used))
+        return larger
+
+    def _rebuild(self, index: Index, count: int) -> None:
+        self.queue.clear(index.entries)
+        self.queue.for_range(_reindex, count, index, cost=8)
+
+    def shrink(self, decay: float, threshold: float, coefficients: Any) -> np.ndarray:
+        """Decay the counters, evict the rows that score too low, and return their keys."""
+        queue, count = self.queue, self.count()
+        evicted, holes, tally = queue.carve((count, INT64), (count // 2, INT32), (3, INT64))
+        keys, rule = np.empty(count, np.int64), (decay, threshold, coefficients)
+        args = self.index, self.rows, self.shape, rule, evicted, queue.clear(tally)
+        queue.for_range(_decay, count, *args, cost=8)
+        gone = self._compact(count, holes, tally)
+        return queue.download(evicted.part(0, gone), keys[:gone]).copy()
+
+    def _compact(self, count: int, holes: Buffer, tally: Buffer) -> int:
+        """Move the last rows into the places of the `tally[0]` rows whose keys were zeroed."""
+        queue, keys = self.queue, self.index.keys
+        if gone := int(queue.download(tally)[0]):
+            kept = count - gone
+            queue.for_range(_list_holes, kept, keys, holes, tally)
+            args = keys, self.rows, self.width, kept, holes, tally
+            queue.for_range(_fill_hole, gone, *args, cost=self.width)
+            queue.clear(self.rows.part((kept + 1) * self.width, gone * self.width))
+            queue.copy(queue.upload(np.array([kept], np.int64), tally).part(0, 1), self.index.count)
+            self._rebuild(self.index, kept)
+        return gone
+
+    def read(self, everything: bool, columns: int) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+        """The keys of all rows or of the changed ones, and the rows' first columns in chunks."""
+        queue, count = self.queue, self.count()
+        numbers, keys, tally = queue.carve((count, INT32), (count, INT64), (1, INT64))
+        args = self.rows, self.shape, everything, (numbers, keys), queue.clear(tally)
+        queue.for_range(_select, count, self.index.keys, *args)
+        count = count if everything else int(queue.download(tally)[0])
+
+        def chunks() -> Iterator[np.ndarray]:
+            for start in range(0, count, self.chunk_rows):
+                some = numbers.part(start, min(self.chunk_rows, count - start))
+                size = some.size * columns
+                out = queue.empty(size + -size % 4, FLOAT32)
+                gather(queue, self.rows, self.width, some, columns, out)
+                yield queue.download(out.part(0, size)).reshape(-1, columns)
+
+        return queue.download(keys.part(0, count)), chunks()
+
+    def unmark(self) -> None:
+        self.queue.for_range(_unmark, self.count(), self.rows, self.shape)
+
+    def write(self, evicted: np.ndarray, keys: np.ndarray, chunks: Iterable[np.ndarray]) -> None:
+        """Remove some keys, and then set the rows of others. All memory is taken beforehand."""
+        queue, count, start = self.queue, self.count(), 0
+        self.reserve(count + keys.size)
+        new, gone = queue.upload(keys), queue.upload(evicted)
+        room = min(self.chunk_rows, keys.size) * self.columns
+        values, holes, tally = queue.carve((room, FLOAT32), (evicted.size, INT32), (3, INT64))
+        queue.for_range(_evict, evicted.size, self.index, gone, queue.clear(tally), cost=8)
+        self._compact(count, holes, tally)
+        for chunk in chunks:
+            args = new.part(start, len(chunk)), queue.upload(chunk, values)
+            queue.for_range(
+                _put, len(chunk), self.index, self.rows, self.shape, *args, cost=self.width
+            )
+            start += len(chunk)
