@@ -129,17 +129,19 @@ class Device:
             call("cuMemPoolSetAttribute", pool, _POOL_RELEASE_THRESHOLD, byref(kept))
         return pool
 
-    def allocate(self, size: int, stream: int) -> int:
+    def allocate(self, size: int, stream: int | None) -> int:
+        """From the pool in the order of a stream, or with None straight from the driver."""
         address, pool = c_uint64(), self._pool
-        if pool is None:
+        if pool is None or stream is None:
             self.call("cuMemAlloc_v2", byref(address), c_size_t(size))
         else:
             queue = c_void_p(stream) if stream else None
             self.call("cuMemAllocFromPoolAsync", byref(address), c_size_t(size), pool, queue)
         return address.value
 
-    def free(self, address: int, stream: int) -> None:
-        if self._pool is None:
+    def free(self, address: int, stream: int | None) -> None:
+        if self._pool is None or stream is None:
+            self.call("cuCtxSynchronize")
             self.call("cuMemFree_v2", c_uint64(address))
         else:
             self.call("cuMemFreeAsync", c_uint64(address), c_void_p(stream) if stream else None)
@@ -167,12 +169,16 @@ class Device:
         address = c_void_p()
         self.call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE_AND_MAPPED)
         memory: Any = (ctypes.c_char * size).from_address(address.value or 0)
-        weakref.finalize(memory, self.release, "cuMemFreeHost", address)
+        weakref.finalize(memory, self._unpin, address)
         return np.frombuffer(memory, np.uint8)
 
-    def release(self, name: str, handle: Any) -> None:
+    def _unpin(self, address: c_void_p) -> None:
+        self.release("cuCtxSynchronize")
+        self.release("cuMemFreeHost", address)
+
+    def release(self, name: str, *handle: Any) -> None:
         with contextlib.suppress(DriverError):  # at exit or after a fork the driver is gone
-            self.call(name, handle)
+            self.call(name, *handle)
 
     def order(self, first: int, then: int) -> None:
         """Make later work on stream `then` wait for the work now queued on stream `first`."""
@@ -196,16 +202,15 @@ class Event:
         """Make the stream's later work wait for the point last recorded."""
         self._device.call("cuStreamWaitEvent", c_void_p(stream), self._handle, 0)
 
-    def wait(self) -> None:
-        self._device.call("cuEventSynchronize", self._handle)
-
 
 class Allocation:
-    """Owns pooled memory, and returns it in the order of the stream it was taken on."""
+    """Owns memory from `Device.allocate`, and frees it once the work that may use it is done."""
 
     __slots__ = ("address", "device", "stream", "stream_owner")
 
-    def __init__(self, device: Device, size: int, stream: int, stream_owner: Any = None) -> None:
+    def __init__(
+        self, device: Device, size: int, stream: int | None, stream_owner: Any = None
+    ) -> None:
         self.address, self.device, self.stream, self.stream_owner = 0, device, stream, stream_owner
         if size:
             self.address = device.allocate(size, stream)

@@ -12,6 +12,7 @@ from ..backends.gpu import Gpu
 from ..backends.launch import Block, Constant, Launch, Launcher, Pointer, Scalar, Target
 from ..backends.simulator import SIMULATOR
 from ..backends.tracing import branch, call
+from ..core.dtypes import UINT8
 from . import variants
 
 _ALIGNMENT = 256
@@ -33,6 +34,10 @@ class Buffer:
     def part(self, start: int, size: int) -> "Buffer":
         return Buffer(self.address + start * self.dtype.itemsize, size, self.dtype, self.owner)
 
+    def through(self, last: "Buffer") -> "Buffer":
+        """The bytes from here to the end of a later buffer of the same `carve`."""
+        return Buffer(self.address, last.address + last.nbytes - self.address, UINT8, self.owner)
+
 
 class Queue:
     """A target and, on a GPU, a stream. Work runs in order, and memory is freed in that order.
@@ -40,9 +45,10 @@ class Queue:
     A kernel's arguments are buffers, numbers, constants, and tuples of those.
     """
 
-    def __init__(self, target: Target, stream: int = 0) -> None:
+    def __init__(self, target: Target, stream: int = 0, pooled: bool = True) -> None:
+        """Memory that is not `pooled` is slow to take and to free, but goes back to the driver."""
         self.target: Any = target
-        self.stream = stream
+        self.stream, self._pooled = stream, pooled
         self.gpu = target.device if isinstance(target, Gpu) else None
 
     def carve(self, *wanted: tuple[int, np.dtype]) -> list[Buffer]:
@@ -52,7 +58,7 @@ class Queue:
             starts.append(starts[-1] - (-size * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT)
         owner: Any
         if self.gpu:
-            owner = driver.Allocation(self.gpu, starts[-1], self.stream)
+            owner = driver.Allocation(self.gpu, starts[-1], self.stream if self._pooled else None)
             base = owner.address
         else:
             owner = np.empty(starts[-1], np.uint8)

@@ -14,7 +14,7 @@ from ..backends.primitives.memory import barrier, pointer_at, start_copy
 from ..core.dtypes import FLOAT32
 from ..funcs import variants
 from ..funcs.queue import Queue
-from .merge import Batch, merge
+from .merge import Distinct, merge
 from .optimizers import STEPPED, Rule, step
 from .slots import Slots
 from .store import Store
@@ -53,44 +53,42 @@ def _step_rows(
     thread: int,
     threads: int,
     shared: Any,
-    batch: Batch,
+    distinct: Distinct,
     rows: Any,
     sizes: Any,
     batch_size: float,
     rule: Rule,
     report: Report,
 ) -> None:
-    positions, together, pitch, width, columns = sizes
+    together, pitch, width, columns = sizes
     first, size = block * together, rule.size
-    count = min(together, positions - first)
+    count = min(together, distinct.count[0] - first)
     if block == 0 and thread == 0:
         report.mailbox[UNUSED] = report.pushed - report.rows[0]
+    if count <= 0:
+        return
     team, teams, lane, lanes = _teams(thread, threads)
     k = team
     while k < count:
-        number, address = np.int64(batch.numbers[first + k]), batch.gradients[first + k]
-        if number != 0:
-            _copy_in(shared, k * pitch, rows, number * width, width, lane, lanes)
-            _copy_in(
-                shared, k * pitch + width, pointer_at(address, rows, size), 0, size, lane, lanes
-            )
+        number, address = np.int64(distinct.numbers[first + k]), distinct.gradients[first + k]
+        _copy_in(shared, k * pitch, rows, number * width, width, lane, lanes)
+        _copy_in(shared, k * pitch + width, pointer_at(address, rows, size), 0, size, lane, lanes)
         k += teams
     barrier()
     k = thread
     while k < count:
-        if batch.numbers[first + k]:
-            row = k * pitch
-            outcome = step(shared, row, row + width, batch.keys[first + k], batch_size, rule)
-            shared[row + columns] = 1
-            if outcome != STEPPED:
-                atomic_add(report.skipped, outcome, 1)
-                report.mailbox[ALARM] = 1
+        row = k * pitch
+        outcome = step(shared, row, row + width, distinct.keys[first + k], batch_size, rule)
+        shared[row + columns] = 1
+        if outcome != STEPPED:
+            atomic_add(report.skipped, outcome, 1)
+            report.mailbox[ALARM] = 1
         k += threads
     barrier()
     k = team
     while k < count:
-        number, column = np.int64(batch.numbers[first + k]), lane
-        while number != 0 and column < width:
+        number, column = np.int64(distinct.numbers[first + k]), lane
+        while column < width:
             rows[number * width + column] = shared[k * pitch + column]
             column += lanes
         k += teams
@@ -99,10 +97,10 @@ def _step_rows(
 def push(
     queue: Queue, slots: Slots, store: Store, batch_size: int, rule: Rule, report: Report
 ) -> None:
-    batch = merge(queue, slots, store.index, rule.size)
+    distinct = merge(queue, slots, store.index, rule.size)
     pitch = (store.width + rule.size) | 1  # odd, so that the threads' rows start in all banks
     together = variants.rows_together(4 * pitch)
-    sizes = slots.positions, together, pitch, store.width, store.columns
-    args = batch, store.rows, sizes, float(batch_size)
+    sizes = together, pitch, store.width, store.columns
+    args = distinct, store.rows, sizes, float(batch_size)
     blocks, shared = -(-slots.positions // together), (together * pitch, FLOAT32)
     queue.for_blocks(_step_rows, blocks, *args, rule, report, shared=shared)

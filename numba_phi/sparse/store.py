@@ -94,7 +94,7 @@ def _put(i: int, index: Index, rows: Any, shape: Any, keys: Any, values: Any) ->
 
 class Store:
     def __init__(self, target: Target, columns: int) -> None:
-        self.queue = queue = Queue(target)
+        self.queue = queue = Queue(target, pooled=False)
         self.columns, self.width = columns, -(-(columns + 1) // 8) * 8
         self.shape, self.capacity = (self.width, columns), 0
         self.chunk_rows = max(CHUNK_BYTES // (4 * columns), 1)
@@ -176,11 +176,11 @@ class Store:
         count = count if everything else int(queue.download(tally)[0])
 
         def chunks() -> Iterator[np.ndarray]:
+            out = queue.empty(min(self.chunk_rows, count) * columns + 3, FLOAT32)
             for start in range(0, count, self.chunk_rows):
                 some = numbers.part(start, min(self.chunk_rows, count - start))
                 size = some.size * columns
-                out = queue.empty(size + -size % 4, FLOAT32)
-                gather(queue, self.rows, self.width, some, columns, out)
+                gather(queue, self.rows, self.width, some, columns, out.part(0, size + -size % 4))
                 yield queue.download(out.part(0, size)).reshape(-1, columns)
 
         return queue.download(keys.part(0, count)), chunks()

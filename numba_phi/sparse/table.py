@@ -122,10 +122,6 @@ class SparseTable:
         self._store.count()  # waits for the memory to be ready
         self._last_use: Any = queue.gpu and driver.Event(queue.gpu)
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # it was never made, or the driver is gone
-            self._last_use.wait()  # before the memory that its kernels use is freed
-
     def __repr__(self) -> str:
         return f"<SparseTable of size {self.size} on {self._target.name}>"
 

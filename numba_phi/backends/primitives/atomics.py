@@ -4,8 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
+
 from ..jit import Emitter, Typed, primitive
-from .memory import address_of
+from .memory import address_of, in_space
 
 _lock = threading.Lock()
 
@@ -37,6 +39,42 @@ def atomic_add(pointer: Any, offset: Any, value: Any) -> Any:
 @primitive(_element_type, _emit_update("max"))
 def atomic_max(pointer: Any, offset: Any, value: Any) -> Any:
     return _update(pointer, offset, lambda before: max(before, value))
+
+
+# The threads of a warp that name one element send a single update, and then share out the numbers.
+_COUNT_TOGETHER = """{
+.reg .b32 active, peers, count, earlier, leader, lane, first;
+.reg .pred leads;
+activemask.b32 active;
+match.any.sync.b64 peers, $1, active;
+popc.b32 count, peers;
+bfind.u32 leader, peers;
+mov.u32 lane, %laneid;
+setp.eq.u32 leads, lane, leader;
+mov.u32 first, 0;
+@leads atom.global.add.u32 first, [$1], count;
+shfl.sync.idx.b32 first, first, leader, 31, active;
+mov.u32 earlier, %lanemask_lt;
+and.b32 earlier, earlier, peers;
+popc.b32 earlier, earlier;
+add.u32 $0, first, earlier;
+}"""
+
+
+def _emit_count(e: Emitter, pointer: Typed, offset: Typed) -> Any:
+    place, word = address_of(e, pointer, offset), ir.IntType(32)
+    if not e.on_gpu:
+        return e.builder.atomic_rmw("add", place, word(1), "monotonic")
+    address = in_space(e, place, 1)
+    signature = ir.FunctionType(word, [address.type])
+    assembly = ir.InlineAsm(signature, _COUNT_TOGETHER, "=r,l,~{memory}", True)
+    return e.builder.call(assembly, [address], attrs=("convergent",))
+
+
+@primitive(_element_type, _emit_count)
+def atomic_count(pointer: Any, offset: Any) -> Any:
+    """Add 1 to an int32. It stays quick when many threads count the same element."""
+    return atomic_add(pointer, offset, 1)
 
 
 def _emit_claim(e: Emitter, pointer: Typed, offset: Typed, value: Typed) -> Any:

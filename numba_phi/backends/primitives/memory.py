@@ -122,7 +122,7 @@ def address_of(e: Emitter, pointer: Typed, offset: Typed) -> Any:
     return e.builder.gep(pointer.value, [e.cast(offset, types.int64)])
 
 
-def _in_space(e: Emitter, address: Any, space: int) -> Any:
+def in_space(e: Emitter, address: Any, space: int) -> Any:
     """A GPU address as PTX takes it. Space 1 is global memory, and 3 is shared."""
     pointer = e.builder.addrspacecast(address, ir.IntType(8).as_pointer(space))
     return e.builder.ptrtoint(pointer, ir.IntType(64))
@@ -132,7 +132,7 @@ def _emit_load(e: Emitter, pointer: Typed, offset: Typed, streaming: bool = Fals
     element, address = pointer.type.dtype, address_of(e, pointer, offset)
     if not (streaming and e.on_gpu and as_dtype(element).char in "ifIldL"):
         return Value(element, e.builder.load(address))
-    width, place = element.bitwidth, _in_space(e, address, 1)
+    width, place = element.bitwidth, in_space(e, address, 1)
     signature, register = (
         ir.FunctionType(ir.IntType(width), [place.type]),
         {32: "r", 64: "l"}[width],
@@ -210,7 +210,7 @@ def _emit_start_copy(e: Emitter, shared: Typed, to: Typed, source: Typed, offset
     if not _copies_in_background(e):
         b.store(b.load(origin), target)
         return
-    places = _in_space(e, target, 3), _in_space(e, origin, 1)
+    places = in_space(e, target, 3), in_space(e, origin, 1)
     size = as_dtype(source.type.dtype).itemsize
     _with_side_effect(e, f"cp.async.ca.shared.global [$0], [$1], {size};", "l,l,", *places)
 
