@@ -1,8 +1,9 @@
 """Adapters for the kinds of array that go in and out with no copy, and their registry."""
 
 import abc
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +69,12 @@ class ArrayKind(abc.ABC):
         """A view, which the caller knows to exist and to have these strides."""
         return x.reshape(shape)
 
-    def part(self, flat: Any, start: int, shape: Shape) -> Any:
-        """A view of some elements of a new flat array."""
+    def split(self, flat: Any, shapes: Sequence[Shape]) -> list[Any]:
+        """Views, one after the other, of a new flat array."""
+        starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+        return [self._part(flat, *each) for each in zip(starts, shapes, strict=False)]
+
+    def _part(self, flat: Any, start: int, shape: Shape) -> Any:
         return flat[start : start + math.prod(shape)].reshape(shape)
 
     def values(self, x: Any) -> Any:
@@ -140,8 +145,8 @@ class SimulatedKind(NumpyKind):
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.simulated(self.host_view(x).reshape(shape))
 
-    def part(self, flat: Any, start: int, shape: Shape) -> Any:
-        return numba_arrays.simulated(super().part(self.host_view(flat), start, shape))
+    def _part(self, flat: Any, start: int, shape: Shape) -> Any:
+        return numba_arrays.simulated(super()._part(self.host_view(flat), start, shape))
 
     def host_view(self, x: Any) -> np.ndarray:
         return numba_arrays.simulated_memory(x)
@@ -169,7 +174,7 @@ class NumbaKind(ArrayKind):
     def reshaped(self, x: Any, shape: Shape, strides: Shape) -> Any:
         return numba_arrays.restrided(x, shape, strides)
 
-    def part(self, flat: Any, start: int, shape: Shape) -> Any:
+    def _part(self, flat: Any, start: int, shape: Shape) -> Any:
         size = flat.dtype.itemsize
         return numba_arrays.part(flat, start * size, shape, contiguous_strides(shape, size))
 

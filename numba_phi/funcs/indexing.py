@@ -1,5 +1,6 @@
 """Index arithmetic: merging axes on the host, and division by multiplication on the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -38,7 +39,8 @@ def divide(by: Divisor, index: int) -> int:
     return multiply_high(2 * index, by.multiplier) >> by.shift
 
 
-def divisors(shape: Sequence[int]) -> tuple[Divisor, ...]:
+@functools.lru_cache(maxsize=256)
+def divisors(shape: tuple[int, ...]) -> tuple[Divisor, ...]:
     """What `unravel` needs to split the indices of this shape, which is not empty."""
     width = 32 if math.prod(shape) < 2**31 else 64
     return tuple(divisor(length, width) for length in shape[1:])

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -42,6 +40,29 @@ def _layout(op: str, spec: kinds.Spec) -> tuple[ArrayInfo, int | None, int | Non
     return info, elements[0] if elements else None, rows[0] if rows and is_contiguous else None
 
 
+class Layouts:
+    """What follows from the specs of a call's arrays. A repeated call gets the same object."""
+
+    def __init__(self, op: str, specs: Sequence[kinds.Spec]) -> None:
+        self.infos, *self._steps = zip(*(_layout(op, spec) for spec in specs), strict=True)
+        if any(info.place != self.infos[0].place for info in self.infos):
+            planning.read_specs(op, specs)
+        self.kinds = [spec[0] for spec in specs]
+        self.share_a_stream = len(set(self.kinds)) == 1 and self.kinds[0].shares_streams
+        self._known: dict[Any, list[Any]] = {}
+
+    def steps(self, which: range, dtypes: tuple[np.dtype, ...], rows: bool) -> list[Any]:
+        """As `Operands.locate` gives them, with None for an array that must be copied."""
+        key = which, dtypes, rows
+        if key not in self._known:
+            steps = self._steps[rows]
+            self._known[key] = [steps[k] if self.infos[k].dtype in dtypes else None for k in which]
+        return self._known[key]
+
+
+_layouts = functools.lru_cache(maxsize=MAX_PLANS)(Layouts)
+
+
 class Operands:
     """The arrays of one call, which are on one device. The first decides the kind and the stream.
 
@@ -49,13 +70,14 @@ class Operands:
     """
 
     def __init__(self, op: str, arrays: Sequence[Any], target: Target | None = None) -> None:
-        self._arrays = [x if type(x) in kinds.by_type else kinds.as_array(op, x) for x in arrays]
-        self._described = [kinds.by_type[type(x)].describe(x) for x in self._arrays]
-        self._layouts = [_layout(op, spec) for spec, _ in self._described]
-        self.infos = [layout[0] for layout in self._layouts]
-        self._kind, self._place = self._described[0][0][0], self.infos[0].place
-        if any(info.place != self._place for info in self.infos):
-            planning.read_specs(op, [spec for spec, _ in self._described])
+        known = kinds.by_type
+        self._arrays = [x if type(x) in known else kinds.as_array(op, x) for x in arrays]
+        specs, self._addresses = zip(
+            *[known[type(x)].describe(x) for x in self._arrays], strict=True
+        )
+        self.layouts = _layouts(op, specs)
+        self.infos = self.layouts.infos
+        self._kind, self._place = self.layouts.kinds[0], self.infos[0].place
         if target is None or self._place != HOST:
             own = planning.target_of(self.infos[0])
             if target not in (None, own):
@@ -67,16 +89,28 @@ class Operands:
         self._is_staged = self._place == HOST and self.queue.gpu is not None
         self._kept: list[Any] = []
 
-    def locate(self, k: int, dtypes: Sequence[np.dtype], rows: bool) -> tuple[int, int]:
-        """The address of array k, and the bytes between its elements or its contiguous `rows`.
+    def locate(
+        self, which: range, dtypes: tuple[np.dtype, ...], rows: bool
+    ) -> tuple[Sequence[int], Sequence[int]]:
+        """Some arrays' addresses, and the bytes between their elements or their contiguous `rows`.
 
-        It is copied, into the first of `dtypes`, if it has none of them or no such layout.
+        An array is copied, into the first of `dtypes`, if it has none of them or no such layout.
         """
-        info, between_elements, between_rows = self._layouts[k]
-        step = between_rows if rows else between_elements
-        if step is not None and info.dtype in dtypes and not self._is_staged:
-            return self._described[k][1], step
-        x, dtype = self._arrays[k], info.dtype if info.dtype in dtypes else dtypes[0]
+        addresses, steps = (
+            self._addresses[which.start : which.stop],
+            self.layouts.steps(which, dtypes, rows),
+        )
+        if not (self._is_staged or None in steps):
+            return addresses, steps
+        places = [
+            self._copied(k, dtypes, rows) if self._is_staged or step is None else (address, step)
+            for k, address, step in zip(which, addresses, steps, strict=True)
+        ]
+        return [address for address, _ in places], [step for _, step in places]
+
+    def _copied(self, k: int, dtypes: tuple[np.dtype, ...], rows: bool) -> tuple[int, int]:
+        x, info = self._arrays[k], self.infos[k]
+        dtype = info.dtype if info.dtype in dtypes else dtypes[0]
         if isinstance(self._place, str):
             with np.errstate(over="ignore"):
                 values = np.array(kinds.by_type[type(x)].host_view(x), dtype, order="C")
@@ -90,18 +124,16 @@ class Operands:
     @contextlib.contextmanager
     def in_order(self) -> Iterator[Queue]:
         """Launch after the work on the other arrays' streams, and before their later work."""
-        gpu, own, others = self.queue.gpu, self.queue.stream, set()
-        if gpu and not self._is_staged:
-            for x, (spec, _) in zip(self._arrays, self._described, strict=True):
-                if spec[0] is not self._kind or not self._kind.shares_streams:
-                    others.add(spec[0].stream(self._place)(x))
-            others.discard(own)
+        gpu, own = self.queue.gpu, self.queue.stream
+        if gpu is None or self._is_staged or self.layouts.share_a_stream:
+            yield self.queue
+            return
+        pairs = zip(self.layouts.kinds, self._arrays, strict=True)
+        others = {kind.stream(self._place)(x) for kind, x in pairs} - {own}
         for other in others:
-            assert gpu is not None
             gpu.order(other, own)
         yield self.queue
         for other in others:
-            assert gpu is not None
             gpu.order(own, other)
 
     def output(self, size: int, dtype: np.dtype) -> Buffer:
@@ -120,5 +152,4 @@ class Operands:
             self.queue.download(self._output, self._kind.host_view(flat))
         if dtype != self._output.dtype:
             flat = _convert.run((flat,), (dtype,))
-        starts = itertools.accumulate(map(math.prod, shapes), initial=0)
-        return [self._kind.part(flat, *each) for each in zip(starts, shapes, strict=False)]
+        return self._kind.split(flat, shapes)

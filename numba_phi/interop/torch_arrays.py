@@ -1,7 +1,7 @@
 """PyTorch tensors, on the CPU and on GPUs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from ..core import dtypes
 from ..core.backend import chosen
 from ..core.kinds import HOST, Allocator, ArrayInfo, ArrayKind, Spec
-from ..core.tensor import Shape, contiguous_strides
+from ..core.tensor import Shape
 
 _TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _FROM_TORCH = {theirs: ours for ours, theirs in _TO_TORCH.items()}
@@ -76,8 +76,13 @@ class TorchKind(ArrayKind):
             return lambda x: torch.cuda.current_stream(place).cuda_stream
         return lambda x: _raw_stream(place)
 
-    def part(self, flat: Any, start: int, shape: Shape) -> Any:
-        return flat.as_strided(shape, contiguous_strides(shape), start)
+    def split(self, flat: Any, shapes: Sequence[Shape]) -> list[Any]:
+        """Matrices of one width are split in one call, which is several times quicker."""
+        columns = shapes[0][-1]
+        rows = [shape[0] for shape in shapes if shape[1:] == (columns,)]
+        if len(rows) < len(shapes):
+            return super().split(flat, shapes)
+        return list(flat.as_strided((sum(rows), columns), (columns, 1)).split_with_sizes(rows))
 
     def values(self, x: Any) -> Any:
         return x.detach().resolve_conj().resolve_neg()

@@ -104,14 +104,20 @@ class _Slots:
             checks.dtype(self.op, "each array", np.dtype(info.dtype.type), [dtype])
         from_host = [offsets for offsets, _, on_host in self.offsets if on_host]
         self._uploaded = operands.queue.upload(np.array(from_host, np.int64))
-        host = itertools.count(self._uploaded.address, 8 * (self.samples + 1))
-        device, earlier = itertools.count(len(matrices)), 0
+        host = zip(
+            itertools.count(self._uploaded.address, 8 * (self.samples + 1)), itertools.repeat(8)
+        )
+        own = zip(
+            *operands.locate(range(len(self.shapes)), (compute_dtype(dtype),), True), strict=True
+        )
+        device = zip(
+            *operands.locate(range(len(matrices), len(operands.infos)), (INT64,), False),
+            strict=True,
+        )
         entries: list[int] = []
-        for k, ((rows, _), (_, _, on_host)) in enumerate(
-            zip(self.shapes, self.offsets, strict=True)
-        ):
-            offsets = (next(host), 8) if on_host else operands.locate(next(device), (INT64,), False)
-            entries += *operands.locate(k, (compute_dtype(dtype),), True), *offsets, rows, earlier
+        earlier = 0
+        for (rows, _), (_, _, on_host) in zip(self.shapes, self.offsets, strict=True):
+            entries += *next(own), *next(host if on_host else device), rows, earlier
             earlier += rows
         return operands, operands.queue.upload(np.array(entries, np.int64)), dtype
 
@@ -170,7 +176,8 @@ def fused_seqpool_cvm_grad(
     out = operands.output(sum(rows for rows, _ in slots.shapes) * slots.columns, wide)
     if out.size:
         sizes = slots.samples, slots.dropped, slots.columns, slots.counts
-        args = out, entries, divisors(space), sizes, operands.locate(count, (wide,), True)
+        [address], [step] = operands.locate(range(count, count + 1), (wide,), True)
+        args = out, entries, divisors(space), sizes, (address, step)
         with operands.in_order() as queue:
             queue.for_range(_seqpool_cvm_grad, count * space[1] * space[2], *args, cost=4)
     results = operands.results(slots.shapes, dtype)

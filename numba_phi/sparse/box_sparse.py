@@ -1,8 +1,9 @@
 """pull_box_sparse and push_box_sparse: check the slots, and hand them to the table."""
 
+import functools
+import itertools
 import math
 import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ import numpy as np
 from ..core import checks
 from ..core.dtypes import FLOAT32, FLOATS, INT64, UINT64
 from ..core.tensor import Shape
-from ..funcs.ragged import Operands
+from ..funcs.operators import MAX_PLANS
+from ..funcs.ragged import Layouts, Operands
 from .slots import Slots
 from .table import SparseTable
 
 _KEY_DTYPES = INT64, UINT64
-_MAX_POSITIONS = 2**30
+_MAX_POSITIONS = 2**28
 
 
 def _as_slots(op: str, table: Any, ids: Any) -> tuple[list[Any], bool]:
@@ -36,28 +38,33 @@ def _as_keys(op: str, slot: list[Any]) -> np.ndarray:
     return np.array([key % 2**64 for key in keys], np.uint64).reshape(items.shape)
 
 
-def _row_shapes(op: str, operands: Operands, count: int, size: int) -> list[Shape]:
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _checked(op: str, layouts: Layouts, count: int, size: int) -> tuple[list[Shape], list[int]]:
+    """The shape of each slot's rows, and where each slot starts and the last one ends.
+
+    The gradients, if any, follow the `count` slots among the layouts.
+    """
     shapes = []
-    for k, (shape, _, dtype, *_) in enumerate(operands.infos[:count]):
-        if dtype not in _KEY_DTYPES:
-            checks.dtype(op, f"ids[{k}]", np.dtype(dtype.type), _KEY_DTYPES)
+    for k, (shape, _, dtype, *_) in enumerate(layouts.infos[:count]):
+        checks.dtype(op, f"ids[{k}]", np.dtype(dtype.type), _KEY_DTYPES)
         if not shape or (len(shape) > 1 and shape[-1] != 1):
             raise ValueError(f"{op}: ids[{k}] must have shape [N] or [..., 1], got {list(shape)}")
         shapes.append((*(shape[:-1] or shape), size))
-    return shapes
+    for k, info in enumerate(layouts.infos[count:]):
+        checks.shape(op, f"grads[{k}]", info.shape, shapes[k])
+        checks.dtype(op, f"grads[{k}]", np.dtype(info.dtype.type), FLOATS)
+    starts = list(itertools.accumulate((math.prod(shape[:-1]) for shape in shapes), initial=0))
+    if starts[-1] > _MAX_POSITIONS:
+        raise ValueError(f"{op}: ids must hold at most 2**28 keys, got {starts[-1]}")
+    return shapes, starts
 
 
-def _slots(op: str, operands: Operands, shapes: Sequence[Shape]) -> Slots:
-    """The gradients, if any, follow the ids among the operands."""
-    entries: list[int] = []
-    start, has_gradients = 0, len(operands.infos) > len(shapes)
-    for k, shape in enumerate(shapes):
-        gradient = operands.locate(len(shapes) + k, (FLOAT32,), True) if has_gradients else (0, 0)
-        entries += start, *operands.locate(k, _KEY_DTYPES, False), *gradient
-        start += math.prod(shape) // shape[-1]
-    if start > _MAX_POSITIONS:
-        raise ValueError(f"{op}: ids must hold at most 2**30 keys, got {start}")
-    return Slots(operands.queue.upload(np.array(entries, np.int64)), len(shapes), start)
+def _slots(operands: Operands, starts: list[int]) -> Slots:
+    count = len(starts) - 1
+    ids = operands.locate(range(count), _KEY_DTYPES, rows=False)
+    grads = operands.locate(range(count, len(operands.infos)), (FLOAT32,), rows=True)
+    fields = np.array([*starts[:-1], *ids[0], *ids[1], *grads[0], *grads[1]], np.int64)
+    return Slots(operands.queue.upload(fields), count, starts[-1])
 
 
 def pull_box_sparse(table: SparseTable, ids: Any) -> Any:
@@ -74,8 +81,8 @@ def pull_box_sparse(table: SparseTable, ids: Any) -> Any:
     if not arrays:
         return []
     operands = Operands(op, arrays, table._target)
-    shapes = _row_shapes(op, operands, len(arrays), table.size)
-    slots = _slots(op, operands, shapes)
+    shapes, starts = _checked(op, operands.layouts, len(arrays), table.size)
+    slots = _slots(operands, starts)
     out = operands.output(slots.positions * table.size, FLOAT32)
     with operands.in_order() as queue:
         table._pull(queue, slots, out)
@@ -104,12 +111,7 @@ def push_box_sparse(table: SparseTable, ids: Any, grads: Any, *, batch_size: int
     if not arrays:
         return
     operands = Operands(op, [*arrays, *(grads if is_list else [grads])], table._target)
-    shapes = _row_shapes(op, operands, len(arrays), table.size)
-    for k, (shape, info) in enumerate(zip(shapes, operands.infos[len(arrays) :], strict=True)):
-        if info.shape != shape or info.dtype != FLOAT32:
-            checks.shape(op, f"grads[{k}]", info.shape, shape)
-            checks.dtype(op, f"grads[{k}]", np.dtype(info.dtype.type), FLOATS)
-    slots = _slots(op, operands, shapes)
+    slots = _slots(operands, _checked(op, operands.layouts, len(arrays), table.size)[1])
     if slots.positions:
         with operands.in_order() as queue:
             table._push(queue, slots, batch_size)

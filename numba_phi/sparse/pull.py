@@ -10,12 +10,12 @@ from ..funcs.indexing import divisors, unravel
 from ..funcs.queue import Buffer, Queue
 from ..funcs.vectors import store_run
 from .index import Index, find
-from .slots import Slots, entry_of, key_at
+from .slots import Slots, key_at, slot_of
 
 
 @jitable
 def _look_up(i: int, slots: Slots, index: Index, numbers: Any) -> None:
-    numbers[i] = find(index, key_at(slots, entry_of(slots, i), i))
+    numbers[i] = find(index, key_at(slots, slot_of(slots, i), i))
 
 
 @jitable

@@ -62,7 +62,7 @@ def _step_rows(
 ) -> None:
     together, pitch, width, columns = sizes
     first, size = block * together, rule.size
-    count = min(together, distinct.count[0] - first)
+    count = min(together, distinct.totals[0] - first)
     if block == 0 and thread == 0:
         report.mailbox[UNUSED] = report.pushed - report.rows[0]
     if count <= 0:

@@ -5,35 +5,35 @@ from typing import Any, NamedTuple
 from ..backends.jit import jitable
 from ..backends.primitives.memory import pointer_at
 
-# A slot's entry: its first position, then an address and a step for its ids and for its gradient.
-START, IDS, GRADS, FIELDS = 0, 1, 3, 5
+# The table's rows: each slot's first position, the addresses and steps of its ids, and for a push
+# those of its gradient.
+IDS, GRADS = 1, 3
 
 
 class Slots(NamedTuple):
-    entries: Any
+    table: Any
     length: int
     positions: int
 
 
 @jitable
-def entry_of(slots: Slots, position: int) -> int:
-    """Where the entry of the slot that holds a position starts."""
+def slot_of(slots: Slots, position: int) -> int:
     low, high = 0, slots.length
     while high - low > 1:
         middle = (low + high) >> 1
-        if slots.entries[middle * FIELDS + START] <= position:
+        if slots.table[middle] <= position:
             low = middle
         else:
             high = middle
-    return low * FIELDS
+    return low
 
 
 @jitable
-def address_at(slots: Slots, entry: int, field: int, position: int) -> int:
-    entries = slots.entries
-    return entries[entry + field] + (position - entries[entry + START]) * entries[entry + field + 1]
+def address_at(slots: Slots, slot: int, which: int, position: int) -> int:
+    at = which * slots.length + slot
+    return slots.table[at] + (position - slots.table[slot]) * slots.table[at + slots.length]
 
 
 @jitable
-def key_at(slots: Slots, entry: int, position: int) -> Any:
-    return pointer_at(address_at(slots, entry, IDS, position), slots.entries, 1)[0]
+def key_at(slots: Slots, slot: int, position: int) -> Any:
+    return pointer_at(address_at(slots, slot, IDS, position), slots.table, 1)[0]

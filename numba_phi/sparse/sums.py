@@ -1,0 +1,111 @@
+"""Sum groups of gradients, to the same bits in any order.
+
+They are added as 64-bit integers, which is exact. The unit is set for each column of a group by
+its largest term: about 2**-62 of that, times the number of terms.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.jit import jitable
+from ..backends.launch import Constant
+from ..backends.primitives.atomics import atomic_add, atomic_max
+from ..backends.primitives.floats import float32_bits, frexp, rint
+from ..backends.primitives.memory import pointer_at
+from ..device._series import power_of_two
+from ..funcs.indexing import divisors, unravel
+from ..funcs.queue import Queue
+
+CHUNK = 16  # the members of a group that one thread sums
+_INFINITY_BITS = 0x7F800000
+
+
+class Groups(NamedTuple):
+    """A group's results are kept at the place of its first chunk, its leader."""
+
+    members: Any  # addresses of gradients, group after group
+    chunks: Any  # for each: its leader, its first member, its members, and its group's
+    tops: Any  # for each column, the bits of the largest magnitude
+    sums: Any
+    merged: Any
+    length: Any  # one number: the chunks in use
+
+
+@jitable
+def write_chunk(chunks: Any, chunk: Any, leader: Any, member: Any, left: Any, terms: Any) -> None:
+    chunks[4 * chunk], chunks[4 * chunk + 1] = leader, member
+    chunks[4 * chunk + 2], chunks[4 * chunk + 3] = min(left, CHUNK), terms
+
+
+@jitable
+def open_group(groups: Groups, leader: Any, start: Any, terms: Any, size: int) -> None:
+    write_chunk(groups.chunks, leader, leader, start, terms, terms)
+    if terms > CHUNK:
+        for cell in range(leader * size, (leader + 1) * size):
+            groups.tops[cell], groups.sums[cell] = 0, 0
+
+
+@jitable
+def _term(groups: Groups, member: Any, column: int) -> Any:
+    return pointer_at(groups.members[member], groups.merged, column + 1)[column]
+
+
+@jitable
+def _largest(groups: Groups, first: Any, count: Any, column: int) -> Any:
+    top = np.int32(0)
+    for member in range(first, first + count):
+        top = max(top, float32_bits(abs(_term(groups, member, column))))
+    return top
+
+
+@jitable
+def _unit(top: Any, terms: Any) -> int:
+    """The exponent of a unit in which so many terms, none above `top`, stay under 2**62."""
+    return int(top >> 23) - 126 + frexp(np.float64(terms))[1] - 62
+
+
+@jitable
+def _total(groups: Groups, first: Any, count: Any, column: int, top: Any, terms: Any) -> Any:
+    total, scale = np.int64(0), power_of_two(-_unit(top, terms))
+    for member in range(first, first + (count if top < _INFINITY_BITS else 0)):
+        total += np.int64(rint(np.float64(_term(groups, member, column)) * scale))
+    return total
+
+
+@jitable
+def _rounded(total: Any, top: Any, terms: Any) -> Any:
+    return np.float64(total) * power_of_two(_unit(top, terms)) if top < _INFINITY_BITS else np.nan
+
+
+@jitable
+def _reduce(i: int, groups: Groups, size: int, axes: Any, threads: int, stage: int) -> None:
+    """A column of a chunk. Stage 0 finds the largest term, 1 adds, and 2 rounds to float32.
+
+    A group of one chunk does all three at stage 0.
+    """
+    while i < np.int64(groups.length[0]) * size:
+        chunk, column = unravel(i, axes)
+        leader, first = np.int64(groups.chunks[4 * chunk]), np.int64(groups.chunks[4 * chunk + 1])
+        count, terms = np.int64(groups.chunks[4 * chunk + 2]), groups.chunks[4 * chunk + 3]
+        cell = leader * size + column
+        if stage == 0:
+            top = _largest(groups, first, count, column)
+            if terms <= CHUNK:
+                total = _total(groups, first, count, column, top, terms)
+                groups.merged[cell] = _rounded(total, top, terms)
+            elif top > groups.tops[cell]:
+                atomic_max(groups.tops, cell, top)
+        elif terms > CHUNK and stage == 1:
+            total = _total(groups, first, count, column, groups.tops[cell], terms)
+            atomic_add(groups.sums, cell, total)
+        elif terms > CHUNK and chunk == leader:
+            groups.merged[cell] = _rounded(groups.sums[cell], groups.tops[cell], terms)
+        i += threads
+
+
+def sum_groups(queue: Queue, groups: Groups, size: int) -> None:
+    """Only the device knows how many chunks there are, so a fixed number of threads share them."""
+    threads, axes = groups.members.size, divisors((groups.chunks.size // 4, size))
+    for stage in range(3):
+        queue.for_range(_reduce, threads, groups, size, axes, threads, Constant(stage))
