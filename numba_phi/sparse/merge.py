@@ -1,7 +1,7 @@
 """Find the distinct keys of a push, and merge the gradients of equal ones. Nothing is sorted.
 
-The first thread to bring a key to a small hash table becomes its owner, and the others join its
-group. A GPU updates one address only every 2 ns, so no counter here is shared by all threads.
+One position of each key gets into a small hash table and becomes its owner, and the others join
+its group.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +17,6 @@ from .index import Index, find_or_insert, following, home
 from .slots import GRADS, Slots, address_at, key_at, slot_of
 from .sums import CHUNK, Groups, open_group, sum_groups, write_chunk
 
-_SHARDS = 4  # counters for each key
 _SPAN = 512  # the positions whose owners take their room together
 _DISTINCT, _CHUNKS, _MEMBERS, _TOTALS = range(4)
 
@@ -35,21 +34,18 @@ class _Positions(NamedTuple):
     keys: Any
     gradients: Any  # addresses
     owners: Any  # -1 for an owner, and for padding
-    ranks: Any  # among those that joined through one counter; for an owner, its group's leader
-    joined: Any  # an owner's counters; later, where the members of each start
+    ranks: Any  # in its group; for an owner, its group's leader
+    joined: Any  # for an owner, how many others
 
 
 @jitable
-def _read_slots(i: int, slots: Slots, at: _Positions) -> None:
+def _read_slots(i: int, slots: Slots, at: _Positions, seen: Any, length: int) -> None:
+    """Whichever position writes a key's home last stays there. So most need no atomic."""
     slot = slot_of(slots, i)
-    at.keys[i], at.gradients[i] = key_at(slots, slot, i), address_at(slots, slot, GRADS, i)
-    for shard in range(_SHARDS):
-        at.joined[i * _SHARDS + shard] = 0
-
-
-@jitable
-def _counter(owner: Any, i: int) -> Any:
-    return np.int64(owner) * _SHARDS + (i >> 5) % _SHARDS  # the same one for a whole warp
+    key = key_at(slots, slot, i)
+    at.keys[i], at.gradients[i], at.joined[i] = key, address_at(slots, slot, GRADS, i), 0
+    if key != 0:
+        seen[home(key, length)] = i + 1
 
 
 @jitable
@@ -57,22 +53,20 @@ def _find_owners(i: int, at: _Positions, seen: Any, length: int) -> None:
     key, owner = at.keys[i], np.int64(-1)
     place = home(key, length)
     while key != 0:
-        owner = np.int64(seen[place] or atomic_claim(seen, place, i + 1)) - 1
-        if owner < 0 or at.keys[owner] == key:
+        owner = np.int64(seen[place] or atomic_claim(seen, place, i + 1) or i + 1) - 1
+        if owner == i or at.keys[owner] == key:
             break
         place = following(place, length)
-    at.owners[i] = owner
-    if owner >= 0:
-        at.ranks[i] = atomic_count(at.joined, _counter(owner, i))
+    if owner < 0 or owner == i:
+        at.owners[i] = -1
+    else:
+        at.owners[i], at.ranks[i] = owner, atomic_count(at.joined, owner) + 1
 
 
 @jitable
 def _terms(at: _Positions, i: int) -> int:
     """The size of the group that a position owns, or 0."""
-    terms = 1
-    for shard in range(_SHARDS):
-        terms += at.joined[i * _SHARDS + shard]
-    return terms if at.keys[i] != 0 and at.owners[i] < 0 else 0
+    return (at.joined[i] + 1) * ((at.keys[i] != 0) & (at.owners[i] < 0))
 
 
 @jitable
@@ -84,10 +78,9 @@ def _list_owners(
     at: _Positions,
     groups: Groups,
     out: Distinct,
-    index: Index,
     sizes: Any,
 ) -> None:
-    """Owners take their places within the block, and then the block takes its own.
+    """Owners take their places within the block, and then the block takes its own, in one atomic.
 
     `shared` holds the block's three totals, and then three places for each position.
     """
@@ -115,13 +108,16 @@ def _list_owners(
             member = np.int64(shared[_MEMBERS] + shared[own + _MEMBERS])
             open_group(groups, leader, member, terms, size)
             at.ranks[i], groups.members[member] = leader, gradient
-            for counter in range(i * _SHARDS, (i + 1) * _SHARDS):
-                at.joined[counter], member = member + 1, member + at.joined[counter]
             gradient = merged_address + 4 * leader * size
         if terms > 0:
             j = shared[_DISTINCT] + shared[own + _DISTINCT]
             out.keys[j], out.gradients[j] = key, gradient
-            out.numbers[j] = find_or_insert(index, key, 0)
+
+
+@jitable
+def _find_rows(j: int, out: Distinct, index: Index) -> None:
+    if j < out.totals[_DISTINCT]:
+        out.numbers[j] = find_or_insert(index, out.keys[j], 0)
 
 
 @jitable
@@ -129,9 +125,9 @@ def _join_groups(i: int, at: _Positions, groups: Groups) -> None:
     """Each of the others enters its gradient, and its chunk if it is the first of one."""
     owner = at.owners[i]
     if owner >= 0:
-        member, leader = at.joined[_counter(owner, i)] + at.ranks[i], np.int64(at.ranks[owner])
+        rank, leader = np.int64(at.ranks[i]), np.int64(at.ranks[owner])
+        member, terms = groups.chunks[4 * leader + 1] + rank, groups.chunks[4 * leader + 3]
         groups.members[member] = at.gradients[i]
-        rank, terms = member - groups.chunks[4 * leader + 1], groups.chunks[4 * leader + 3]
         if rank % CHUNK == 0:
             write_chunk(groups.chunks, leader + rank // CHUNK, leader, member, terms - rank, terms)
 
@@ -142,17 +138,18 @@ def merge(queue: Queue, slots: Slots, index: Index, size: int) -> Distinct:
     *buffers, totals, seen = queue.carve(
         *[(n, dtype) for dtype in (INT64, INT64, INT32)],
         *[(n, dtype) for dtype in (INT64, INT64, INT32, INT32)],
-        *[(n * _SHARDS, INT32), (n, INT64), (4 * chunks, INT32)],
+        *[(n, INT32), (n, INT64), (4 * chunks, INT32)],
         *[(chunks * size, dtype) for dtype in (INT32, INT64, FLOAT32)],
         *[(_TOTALS, INT32), (2 * n, INT32)],
     )
     queue.clear(totals.through(seen))
     out, at = Distinct._make([*buffers[:3], totals]), _Positions._make(buffers[3:8])
     groups = Groups._make([*buffers[8:], totals.part(_CHUNKS, 1)])
-    queue.for_range(_read_slots, n, slots, at)
+    queue.for_range(_read_slots, n, slots, at, seen, 2 * n)
     queue.for_range(_find_owners, n, at, seen, 2 * n, cost=8)
-    args, shared = (at, groups, out, index, (n, size, groups.merged.address)), (_SPAN + 1) * _TOTALS
+    args, shared = (at, groups, out, (n, size, groups.merged.address)), (_SPAN + 1) * _TOTALS
     queue.for_blocks(_list_owners, -(-n // _SPAN), *args, shared=(shared, INT32))
+    queue.for_range(_find_rows, n, out, index, cost=8)
     queue.for_range(_join_groups, n, at, groups)
     sum_groups(queue, groups, size)
     return out

@@ -8,6 +8,7 @@ from ..backends.jit import jitable
 from ..core.dtypes import INT32
 from ..funcs.indexing import divisors, unravel
 from ..funcs.queue import Buffer, Queue
+from ..funcs.variants import WARP
 from ..funcs.vectors import store_run
 from .index import Index, find
 from .slots import Slots, key_at, slot_of
@@ -25,10 +26,20 @@ def _element(at: int, rows: Any, width: int, numbers: Any, axes: Any, last: int)
 
 
 @jitable
-def _gather(i: int, out: Any, rows: Any, width: int, numbers: Any, axes: Any, last: int) -> None:
-    at, source = 4 * i, (rows, width, numbers, axes, last)
+def _run(at: int, source: Any) -> Any:
     a, b = _element(at, *source), _element(at + 1, *source)
-    store_run(out, at, (a, b, _element(at + 2, *source), _element(at + 3, *source)))
+    return a, b, _element(at + 2, *source), _element(at + 3, *source)
+
+
+@jitable
+def _gather(i: int, out: Any, rows: Any, width: int, numbers: Any, axes: Any, last: int) -> None:
+    """A thread reads two runs of four before it writes, to keep more loads in flight."""
+    at, source = 4 * (i + (i & -WARP)), (rows, width, numbers, axes, last)
+    first, second = _run(at, source), _run(at + 4 * WARP, source)
+    if at <= last:
+        store_run(out, at, first)
+    if at + 4 * WARP <= last:
+        store_run(out, at + 4 * WARP, second)
 
 
 def gather(
@@ -36,7 +47,8 @@ def gather(
 ) -> None:
     """Copy the first columns of the numbered rows to `out`, whose size is a multiple of 4."""
     axes, last = divisors((numbers.size, columns)), numbers.size * columns - 1
-    queue.for_range(_gather, out.size // 4, out, rows, width, numbers, axes, last)
+    threads = -(-out.size // (8 * WARP)) * WARP
+    queue.for_range(_gather, threads, out, rows, width, numbers, axes, last)
 
 
 def pull(

@@ -46,7 +46,8 @@ _COUNT_TOGETHER = """{
 .reg .b32 active, peers, count, earlier, leader, lane, first;
 .reg .pred leads;
 activemask.b32 active;
-match.any.sync.b64 peers, $1, active;
+cvt.u32.u64 lane, $1;
+match.any.sync.b32 peers, lane, active;
 popc.b32 count, peers;
 bfind.u32 leader, peers;
 mov.u32 lane, %laneid;
@@ -73,7 +74,7 @@ def _emit_count(e: Emitter, pointer: Typed, offset: Typed) -> Any:
 
 @primitive(_element_type, _emit_count)
 def atomic_count(pointer: Any, offset: Any) -> Any:
-    """Add 1 to an int32. It stays quick when many threads count the same element."""
+    """Add 1 to an int32 in an array of under 4 GB. It stays quick when many threads count one."""
     return atomic_add(pointer, offset, 1)
 
 
