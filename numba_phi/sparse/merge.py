@@ -1,7 +1,8 @@
 """Find the distinct keys of a push, and merge the gradients of equal ones. Nothing is sorted.
 
 One position of each key gets into a small hash table and becomes its owner, and the others join
-its group.
+its group. A GPU serves about one write every 2 ns to a line of memory, and a hot key may come
+hundreds of thousands of times. So its positions avoid writing to one place.
 """
 
 from typing import Any, NamedTuple
@@ -13,10 +14,12 @@ from ..backends.primitives.atomics import atomic_add, atomic_claim, atomic_count
 from ..backends.primitives.memory import barrier
 from ..core.dtypes import FLOAT32, INT32, INT64
 from ..funcs.queue import Queue
+from ..funcs.variants import WARP
 from .index import Index, find_or_insert, following, home
 from .slots import GRADS, Slots, address_at, key_at, slot_of
 from .sums import CHUNK, Groups, open_group, sum_groups, write_chunk
 
+_SHARDS = 4  # counters for each key, which lie far apart
 _SPAN = 512  # the positions whose owners take their room together
 _DISTINCT, _CHUNKS, _MEMBERS, _TOTALS = range(4)
 
@@ -34,39 +37,49 @@ class _Positions(NamedTuple):
     keys: Any
     gradients: Any  # addresses
     owners: Any  # -1 for an owner, and for padding
-    ranks: Any  # in its group; for an owner, its group's leader
-    joined: Any  # for an owner, how many others
+    ranks: Any  # among those that joined through one counter; for an owner, its group's leader
+    joined: Any  # an owner's counters; later, where the members of each start
+    length: int
 
 
 @jitable
-def _read_slots(i: int, slots: Slots, at: _Positions, seen: Any, length: int) -> None:
-    """Whichever position writes a key's home last stays there. So most need no atomic."""
+def _read_slots(i: int, slots: Slots, at: _Positions, seen: Any) -> None:
+    """Of the positions that race for a free home, any one may stay. So most need no atomic."""
     slot = slot_of(slots, i)
     key = key_at(slots, slot, i)
-    at.keys[i], at.gradients[i], at.joined[i] = key, address_at(slots, slot, GRADS, i), 0
-    if key != 0:
-        seen[home(key, length)] = i + 1
+    at.keys[i], at.gradients[i] = key, address_at(slots, slot, GRADS, i)
+    place = home(key, 2 * at.length)
+    if key != 0 and seen[place] == 0:
+        seen[place] = i + 1
 
 
 @jitable
-def _find_owners(i: int, at: _Positions, seen: Any, length: int) -> None:
+def _counter(at: _Positions, owner: Any, i: int) -> Any:
+    return i // WARP % _SHARDS * at.length + owner
+
+
+@jitable
+def _find_owners(i: int, at: _Positions, seen: Any) -> None:
     key, owner = at.keys[i], np.int64(-1)
-    place = home(key, length)
+    place = home(key, 2 * at.length)
     while key != 0:
         owner = np.int64(seen[place] or atomic_claim(seen, place, i + 1) or i + 1) - 1
         if owner == i or at.keys[owner] == key:
             break
-        place = following(place, length)
+        place = following(place, 2 * at.length)
     if owner < 0 or owner == i:
         at.owners[i] = -1
     else:
-        at.owners[i], at.ranks[i] = owner, atomic_count(at.joined, owner) + 1
+        at.owners[i], at.ranks[i] = owner, atomic_count(at.joined, _counter(at, owner, i))
 
 
 @jitable
 def _terms(at: _Positions, i: int) -> int:
     """The size of the group that a position owns, or 0."""
-    return (at.joined[i] + 1) * ((at.keys[i] != 0) & (at.owners[i] < 0))
+    terms = 1
+    for shard in range(_SHARDS):
+        terms += at.joined[shard * at.length + i]
+    return terms * ((at.keys[i] != 0) & (at.owners[i] < 0))
 
 
 @jitable
@@ -78,14 +91,14 @@ def _list_owners(
     at: _Positions,
     groups: Groups,
     out: Distinct,
-    sizes: Any,
+    size: int,
+    merged_address: int,
 ) -> None:
     """Owners take their places within the block, and then the block takes its own, in one atomic.
 
     `shared` holds the block's three totals, and then three places for each position.
     """
-    positions, size, merged_address = sizes
-    first, count = block * _SPAN, min(_SPAN, positions - block * _SPAN)
+    first, count = block * _SPAN, min(_SPAN, at.length - block * _SPAN)
     for total in range(thread, _TOTALS, threads):
         shared[total] = 0
     barrier()
@@ -108,6 +121,9 @@ def _list_owners(
             member = np.int64(shared[_MEMBERS] + shared[own + _MEMBERS])
             open_group(groups, leader, member, terms, size)
             at.ranks[i], groups.members[member] = leader, gradient
+            for shard in range(_SHARDS):
+                counter = shard * at.length + i
+                at.joined[counter], member = member + 1, member + at.joined[counter]
             gradient = merged_address + 4 * leader * size
         if terms > 0:
             j = shared[_DISTINCT] + shared[own + _DISTINCT]
@@ -125,8 +141,8 @@ def _join_groups(i: int, at: _Positions, groups: Groups) -> None:
     """Each of the others enters its gradient, and its chunk if it is the first of one."""
     owner = at.owners[i]
     if owner >= 0:
-        rank, leader = np.int64(at.ranks[i]), np.int64(at.ranks[owner])
-        member, terms = groups.chunks[4 * leader + 1] + rank, groups.chunks[4 * leader + 3]
+        member, leader = at.joined[_counter(at, owner, i)] + at.ranks[i], np.int64(at.ranks[owner])
+        rank, terms = member - groups.chunks[4 * leader + 1], groups.chunks[4 * leader + 3]
         groups.members[member] = at.gradients[i]
         if rank % CHUNK == 0:
             write_chunk(groups.chunks, leader + rank // CHUNK, leader, member, terms - rank, terms)
@@ -135,19 +151,19 @@ def _join_groups(i: int, at: _Positions, groups: Groups) -> None:
 def merge(queue: Queue, slots: Slots, index: Index, size: int) -> Distinct:
     """Find or insert each distinct key, and merge its gradients."""
     n, chunks = slots.positions, slots.positions // 2 + 1
-    *buffers, totals, seen = queue.carve(
+    *buffers, totals, joined, seen = queue.carve(
         *[(n, dtype) for dtype in (INT64, INT64, INT32)],
         *[(n, dtype) for dtype in (INT64, INT64, INT32, INT32)],
-        *[(n, INT32), (n, INT64), (4 * chunks, INT32)],
+        *[(n, INT64), (4 * chunks, INT32)],
         *[(chunks * size, dtype) for dtype in (INT32, INT64, FLOAT32)],
-        *[(_TOTALS, INT32), (2 * n, INT32)],
+        *[(_TOTALS, INT32), (_SHARDS * n, INT32), (2 * n, INT32)],
     )
     queue.clear(totals.through(seen))
-    out, at = Distinct._make([*buffers[:3], totals]), _Positions._make(buffers[3:8])
-    groups = Groups._make([*buffers[8:], totals.part(_CHUNKS, 1)])
-    queue.for_range(_read_slots, n, slots, at, seen, 2 * n)
-    queue.for_range(_find_owners, n, at, seen, 2 * n, cost=8)
-    args, shared = (at, groups, out, (n, size, groups.merged.address)), (_SPAN + 1) * _TOTALS
+    out, at = Distinct._make([*buffers[:3], totals]), _Positions._make([*buffers[3:7], joined, n])
+    groups = Groups._make([*buffers[7:], totals.part(_CHUNKS, 1)])
+    queue.for_range(_read_slots, n, slots, at, seen)
+    queue.for_range(_find_owners, n, at, seen, cost=8)
+    args, shared = (at, groups, out, size, groups.merged.address), (_SPAN + 1) * _TOTALS
     queue.for_blocks(_list_owners, -(-n // _SPAN), *args, shared=(shared, INT32))
     queue.for_range(_find_rows, n, out, index, cost=8)
     queue.for_range(_join_groups, n, at, groups)

@@ -17,7 +17,7 @@ from ..device._series import power_of_two
 from ..funcs.indexing import divisors, unravel
 from ..funcs.queue import Queue
 
-CHUNK = 16  # the members of a group that one thread sums
+CHUNK = 32  # the members of a group that one thread sums
 _INFINITY_BITS = 0x7F800000
 
 
