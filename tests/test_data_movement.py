@@ -19,6 +19,18 @@ def test_flip_along_every_set_of_axes(device, dtype):
             assert_same_bits(device.call(phi.flip, x, axes), np.flip(x, axes))
 
 
+def test_axes_may_be_a_numpy_array():
+    assert phi.flip([[1, 2], [3, 4]], np.array([0, 1])).tolist() == [[4, 3], [2, 1]]
+
+
+def test_a_masked_array_is_refused():
+    masked = np.ma.masked_array([1, 2], [True, False])
+    with pytest.raises(TypeError, match="out must be an array"):
+        phi.flip([1, 2], 0, out=masked)
+    with pytest.raises(TypeError, match=r"^flip: a masked array would lose its mask"):
+        phi.flip(masked, 0)
+
+
 def test_nans_keep_their_bits(device):
     for bits in np.uint16([0x7C01, 0xFDFF]), np.uint32([0x7F800001, 0xFFBFFFFF]):
         x = bits.view(f"f{bits.itemsize}")

@@ -175,6 +175,12 @@ def test_a_full_disk_loses_neither_the_old_file_nor_the_changes(table, device, t
     assert_same_bits(loaded.export(), table.export())
 
 
+def test_a_path_that_cannot_be_a_file_is_refused_at_once(table, tmp_path):
+    for error, path in (IsADirectoryError, tmp_path), (FileNotFoundError, tmp_path / "no" / "t"):
+        with pytest.raises(error, match="table"):
+            table.save(path, progress=pytest.fail)
+
+
 def test_a_kill_during_a_save_leaves_the_old_file(tmp_path):
     path, content = tmp_path / "table.npz", (DATA / "table_v1.npz").read_bytes()
     path.write_bytes(content)

@@ -200,7 +200,7 @@ def find(x: Any) -> ArrayKind | None:
     if type(x) not in by_type:
         names = ((base.__module__.partition(".")[0], base.__name__) for base in type(x).__mro__)
         loader = next((_loaders[name] for name in names if name in _loaders), None)
-        if loader is None:
+        if loader is None or isinstance(x, np.ma.MaskedArray):
             return None
         by_type[type(x)] = loader()
     return by_type[type(x)]
@@ -210,6 +210,8 @@ def as_array(op: str, x: Any) -> Any:
     """`x` itself if it has an adapter. Lists, scalars and the like become NumPy arrays."""
     if find(x) is not None:
         return x
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(f"{op}: a masked array would lose its mask: pass x.filled() or x.data")
     try:
         return np.asarray(x)
     except ValueError as error:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
@@ -12,6 +14,7 @@ from ..funcs.operators import Operator
 
 def _as_axes(op: str, axis: Any) -> tuple[int, ...]:
     if type(axis) is not tuple:
+        axis = axis.tolist() if isinstance(axis, np.ndarray) else axis
         axis = tuple(axis) if isinstance(axis, list | tuple | range) else (axis,)
     for each in axis:
         if type(each) is not int:

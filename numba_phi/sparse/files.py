@@ -4,6 +4,7 @@ docs/sparse.md describes the format.
 """
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -46,6 +47,10 @@ def with_progress(
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A new file, which takes the place of `path` only once all of it is on the disk."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "a table is saved to a file", str(path))
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "no folder to save the table in", str(path.parent))
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.part")
     try:
         with open(draft, "xb") as file:
