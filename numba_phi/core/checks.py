@@ -17,6 +17,15 @@ def integer(op: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def word(op: str, name: str, value: Any, multiple: int = 1) -> int:
+    """An unsigned 64-bit integer, such as a seed."""
+    number = integer(op, name, value)
+    if not 0 <= number < 2**64 or number % multiple:
+        rule = f"a multiple of {multiple} " if multiple > 1 else ""
+        raise ValueError(f"{op}: {name} must be {rule}in [0, 2**64), got {number}")
+    return number
+
+
 def real(op: str, name: str, value: Any) -> float:
     if type(value) is float or type(value) is int:
         return float(value)

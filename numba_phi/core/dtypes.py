@@ -17,6 +17,11 @@ COMPLEXES = (np.dtype("complex64"), np.dtype("complex128"))
 ALL = (BOOL, *INTEGERS, *FLOATS, *COMPLEXES)
 
 
+def native(dtype: np.dtype) -> np.dtype:
+    """In this machine's byte order."""
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def compute_dtype(dtype: np.dtype) -> np.dtype:
     """Half types are computed in float32, and the others in themselves."""
     return FLOAT32 if dtype in HALVES else dtype

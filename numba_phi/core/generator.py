@@ -11,14 +11,6 @@ from . import checks
 _LIMIT = 1 << 64
 
 
-def _word(op: str, name: str, value: Any, multiple: int = 1) -> int:
-    number = checks.integer(op, name, value)
-    if not 0 <= number < _LIMIT or number % multiple:
-        rule = f"a multiple of {multiple} " if multiple > 1 else ""
-        raise ValueError(f"{op}: {name} must be {rule}in [0, 2**64), got {number}")
-    return number
-
-
 class Generator:
     """A Philox seed and offset, both 64 bits wide. Threads may share one, and it pickles.
 
@@ -48,7 +40,7 @@ class Generator:
 
     def increment_offset(self, k: int) -> tuple[int, int]:
         """Advance by `k`, a multiple of 4, and return the `(seed, offset)` from before."""
-        return self._advance(_word("Generator.increment_offset", "k", k, 4))
+        return self._advance(checks.word("Generator.increment_offset", "k", k, 4))
 
     def _advance(self, k: int) -> tuple[int, int]:
         with self._lock:
@@ -64,7 +56,10 @@ class Generator:
         """Go back to a pair from `get_state`."""
         if not isinstance(state, tuple | list) or len(state) != 2:
             raise TypeError(f"Generator: state must be a pair (seed, offset), got {state!r}")
-        checked = _word("Generator", "seed", state[0]), _word("Generator", "offset", state[1], 4)
+        checked = (
+            checks.word("Generator", "seed", state[0]),
+            checks.word("Generator", "offset", state[1], 4),
+        )
         with self._lock:
             self._state = checked
 
@@ -88,7 +83,7 @@ def seed(seed: int) -> None:
     >>> bool((phi.poisson([4.0, 40.0]) == first).all())
     True
     """
-    default_generator.set_state((_word("seed", "seed", seed), 0))
+    default_generator.set_state((checks.word("seed", "seed", seed), 0))
 
 
 def _after_fork() -> None:

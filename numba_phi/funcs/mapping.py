@@ -39,8 +39,8 @@ class Cast:
 class Masked:
     """`source` where `0 <= depth < limit`, and zero elsewhere. Half types stay as bits.
 
-    A pack with nothing to keep reads nothing. With a `limit`, no masked element is read at all,
-    so `source` may stick out of its memory.
+    A pack with nothing to keep reads nothing, but a CPU's loop over a row reads it all. With a
+    `limit`, no masked element is read anywhere, so `source` may stick out of its memory.
     """
 
     source: DenseTensor

@@ -4,8 +4,6 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..backends import gpu
 from ..backends.launch import Target
 from ..backends.simulator import SIMULATOR
@@ -35,7 +33,7 @@ def read_specs(op: str, specs: Sequence[Spec]) -> list[ArrayInfo]:
     except TypeError as error:
         raise TypeError(f"{op}: {error}") from None
     for info in infos:
-        checks.dtype(op, "an array", _native(info.dtype), dtypes.ALL)
+        checks.dtype(op, "an array", dtypes.native(info.dtype), dtypes.ALL)
         if info.place != infos[0].place:
             first, other = (_place_name(each.place) for each in (infos[0], info))
             raise ValueError(f"{op}: the arrays must be on one device, got {first} and {other}")
@@ -44,10 +42,6 @@ def read_specs(op: str, specs: Sequence[Spec]) -> list[ArrayInfo]:
 
 def _place_name(place: int | str) -> str:
     return place if isinstance(place, str) else f"cuda:{place}"
-
-
-def _native(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def target_of(info: ArrayInfo) -> Target:
@@ -90,7 +84,7 @@ def _write_back(dev_ctx: DeviceContext, scratch: DenseTensor, info: ArrayInfo, s
 
 
 def _staged(dev_ctx: DeviceContext, info: ArrayInfo, slot: int) -> DenseTensor:
-    scratch = dev_ctx.scratch(info.shape, _native(info.dtype))
+    scratch = dev_ctx.scratch(info.shape, dtypes.native(info.dtype))
     copy(dev_ctx, _as_bytes(info, slot), _scratch_bytes(scratch))
     return scratch
 
@@ -116,7 +110,7 @@ def _destination(
     touched = [(how, other) for how, other in zip(overlaps, infos, strict=False) if how.value]
     same_view = all(how is Overlap.SAME_START and other[:3] == info[:3] for how, other in touched)
     tensor = _as_tensor(info, 1 + index) if same_view else None
-    return Destination(info.shape, _native(info.dtype), tensor, bool(touched))
+    return Destination(info.shape, dtypes.native(info.dtype), tensor, bool(touched))
 
 
 def record(

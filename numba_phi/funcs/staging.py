@@ -7,6 +7,7 @@ import numpy as np
 from ..backends import gpu, numba_arrays
 from ..backends.compilers import SIMULATED
 from ..core import kinds
+from ..core.dtypes import native
 from ..core.kinds import HOST
 from ..core.tensor import Shape, contiguous_strides
 
@@ -14,7 +15,7 @@ from ..core.tensor import Shape, contiguous_strides
 def _packed(x: Any) -> np.ndarray:
     """A host array's values, contiguous and in native byte order."""
     view = kinds.inspect(x)[0].host_view(x)
-    return np.asarray(view, view.dtype.newbyteorder("=") if not view.dtype.isnative else None, "C")
+    return np.asarray(view, native(view.dtype), "C")
 
 
 def _row_major(

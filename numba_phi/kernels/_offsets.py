@@ -7,7 +7,7 @@ import numpy as np
 from ..backends.jit import jitable
 from ..backends.primitives.floats import log1p
 from ..core import checks, kinds
-from ..core.dtypes import INTEGERS
+from ..core.dtypes import INTEGERS, native
 from ..core.kinds import HOST
 
 
@@ -35,7 +35,7 @@ def checked_offsets(op: str, name: str, offsets: Any, rows: int) -> tuple[Any, i
         raise ValueError(
             f"{op}: {name} must run from 0 to the {rows} rows, got {info.shape[0]} items"
         )
-    checks.dtype(op, name, np.dtype(info.dtype.type), INTEGERS)
+    checks.dtype(op, name, native(info.dtype), INTEGERS)
     if info.place == HOST:
         offsets = kind.host_view(offsets).astype(np.int64)
         if offsets[0] or offsets[-1] != rows or (offsets[1:] < offsets[:-1]).any():

@@ -9,7 +9,7 @@ from ..backends.jit import jitable
 from ..backends.primitives.floats import ceil, floor, is_single, like, trunc, unfused_product
 from ..core import checks, kinds
 from ..core.context import DeviceContext
-from ..core.dtypes import FLOATS, INT32, INT64, INTEGERS, compute_dtype
+from ..core.dtypes import FLOATS, INT32, INT64, INTEGERS, compute_dtype, native
 from ..core.kinds import HOST
 from ..core.tensor import DenseTensor, Shape
 from ..funcs import staging
@@ -53,7 +53,7 @@ def counts_beside(op: str, boxes: Any, boxes_num: Any, x_shape: Shape) -> Any:
         return given
     counts = kind.host_view(given)
     if counts.size:  # an empty list has no integer dtype
-        checks.dtype(op, "boxes_num", np.dtype(counts.dtype.type), INTEGERS)
+        checks.dtype(op, "boxes_num", native(counts.dtype), INTEGERS)
     checks.shape(op, "boxes_num", counts.shape, x_shape[:1])
     listed = counts.tolist()
     if min(listed, default=0) < 0 or sum(listed) != info.shape[0]:

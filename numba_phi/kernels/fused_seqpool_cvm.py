@@ -13,7 +13,7 @@ import numpy as np
 from ..backends.jit import jitable
 from ..backends.primitives.memory import pointer_at
 from ..core import checks, kinds
-from ..core.dtypes import FLOATS, INT64, compute_dtype
+from ..core.dtypes import FLOATS, INT64, compute_dtype, native
 from ..core.tensor import Shape
 from ..funcs.indexing import divisors, unravel
 from ..funcs.queue import Buffer
@@ -98,10 +98,10 @@ class _Slots:
         """`matrices` has one for each slot first. Returns the table of addresses, and the dtype."""
         on_device = [offsets for offsets, _, on_host in self.offsets if not on_host]
         operands = Operands(self.op, [*matrices, *on_device])
-        dtype = np.dtype(operands.infos[0].dtype.type)
+        dtype = native(operands.infos[0].dtype)
         checks.dtype(self.op, name, dtype, FLOATS)
         for info in operands.infos[: len(matrices)]:
-            checks.dtype(self.op, "each array", np.dtype(info.dtype.type), [dtype])
+            checks.dtype(self.op, "each array", native(info.dtype), [dtype])
         from_host = [offsets for offsets, _, on_host in self.offsets if on_host]
         self._uploaded = operands.queue.upload(np.array(from_host, np.int64))
         host = zip(

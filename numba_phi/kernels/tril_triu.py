@@ -1,4 +1,4 @@
-"""tril and triu: keep one triangle of each matrix, and never read the other."""
+"""tril and triu: keep one triangle of each matrix. A GPU skips the loads of the other."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..core import checks
-from ..core.dtypes import FLOAT32, FLOATS, INT64, UINT64
+from ..core.dtypes import FLOAT32, FLOATS, INT64, UINT64, native
 from ..core.tensor import Shape
 from ..funcs.operators import MAX_PLANS
 from ..funcs.ragged import Layouts, Operands
@@ -46,13 +46,13 @@ def _checked(op: str, layouts: Layouts, count: int, size: int) -> tuple[list[Sha
     """
     shapes = []
     for k, (shape, _, dtype, *_) in enumerate(layouts.infos[:count]):
-        checks.dtype(op, f"ids[{k}]", np.dtype(dtype.type), _KEY_DTYPES)
+        checks.dtype(op, f"ids[{k}]", native(dtype), _KEY_DTYPES)
         if not shape or (len(shape) > 1 and shape[-1] != 1):
             raise ValueError(f"{op}: ids[{k}] must have shape [N] or [..., 1], got {list(shape)}")
         shapes.append((*(shape[:-1] or shape), size))
     for k, info in enumerate(layouts.infos[count:]):
         checks.shape(op, f"grads[{k}]", info.shape, shapes[k])
-        checks.dtype(op, f"grads[{k}]", np.dtype(info.dtype.type), FLOATS)
+        checks.dtype(op, f"grads[{k}]", native(info.dtype), FLOATS)
     starts = list(itertools.accumulate((math.prod(shape[:-1]) for shape in shapes), initial=0))
     if starts[-1] > _MAX_POSITIONS:
         raise ValueError(f"{op}: ids must hold at most 2**28 keys, got {starts[-1]}")

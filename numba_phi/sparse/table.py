@@ -91,11 +91,9 @@ class SparseTable:
         device: str | None = None,
     ) -> None:
         op = "SparseTable"
-        size, seed = checks.integer(op, "size", size), checks.integer(op, "seed", seed)
+        size, seed = checks.integer(op, "size", size), checks.word(op, "seed", seed)
         if not MIN_SIZE <= size <= MAX_SIZE:
             raise ValueError(f"{op}: size must be from {MIN_SIZE} to {MAX_SIZE}, got {size}")
-        if not 0 <= seed < 2**64:
-            raise ValueError(f"{op}: seed must be in [0, 2**64), got {seed}")
         if type(optimizer) not in _OPTIMIZERS.values():
             raise TypeError(
                 f"{op}: optimizer must be a SparseAdagrad or a SparseAdam, got {optimizer!r}"
@@ -208,7 +206,8 @@ class SparseTable:
         with self._upkeep() as store:
             keys, chunks = store.read(True, self.size)
             order = np.argsort(keys.view(np.uint64))
-            places, rows, start = np.argsort(order), np.empty((keys.size, self.size), np.float32), 0
+            places, rows, start = np.empty_like(order), np.empty((keys.size, self.size), "f4"), 0
+            places[order] = np.arange(keys.size)
             for chunk in chunks:
                 rows[places[start : start + len(chunk)]] = chunk
                 start += len(chunk)

@@ -218,6 +218,5 @@ def _bit_cast(name: str, source: Any, target: Any) -> Callable[[Any], Any]:
 
 
 float32_bits = _bit_cast("float32_bits", types.float32, types.int32)
-float64_bits = _bit_cast("float64_bits", types.float64, types.int64)
 float32_from_bits = _bit_cast("float32_from_bits", types.uint32, types.float32)
 float64_from_bits = _bit_cast("float64_from_bits", types.int64, types.float64)
