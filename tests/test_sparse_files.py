@@ -11,7 +11,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.bench.table_model import TableModel
-from numba_phi.sparse import store
+from numba_phi.sparse import push, store
 from support import DATA, assert_same_bits, gradients
 
 ADAM = phi.SparseAdam(beta1=0.8, mf_learning_rate=0.1)
@@ -171,6 +171,17 @@ def test_a_full_disk_loses_neither_the_old_file_nor_the_changes(table, device, t
     assert (base.read_bytes(), list(tmp_path.iterdir())) == (content, [base])
     table.save_delta(tmp_path / "delta.npz")
     loaded = phi.SparseTable.load(base, device=device.backend)
+    loaded.load_delta(tmp_path / "delta.npz")
+    assert_same_bits(loaded.export(), table.export())
+
+
+def test_a_push_that_ran_out_of_memory_is_no_change(table, device, tmp_path):
+    table.save(tmp_path / "base.npz")
+    loaded = phi.SparseTable.load(tmp_path / "base.npz", device=device.backend)
+    with mock.patch.object(push, "merge", side_effect=MemoryError), pytest.raises(MemoryError):
+        train(loaded, 1)
+    train(table, 1)
+    table.save_delta(tmp_path / "delta.npz")
     loaded.load_delta(tmp_path / "delta.npz")
     assert_same_bits(loaded.export(), table.export())
 

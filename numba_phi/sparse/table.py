@@ -159,9 +159,13 @@ class SparseTable:
                     store.reserve(count + new, count + new + min(3 * new, 1 << 23))
             with self._turn(queue):
                 self._pushed += new
-                self._is_modified = True
+                was_modified, self._is_modified = self._is_modified, True
                 report = Report(self._skipped, self._mailbox, self._pushed, store.index.count)
-                push(queue, slots, store, batch_size, self._rule, report)
+                try:
+                    push(queue, slots, store, batch_size, self._rule, report)
+                except MemoryError:  # a push takes its memory before its first launch
+                    self._is_modified = was_modified
+                    raise
 
     def _warn_of_skipped_keys(self) -> None:
         if self._mail[ALARM] and not self._has_warned:
