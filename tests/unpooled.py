@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import threading
 
 from numba_phi.backends import driver
 from numba_phi.funcs.queue import Queue
@@ -12,8 +13,6 @@ def install():
     if importlib.util.find_spec("cupy"):
         importlib.import_module("cupy").cuda.set_allocator(None)
     driver.Device._pool = None
-    # As with several GPUs, no launch is tried without a context: racecheck would lose track.
-    driver.Device.is_alone = property(lambda device: False, lambda device, value: None)
     carve, clear = Queue.carve, Queue.clear
 
     def carve_apart(queue, *wanted):
@@ -25,3 +24,16 @@ def install():
 
     Queue.carve, Queue.clear = carve_apart, clear_apart
     importlib.import_module(Queue.__module__)._ALIGNMENT = 1
+    _keep_launches_trackable()
+
+
+def _keep_launches_trackable():
+    """racecheck loses a launch that is tried without a context, or beside another thread's call."""
+    call, lock = driver.call, threading.RLock()
+
+    def call_alone(*args):
+        with lock:
+            call(*args)
+
+    driver.call = call_alone
+    driver.Device.is_alone = property(lambda device: False, lambda device, value: None)
