@@ -45,12 +45,15 @@ class _Positions(NamedTuple):
 
 @jitable
 def _read_slots(i: int, slots: Slots, at: _Positions, seen: Any) -> None:
-    """Of the positions that race for a free home, any one may stay. So most need no atomic."""
+    """A sample of the positions race for their homes, where any one may stay.
+
+    So a hot key has its owner before all its positions try to claim one place.
+    """
     slot = slot_of(slots, i)
     key = key_at(slots, slot, i)
     at.keys[i], at.gradients[i] = key, address_at(slots, slot, GRADS, i)
     place = home(key, 2 * at.length)
-    if key != 0 and seen[place] == 0:
+    if i % WARP == 0 and key != 0 and seen[place] == 0:
         seen[place] = i + 1
 
 
