@@ -40,7 +40,9 @@ def assert_base_and_delta_give_the_export(folder):
         assert_same_bits(table.export(), (want["keys"], want["rows"]))
 
 
-@pytest.mark.parametrize(("writers", "readers"), [(2, 3), (3, 2)])
+@pytest.mark.parametrize(
+    ("writers", "readers"), [pytest.param(2, 3, marks=pytest.mark.slow), (3, 2)]
+)
 def test_ranks_train_one_table_whose_checkpoint_outlives_them(tmp_path, writers, readers):
     run_ranks("first", tmp_path, writers)
     run_ranks("resume,die", tmp_path, readers)

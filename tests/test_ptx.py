@@ -16,7 +16,7 @@ VECTOR_READS = {Access.FLAT, Access.FORWARD, Access.BACKWARD, Access.SPLAT}
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
-@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.parametrize("capability", [pytest.param(75, marks=pytest.mark.slow), 90])
 def test_every_kernel_compiles_to_lean_ptx(capability):
     script = str(Path(__file__).with_name("compile_to_ptx.py"))
     ptx = json.loads(run_python(None, script, str(capability), NUMBA_ENABLE_CUDASIM=0))

@@ -160,7 +160,9 @@ def test_a_second_ctrl_c_stops_a_compile_however_deep():
     assert steps == [0]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)]
+)
 def test_workers_neither_hang_nor_share_samples(method):
     script = str(Path(__file__).with_name("random_workers.py"))
     lines = run_python(None, script, method, NUMBA_PHI_BACKEND="cpu").splitlines()
