@@ -156,6 +156,8 @@ class GpuMachine(Machine):
             library("torch") if {"torch", "compile", "torchvision"} & {*self.peers} else None
         )
         self._flushed = cuda.device_array(1 << 26, np.float64)
+        self._events = cuda.event(), cuda.event()
+        self._quickest_flush = math.inf
 
     def description(self) -> str:
         return gpu.current_gpu().device.name()
@@ -203,16 +205,32 @@ class GpuMachine(Machine):
             finish(function())
             return _median_wall_us(lambda: finish([function() for _ in range(5)]), 3) / 5
         function()
-        start, end, times = cuda.event(), cuda.event(), [0.0]
-        while len(times) <= 15 and (len(times) <= 3 or sum(times) < 3e4):
-            phi.poisson_grad(self._flushed, out=self._flushed)
-            _read_all(self._flushed.size, self._flushed)
-            start.record()
-            function()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1e3)
-        return statistics.median(times[1:])
+        self._wait_for_idle_memory()
+        times: list[float] = []
+        while len(times) < 15 and (len(times) < 3 or sum(times) < 3e4):
+            times.append(self._time_once(function))
+        return statistics.median(times)
+
+    def _flush(self) -> None:
+        phi.poisson_grad(self._flushed, out=self._flushed)
+        _read_all(self._flushed.size, self._flushed)
+
+    def _time_once(self, function: Callable[[], Any]) -> float:
+        start, end = self._events
+        self._flush()
+        start.record()
+        function()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    def _wait_for_idle_memory(self) -> None:
+        """Kernels are slower for a while after gigabytes are freed, and so is the flush."""
+        for _ in range(200):
+            took = statistics.median(self._time_once(self._flush) for _ in range(5))
+            self._quickest_flush = min(self._quickest_flush, took)
+            if took < 1.02 * self._quickest_flush:
+                return
 
     def synchronize(self) -> None:
         cuda.synchronize()
