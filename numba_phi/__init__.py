@@ -1,5 +1,6 @@
 """PaddlePaddle's PHI kernels in pure Python, for GPUs, Numba's CUDA simulator and CPUs."""
 
+import functools as _functools
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
@@ -96,8 +97,13 @@ def __getattr__(name: str) -> _Any:
         raise
 
 
+@_functools.cache
+def _interop(module: str) -> _Any:
+    return _importlib.import_module(f"{__name__}.interop.{module}")
+
+
 def _adapter(module: str) -> _adapters.Loader:
-    return lambda cls: _importlib.import_module(f"{__name__}.interop.{module}").adapter_for(cls)
+    return lambda cls: _interop(module).adapter_for(cls)
 
 
 def _torch_ops() -> _Any:
@@ -107,10 +113,13 @@ def _torch_ops() -> _Any:
 
 
 _adapters.loaders["torch", "Tensor"] = _adapter("torch_arrays")
+_adapters.loaders["jaxlib", "ArrayImpl"] = _adapters.loaders["jax", "Tracer"] = _adapter("jax_ops")
+_adapters.loaders["paddle", "Tensor"] = _adapter("paddle_ops")
+_adapters.loaders["xarray", "DataArray"] = _adapter("xarray_arrays")
 _adapters.loaders["cupy", "ndarray"] = _adapter("cupy_arrays")
 _adapters.loaders["dask", "Array"] = _adapter("dask_arrays")
 _adapters.loaders["numba", "ManagedNDArray"] = _adapter("managed_arrays")
 _adapters.loaders["numba", "MappedNDArray"] = _adapter("managed_arrays")
 _adapters.protocols["__dlpack__"] = _adapter("foreign_arrays")
 _adapters.protocols["__cuda_array_interface__"] = _adapter("foreign_arrays")
-_dispatch.hooks.torch_ops = _torch_ops
+_dispatch.hooks.torch_ops, _dispatch.hooks.interop = _torch_ops, _interop

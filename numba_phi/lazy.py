@@ -9,7 +9,7 @@ promotion. A random one advances its generator when it is made, and is a value f
 
 from collections.abc import Sequence as _Sequence
 
-from .core.generator import Generator as _Generator
+from .core.generator import AnyGenerator as _Generator
 from .funcs import lazy as _lazy
 
 __all__ = ["draws", "index", "normal", "uniform"]
@@ -27,7 +27,7 @@ def index(axis: int | None = None, *, shape: _Shape = None) -> _lazy.Lazy:
     return _lazy.index(axis, shape)
 
 
-def uniform(*, generator: _Generator | None = None, shape: _Shape = None) -> _lazy.Lazy:
+def uniform(*, generator: _Generator = None, shape: _Shape = None) -> _lazy.Lazy:
     """Stand for independent samples that are uniform in (0, 1).
 
     >>> dropout = phi.ElementwiseKernel(lambda x, u, p: x / (1 - p) if u >= p else 0.0)
@@ -37,7 +37,7 @@ def uniform(*, generator: _Generator | None = None, shape: _Shape = None) -> _la
     return _lazy.random("uniform", generator, shape)
 
 
-def normal(*, generator: _Generator | None = None, shape: _Shape = None) -> _lazy.Lazy:
+def normal(*, generator: _Generator = None, shape: _Shape = None) -> _lazy.Lazy:
     """Stand for independent samples of the standard normal distribution.
 
     >>> variance = phi.ReduceKernel("mean")(lambda z: z * z)
@@ -47,7 +47,7 @@ def normal(*, generator: _Generator | None = None, shape: _Shape = None) -> _laz
     return _lazy.random("normal", generator, shape)
 
 
-def draws(*, generator: _Generator | None = None, shape: _Shape = None) -> _lazy.Lazy:
+def draws(*, generator: _Generator = None, shape: _Shape = None) -> _lazy.Lazy:
     """Stand for many samples in each element: `d.uniform(k)` and `d.normal(k)`, for k < 2**20.
 
     >>> dice = phi.ElementwiseKernel(lambda d: int(6 * d.uniform(0)) + int(6 * d.uniform(1)) + 2)

@@ -51,6 +51,7 @@ class ScalarForm(NamedTuple):
 
     function: Any
     results: Sequence[np.dtype] = ()  # the dtypes to which its results are converted, if any
+    gradient: Any = None  # the function that replaces its derivative, if any
 
 
 def _register(function: F, implementation: Callable[..., Any], inline: bool) -> F:

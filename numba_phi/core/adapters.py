@@ -12,7 +12,7 @@ from ..backends.compilers import SIMULATED
 from . import checks, dtypes
 from .backend import chosen
 from .dispatch import Binding, Redispatch, hooks, is_compiling
-from .tensor import Array, Shape, contiguous_strides
+from .tensor import Array, Meta, Shape, contiguous_strides
 
 Spec = tuple[Any, ...]  # an adapter, and then all that a plan depends on, in its library's terms
 Device = int | str  # a GPU's ordinal, or one of the two names below
@@ -82,6 +82,19 @@ class Adapter:
     def values(self, x: Array) -> Array:
         """Return `x` as an array that kernels can read, without a gradient or a task graph."""
         return x
+
+    def meta(self, op: str, x: Array) -> Meta:
+        info = inspect(op, values_of(op, x))[1]
+        return Meta(info.shape, dtypes.native(info.dtype))
+
+    def with_shape(self, x: Array, shape: Shape) -> Array:
+        """View `x` with more axes of length 1."""
+
+        def rule(own: Shape, strides: Shape) -> Layout:
+            moving = iter([stride for n, stride in zip(own, strides, strict=True) if n != 1])
+            return shape, tuple(strides[-1] if n == 1 else next(moving) for n in shape)
+
+        return self.view("reshape", x, rule)
 
     def host_view(self, x: Array) -> np.ndarray:
         """Return the memory of an array that is not on a GPU."""
@@ -233,6 +246,19 @@ def inspect(op: str, x: Array) -> tuple[Adapter, ArrayInfo, int]:
     """Return the adapter, the layout and the address of a result of `values_of`."""
     spec, address = by_type[type(x)].describe(x)
     return spec[0], read_spec(op, spec), address
+
+
+def meta_of(op: str, x: Array) -> Meta:
+    """Return the shape and the dtype of an array, which need have no memory."""
+    x = as_array(op, x)
+    meta = by_type[type(x)].meta(op, x)
+    check_array(op, meta.shape, meta.dtype)
+    return meta
+
+
+def reshaped(x: Array, shape: Shape) -> Array:
+    """Add axes of length 1 to an array, in a way that its library can differentiate."""
+    return by_type[type(x := as_array("reshape", x))].with_shape(x, shape)
 
 
 def shape_of(x: Array) -> Shape:

@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,21 @@ def reals(op: str, name: str, values: object, takes_one: bool = False) -> tuple[
     if not isinstance(values, list | tuple):
         raise TypeError(f"{op}: {name} must be a list of real numbers, got {values!r}")
     return tuple([real(op, f"each of {name}", value) for value in values])
+
+
+def label(op: str, name: object) -> None:
+    """Check Paddle's `name`, which has no effect."""
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"{op}: name must be a string, got {type(name).__name__}")
+
+
+def either(op: str, names: str, value: Any, alias: Any, default: object = None) -> Any:
+    """Return an argument that has a second name, as it has in Paddle."""
+    if alias is not None and value is not default:
+        raise TypeError(f"{op}: got both {names}")
+    if alias is None and value is None and default is None:
+        raise TypeError(f"{op}: needs one of {names}")
+    return value if alias is None else alias
 
 
 def flag(op: str, name: str, value: object) -> bool:

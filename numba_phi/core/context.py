@@ -215,4 +215,4 @@ def _download(gpu: driver.Device | None, to: Array, at: int, dtype: np.dtype, st
 def _draw(op: str, generator: Generator, increment: int, stream: int) -> tuple[int, int]:
     if stream:
         driver.refuse_capture(op, stream, "each replay would repeat the samples")
-    return generator._advance(increment)
+    return generator._draw(increment)

@@ -20,8 +20,13 @@ class hooks:
     """The package's `__init__` fills this in, since the bindings are in a higher layer."""
 
     torch_ops: Callable[[], ModuleType]
+    interop: Callable[[str], ModuleType]  # any other module there, by its name
 
 
 def is_compiling() -> bool:
     """Tell whether `torch.compile` is reading this code."""
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+def is_autocasting() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"]._C._is_any_autocast_enabled()

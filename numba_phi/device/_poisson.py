@@ -12,6 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backends.aliases import Float, Int
+from ..backends.body import scalars
+from ..backends.body.chain_rule import OWN_RULES, PARTIALS
+from ..backends.body.rules import Rule
 from ..backends.jit import device_function, jitable, subroutine
 from ..backends.primitives.control import call_rarely, fold, fold_while
 from ..backends.primitives.floats import (
@@ -231,3 +234,9 @@ def poisson_quantile(u: Float, rate: Float) -> Float:
     if is_exact:
         return sample
     return like(mean, call_rarely(_exact, probability, np.float64(mean)))
+
+
+# In the derivative of a user's body, a sample is a step function of u and of the rate.
+_in_a_tuple = jitable(lambda u, rate: (poisson_quantile(u, rate),))
+OWN_RULES[poisson_quantile] = Rule(lambda u, rate: scalars.library(_in_a_tuple, u, rate)[0])
+PARTIALS[poisson_quantile] = lambda y, u, rate: 0

@@ -1,8 +1,13 @@
 """polygamma for any order, in the precision of its argument."""
 
+import math
+
 import numpy as np
 
 from ..backends.aliases import Float
+from ..backends.body import scalars
+from ..backends.body.chain_rule import OWN_RULES, PARTIALS, Term, apply
+from ..backends.body.rules import Rule
 from ..backends.jit import device_function, jitable
 from ..backends.primitives.control import by_precision
 from ..backends.primitives.floats import as_float, like
@@ -33,3 +38,25 @@ def polygamma(x: Float, n: int) -> Float:
     """
     n = order(n)
     return polygamma_times(as_float(x), n, 1.0) if n else digamma(as_float(x))
+
+
+# ---- In the derivative of a user's body ----
+
+
+@jitable
+def _in_a_tuple(x: Float, n: int) -> tuple[Float]:
+    return (polygamma(x, n),)
+
+
+def _rule(x: scalars.Scalar, n: scalars.Scalar) -> scalars.Scalar:
+    return scalars.library(_in_a_tuple, x, n)[0]
+
+
+def _digamma_of(x: Term) -> Term:
+    return apply(polygamma, x, Term(scalars.constant(0, scalars.INT64)))
+
+
+OWN_RULES[polygamma] = Rule(_rule)
+PARTIALS[polygamma] = lambda y, x, n: apply(polygamma, x, n.given + 1)
+PARTIALS[math.lgamma] = lambda y, x: _digamma_of(x)
+PARTIALS[math.gamma] = lambda y, x: y * _digamma_of(x)

@@ -68,6 +68,7 @@ class Terms(NamedTuple):
     inputs: tuple[Any, ...]
     position: Offsets | None  # among the folded axes, for a monoid that needs it
     is_straight: bool  # whether every input has one stride from row to row of a tile
+    stores: tuple[Operand, ...]  # for the body's first values, which are not folded
 
     def down_from(self, origin: Int, stride: Int) -> Callable[[Int], Vector]:
         """Return what finds the vector at `origin + row * stride`, if it can with no division."""
@@ -83,8 +84,13 @@ class Terms(NamedTuple):
 
         return vector
 
-    def read(self, monoid: Monoid, vectors: Sequence[Vector]) -> list[list[State]]:
-        """Return the lanes of some vectors. All loads come first, and so are in flight together."""
+    def read(
+        self, monoid: Monoid, vectors: Sequence[Vector], are_new: Sequence[Traced] = ()
+    ) -> list[list[State]]:
+        """Return the lanes of some vectors, by default all of them read for the first time.
+
+        All loads come first, and so are in flight together.
+        """
         lanes = self.space.lanes
         loaded = [
             [x.read(at) if hasattr(x, "read") else [x] * lanes for x in self.inputs]
@@ -93,9 +99,15 @@ class Terms(NamedTuple):
         states = [list(zip(*each, strict=True)) for each in loaded]
         if self.function is None:
             return states
-        for at, each in zip(vectors, states, strict=True):
+        for at, each, is_new in zip(
+            vectors, states, are_new or itertools.repeat(True), strict=False
+        ):
             positions = self.position.read(at) if self.position else [0] * lanes
-            each[:] = map(monoid.lift, (call(self.function, *args) for args in each), positions)
+            values = [call(self.function, *args) for args in each]
+            for store in self.stores:
+                branch(is_new, functools.partial(store.write, at, [x[0] for x in values]))
+                values = [x[1:] for x in values]
+            each[:] = map(monoid.lift, values, positions)
         return states
 
 

@@ -12,15 +12,16 @@ from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from . import lazy
+from .differentiable import DifferentiableKernel
 from .mapping import map_elements
-from .op import Args, Blocks, Op, PerCall, Result
-from .scalar_kernel import OutDtypes, ScalarKernel
+from .op import Args, Blocks, PerCall, Result
+from .scalar_kernel import OutDtypes
 from .user_kernel import ARRAY, ArgumentTypes
 
 _PLAIN_SCALARS = bool, int, float, np.float32, np.float64
 
 
-class ElementwiseKernel(ScalarKernel):
+class ElementwiseKernel(DifferentiableKernel):
     """Turn a function of scalars, which returns a scalar or a tuple, into one of arrays.
 
     The arguments broadcast, and may have any strides. With T their NumPy result type, floating
@@ -28,6 +29,9 @@ class ElementwiseKernel(ScalarKernel):
     floating; an integer result has T, or int64. `out_dtypes` overrides that, and `like` names
     the parameter whose dtype is T and that of the results. Beside a float32, `0.5` and `2` are
     float32 too, unless the function or one that it calls names float64.
+
+    The gradient is derived from the function. `grad(*args, out_grad)` replaces it: a function of
+    scalars that returns a number or None for each argument.
 
     >>> @phi.ElementwiseKernel
     ... def axpy(a, x, y):
@@ -49,17 +53,18 @@ class ElementwiseKernel(ScalarKernel):
         *,
         out_dtypes: OutDtypes = None,
         like: str | None = None,
+        grad: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(function, out_dtypes, like)
-        rules = self._function.__name__, self._infer_meta, self._kernel
-        self._op = Op(*rules, chunks=self._chunks, pointwise=True, owner=self)
+        super().__init__(function, out_dtypes, like, grad)
+        rules = {"vjp": self._sums_vjp, "chunks": self._chunks}
+        self._make_op(self._infer_meta, self._kernel, **rules, pointwise=True)
         self._shortcuts: dict[tuple[type, ...], Callable[..., Result] | None] = {}
-        setattr(self, SCALAR_FORM, ScalarForm(self._function, self._out_dtypes))
+        setattr(self, SCALAR_FORM, ScalarForm(self._function, self._out_dtypes, self._gradient))
 
     def __call__(self, /, *args: Array, out: Array = None, **named: Array) -> Result:
         """Apply the function. `out` is an array, or a tuple with one for each result."""
         if is_compiling():
-            return hooks.torch_ops().outside_the_graph(self.__call__, *args, out=out, **named)
+            return hooks.torch_ops().users_kernel(self, args, {**named, "out": out})
         if named:
             args = tuple(self._in_order(args, named))
         classes = tuple(map(type, args))
@@ -104,6 +109,17 @@ class ElementwiseKernel(ScalarKernel):
         known: dict[str, Any] = {**scope, "op": self._op, "attrs": (range(len(arrays)), types, ())}
         exec(compile("\n ".join(lines), f"<call of {self._op.name}>", "exec"), known)
         return known["shortcut"]
+
+    def grad(self, /, *args: Array, out_grad: Result, **named: Array) -> tuple[Array, ...]:
+        """Return the gradient of each argument, given that of the result or a tuple of those.
+
+        It has the argument's shape and dtype, and is None for scalars, integers and lazy operands.
+
+        >>> product = phi.ElementwiseKernel(lambda a, x, y: a * x * y)
+        >>> product.grad(2.0, [1.0, 2.0], [10.0], out_grad=[1.0, 1.0])
+        (None, array([20., 20.]), array([6.]))
+        """
+        return self._grad(args, named, out_grad)
 
     def ptx(self, /, *args: Array, **named: Array) -> str:
         """Return the GPU's code for these arguments, where a dtype may stand for an array.

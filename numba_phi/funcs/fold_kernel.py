@@ -20,11 +20,12 @@ from ..core.backend import current_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
+from .differentiable import DifferentiableKernel
 from .folding import Source
 from .monoids import NAMED, Accumulator, Dtypes, limit
 from .op import Op, Result
 from .reduce import reduce_elements
-from .scalar_kernel import DOUBLES, OutDtypes, ScalarKernel, Values
+from .scalar_kernel import DOUBLES, OutDtypes, Values
 from .user_kernel import _unpickled
 
 Combine = Callable[[Any, Any], Any]
@@ -63,13 +64,17 @@ def _made(cls: type["FoldKernel"], function: Callable[..., Any], **options: Any)
     return kernel
 
 
-class FoldKernel(ScalarKernel):
-    """A subclass gives `_infer_meta`, `_kernel` and `_chunks`, which take a `how` of its own."""
+class FoldKernel(DifferentiableKernel):
+    """A subclass gives the rules of its `Op`, which take a `how` of its own."""
 
     _NAMES: ClassVar[Sequence[str]]
     _infer_meta: Callable[..., Result]
     _kernel: Callable[..., None]
     _chunks: Callable[..., Result]
+    _vjp: Callable[..., Result]
+    _how: Callable[..., Any]
+    _steps: Callable[..., list[int]]
+    _LINEAR = "sum", "mean"  # the gradients of the other folds need their results
 
     def __new__(  # type: ignore[misc]
         cls,
@@ -78,6 +83,7 @@ class FoldKernel(ScalarKernel):
         *,
         out_dtypes: OutDtypes = None,
         like: str | None = None,
+        grad: Callable[..., Any] | None = None,
     ) -> Callable[[Callable[..., Any]], Self]:
         """Return the decorator that makes a kernel of a body."""
         op, choices = cls.__name__, f"one of {', '.join(cls._NAMES)}"
@@ -100,7 +106,7 @@ class FoldKernel(ScalarKernel):
                 )
             members = tuple(x.item() if isinstance(x, np.generic) else x for x in members)
             identity = members if is_tuple else members[0]
-        options: Any = {"identity": identity, "out_dtypes": out_dtypes, "like": like}
+        options: Any = {"identity": identity, "out_dtypes": out_dtypes, "like": like, "grad": grad}
         return functools.partial(_made, cls, combine=combine, **options)  # type: ignore[return-value]
 
     def _set_up(
@@ -110,13 +116,18 @@ class FoldKernel(ScalarKernel):
         identity: Number | tuple[Number, ...],
         out_dtypes: OutDtypes = None,
         like: str | None = None,
+        grad: Callable[..., Any] | None = None,
     ) -> None:
-        super().__init__(function, out_dtypes, like)
+        super().__init__(function, out_dtypes, like, grad)
         self._options.update(combine=combine, identity=identity)
         self._name = combine if isinstance(combine, str) else None
         self._combine, self._identity = _plain(combine), identity
         name = self._function.__name__
-        self._op = Op(name, self._infer_meta, self._kernel, chunks=self._chunks, owner=self)
+        rules = {"vjp": self._vjp, "chunks": self._chunks, "refuses_gradient": self._refusal()}
+        keeps = self._name is not None and self._name not in self._LINEAR
+        self._make_op(
+            self._infer_meta, self._kernel, **rules, keeps_result=keeps, steps=self._steps
+        )
         self._merge = Op(name, self._merge_infer_meta, self._merge_kernel, owner=self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,8 +135,18 @@ class FoldKernel(ScalarKernel):
         return _unpickled, (offline.dumps((maker, self._function, self._options)),)
 
     def _forget_plans(self) -> None:
-        self._op.forget_plans()
+        super()._forget_plans()
         self._merge.forget_plans()
+
+    def _content(self) -> object:
+        return super()._content(), self._name or self._body(self._combine).snapshot.digest
+
+    def _how_from(self, options: dict[str, Any]) -> tuple[object, ...]:
+        return (self._how(**options),)
+
+    def _refusal(self) -> str:
+        """Say why the fold has no gradient, if it has none."""
+        return "" if self._name else "a combine function of your own has no derivative"
 
     # ---- Dtypes ----
 

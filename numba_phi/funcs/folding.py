@@ -30,6 +30,7 @@ class Source(NamedTuple):
     position: Index | None = None  # of each element among the folded axes
     order: Sequence[int] = ()  # of the axes, innermost first
     stepped: Sequence[int] = ()  # those along which a tile's rows run
+    stores: Sequence[DenseTensor] = ()  # take the function's first values, which are not folded
 
     @classmethod
     def of_states(cls, states: Sequence[DenseTensor]) -> Self:
@@ -50,7 +51,8 @@ class Source(NamedTuple):
         return self._replace(inputs=[flip(broadcast(x, self.shape)) for x in self.inputs])
 
     def views(self) -> list[View]:
-        return [view for item in (*self.inputs, self.position) for view in views_of(item)]
+        items = *self.inputs, self.position, *self.stores
+        return [view for item in items for view in views_of(item)]
 
     def leader(self) -> DenseTensor | None:
         """Return the first tensor that is not broadcast, whose layout decides the order."""
@@ -135,7 +137,8 @@ class Pass:
         inputs = tuple(map(planner.reader, source.inputs))
         is_straight = self.dev_ctx.target.is_cuda and source.is_straight()
         function, straight = constants(source.function, is_straight)
-        return blocks.Terms(planner.space(), function, inputs, position, straight)
+        stores = tuple(planner.operand(x, x.dtype) for x in source.stores)
+        return blocks.Terms(planner.space(), function, inputs, position, straight, stores)
 
     def _results(self) -> blocks.Results:
         sink, planner = self.sink, self.writing

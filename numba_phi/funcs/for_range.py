@@ -49,7 +49,7 @@ class ForRange(UserKernel):
     def __init__(self, function: Callable[..., None]) -> None:
         super().__init__(function)
         rules = self._function.__name__, self._infer_meta, self._kernel
-        self._op = Op(*rules, writes=self._writes, widens_halves=True, owner=self)
+        self._op = Op(*rules, writes=self._writes, widens_halves=True, owner=self, key="_op")
 
     def __call__(self, n: int | None = None, /, *args: Array, **named: Array) -> None:
         """Run the body for every i in `range(n)`."""

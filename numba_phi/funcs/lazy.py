@@ -1,7 +1,8 @@
 """`Lazy`: an operand of a user's kernel that is computed from each element's position.
 
 A call passes it in three parts. Its `LazyType` is among the argument types, its `sizes` may be
-symbolic, and its seed and offset are two of the scalars.
+symbolic, and its seed and offset are two of the scalars. A seed from a framework's key is not
+on the host, so its two words are among the arrays.
 """
 
 import functools
@@ -22,13 +23,12 @@ from ..backends.body.scalars import constant
 from ..backends.launch import constants
 from ..backends.primitives.conversion import decode
 from ..core import checks
-from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import INT64, UINT64
-from ..core.generator import Generator, as_generator
-from ..core.tensor import Shape, contiguous_strides, scalar
+from ..core.generator import AnyGenerator, Key, draw
+from ..core.tensor import Array, DenseTensor, Shape, contiguous_strides, scalar
 from ..device import _samples
-from .operands import Computed, Index
-from .vectors import Lanes, Offsets, Vector
+from .operands import Cast, Computed, Index
+from .vectors import Lanes, Offsets, Operand, Vector
 
 _INCREMENTS = {"uniform": 4, "normal": 4, "draws": 8 * _samples.MAX_DRAWS}
 _MAX_RANK, _MAX_SIZE = 64, 2**62
@@ -38,15 +38,22 @@ class LazyType(NamedTuple):
     kind: str  # "index", "uniform", "normal" or "draws"
     axis: int | None  # of an index that has no shape of its own
     rank: int | None  # of its own shape
+    is_keyed: bool = False
+
+    @property
+    def is_seeded(self) -> bool:
+        """Whether its launch takes a seed from the host."""
+        return self.kind != "index" and not self.is_keyed
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+@dataclass(frozen=True, repr=False)
 class Lazy:
     """An operand from `phi.lazy`."""
 
     type: LazyType
     sizes: Shape = ()  # with a shape of its own: that, its positions' strides, and the first one
     state: tuple[int, int] = 0, 0  # the seed and the offset
+    key: tuple[Array, ...] = ()  # or the high and the low word of the seed
 
     def __repr__(self) -> str:
         rank = self.type.rank
@@ -84,17 +91,16 @@ def _layout(kind: str, axis: int | None, shape: object) -> tuple[LazyType, Shape
 
 
 def index(axis: int | None, shape: object) -> Lazy:
-    if is_compiling():
-        return hooks.torch_ops().outside_the_graph(index, axis, shape)
     axis = None if axis is None else checks.integer("lazy.index", "axis", axis)
     return Lazy(*_layout("index", axis, shape))
 
 
-def random(kind: str, generator: Generator | None, shape: object) -> Lazy:
-    if is_compiling():
-        return hooks.torch_ops().outside_the_graph(random, kind, generator, shape)
-    layout = _layout(kind, None, shape)
-    return Lazy(*layout, as_generator(f"lazy.{kind}", generator)._advance(_INCREMENTS[kind]))
+def random(kind: str, generator: AnyGenerator, shape: object) -> Lazy:
+    cls, sizes = _layout(kind, None, shape)
+    state = draw(f"lazy.{kind}", generator, _INCREMENTS[kind])
+    if isinstance(state, Key):
+        return Lazy(LazyType(kind, None, cls.rank, True), sizes, (0, 0), (state.high, state.low))
+    return Lazy(cls, sizes, state)
 
 
 # ---- The lazy operands among a call's arguments ----
@@ -139,7 +145,7 @@ def in_window(
     rank, sizes = len(shape), list[int]()
     for each in indices:
         sizes += *shape, *each.strides, sum(map(operator.mul, origin, each.strides), each.offset)
-    own = (LazyType(x.kind, None, rank) if isinstance(x, LazyType) else x for x in types)
+    own = (x._replace(axis=None, rank=rank) if isinstance(x, LazyType) else x for x in types)
     return tuple(own), tuple(sizes)
 
 
@@ -151,6 +157,7 @@ class Reader(NamedTuple):
 
     offsets: Offsets
     in_order: bool
+    key: tuple[Operand, ...]
     kind: str
     dtype: np.dtype
     state: tuple[Int, ...]
@@ -169,11 +176,22 @@ class Reader(NamedTuple):
 
     def read(self, at: Vector) -> Lanes:
         places = [decode(x, INT64, INT64) for x in self.offsets.read(at)]
+        readers = [self] * len(places)
+        if self.key:
+            seeds = (
+                apply_rule(_joined, *x) for x in zip(*(x.read(at) for x in self.key), strict=True)
+            )
+            readers = [self._replace(state=(seed, self.state[1])) for seed in seeds]
+        lanes = list(zip(readers, places, strict=True))
         if self.kind in _samples.DISTRIBUTIONS and self.in_order and at.regular:
             count = _samples.per_block(self.dtype)
             if len(places) % count == 0:
-                return sum((self._apply(_samples.block_of_samples, x) for x in places[::count]), ())
-        return list(map(self.value, places))
+                return sum((x._apply(_samples.block_of_samples, i) for x, i in lanes[::count]), ())
+        return [reader.value(place) for reader, place in lanes]
+
+
+def _joined(high: Number, low: Number) -> Number:
+    return high << 32 | low
 
 
 def argument_type(cls: LazyType, dtype: np.dtype) -> ArgumentType:
@@ -181,14 +199,16 @@ def argument_type(cls: LazyType, dtype: np.dtype) -> ArgumentType:
     return ArgumentType(dtype, members=members)
 
 
-def operand(kind: str, dtype: np.dtype, at: Index, state: Sequence[int]) -> Computed:
-    """Return an input for a loop, given its positions and its seed and offset."""
-    words = () if kind == "index" else tuple(scalar(word, UINT64) for word in state)
-    return Computed(at, Reader, (*constants(kind, dtype), words))
+def operand(kind: str, dtype: np.dtype, at: Index, state: Sequence[int | DenseTensor]) -> Computed:
+    """Return an input for a loop, given its positions, its seed and offset, and any key."""
+    words = () if kind == "index" else tuple(scalar(word, UINT64) for word in state[:2])
+    key = tuple(Cast(word, UINT64) for word in state[2:])  # type: ignore[arg-type]
+    return Computed(at, Reader, (*constants(kind, dtype), words), key)
 
 
 def values(x: Lazy, dtype: np.dtype, at: Index, shape: Shape) -> Iterator[Number]:
     """Compute an operand's elements in Python, in row-major order."""
-    reader = Reader(Offsets(0), False, x.type.kind, dtype, tuple(map(np.uint64, x.state)))
+    state = (int(x.key[0]) << 32 | int(x.key[1]), 0) if x.key else x.state
+    reader = Reader(Offsets(0), False, (), x.type.kind, dtype, tuple(map(np.uint64, state)))
     for place in np.ndindex(shape):
         yield reader.value(np.int64(sum(map(operator.mul, place, at.strides), at.offset)))

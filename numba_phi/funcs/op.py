@@ -13,7 +13,7 @@ import numpy as np
 from ..backends.launch import Target
 from ..core import adapters
 from ..core.adapters import Spec, by_type
-from ..core.dispatch import Redispatch, hooks, is_compiling
+from ..core.dispatch import Redispatch, hooks, is_autocasting, is_compiling
 from ..core.generator import Generator
 from ..core.tensor import Array, Meta, Shape
 from . import plans
@@ -32,6 +32,17 @@ class Parameter(NamedTuple):
     annotation: object
     is_list: bool = False
     is_optional: bool = False
+
+
+class Outputs(tuple):
+    """An `out` for each result, which a binding may give to any operator."""
+
+
+class Residuals(NamedTuple):
+    """What a gradient needs of a call."""
+
+    arrays: Args  # those that `vjp` reads, and then the results if it reads them
+    args: Args  # with each array as its shape
 
 
 class Blocks(Protocol):
@@ -84,12 +95,17 @@ class Op:
     kernel: Callable[..., object]
     _: dataclasses.KW_ONLY
     vjp: Callable[..., Sequence[Array]] | None = None
+    keeps_result: bool = False  # for `vjp`
+    refuses_gradient: str = ""  # why its float results have none
     stops_gradient: bool = False  # it takes tensors that require grad, and its results never do
     batch: Callable[..., Args | None] | None = None
     unbatched: tuple[str, ...] = ()  # arrays that `batch` needs the samples to share
+    broadcasts: bool = False  # `batch` takes a shared array with a batch of 1
     chunks: Callable[..., Array] | None = None
     in_place: bool = False  # an element of the result depends only on the inputs at its position
     pointwise: bool = False  # and not on that position itself, which gives `batch` and `chunks`
+    steps: Callable[..., list[int]] | None = None  # along each axis: 1, -1, or 0 if it is folded
+    autocast: str = ""  # under autocast, half types become float32 "always", or if they are "mixed"
     random: int = 0  # how far a call advances its generator
     on_host: tuple[str, ...] = ()  # arrays that may stay on the host, and arrive as a `HostArray`
     unread: tuple[str, ...] = ()  # arrays that only `vjp` reads, and that arrive as None
@@ -98,12 +114,14 @@ class Op:
     writes: Callable[..., Sequence[int]] | None = None  # the positions of inputs that it writes
     widens_halves: bool = False  # a half type that the compiler lacks is copied to float32
     owner: object = None  # the user's kernel that this is, if any
-    key: str = ""  # in the registry and in PyTorch's graphs; the name by default
+    key: str = ""  # in the registry and in PyTorch's graphs, or its attribute in the owner
 
     def __post_init__(self) -> None:
         _, *declared = inspect.signature(self.infer_meta).parameters.values()
         self.parameters = [_parameter(each) for each in declared]
         self.arrays = [each for each in self.parameters if each.annotation in _ARRAYS]
+        self._names = [each.name for each in self.parameters]
+        self.gives_list = self.infer_meta.__annotations__.get("return") == list[Meta]
         self._inputs = len(self.arrays)
         self._fixed = sum(each.annotation not in (PerCall, Generator) for each in self.parameters)
         if not self.recorded:
@@ -111,6 +129,8 @@ class Op:
         self.is_flat = all(each.annotation is Meta for each in self.arrays)
         self._is_unary = self.is_flat and self._inputs == 1 and not self.writes
         self.in_place |= self.pointwise
+        self.batch = self.batch or (unchanged if self.pointwise else None)
+        self._read = _parameter_names(self.vjp) if self.vjp else ()
         self.key = self.key or self.name
         if self.owner is None:
             registry[self.key] = self
@@ -127,12 +147,14 @@ class Op:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.owner is None:
             return _registered, (self.key,)
-        return operator.attrgetter("_op"), (self.owner,)
+        return operator.attrgetter(self.key), (self.owner,)
 
     # ---- Calls ----
 
     def __call__(self, *args: object, out: Array = None) -> Result:
         """Run the operator. Attributes must be checked for type, as a plan for 1 would take 1.0."""
+        if self.autocast and is_autocasting():
+            args = hooks.torch_ops().autocast(self, args)
         if is_compiling():
             return hooks.torch_ops().while_compiling(self, args, out)
         try:
@@ -169,7 +191,8 @@ class Op:
 
     def _run_into(self, arrays: Args, attrs: Hashable, scalars: Args, out: Array) -> Result:
         """Run a call that writes into its caller's arrays, whose plan depends on their overlap."""
-        outs = () if out is None else out if self.owner and isinstance(out, tuple) else (out,)
+        is_many = isinstance(out, tuple if self.owner else Outputs)
+        outs = () if out is None else out if is_many else (out,)
         for each in outs:
             if adapters.find(each) is None:
                 raise TypeError(f"{self.name}: out must be an array, got {type(each).__name__}")
@@ -212,36 +235,45 @@ class Op:
 
     # ---- The gradient ----
 
-    def residuals(self, args: Args) -> tuple[list[Array], Args]:
-        """Return the arrays that `vjp` reads, and the arguments with each array as its shape."""
+    def residuals(self, args: Args, result: Result) -> Residuals:
         kept: list[Array] = []
 
         def keep(parameter: Parameter, x: Array) -> Shape:
-            if parameter.name in names:
+            if parameter.name in self._read:
                 kept.append(x)
             return x.shape
 
-        names = _parameter_names(self.vjp)
-        return kept, self.map_arrays(keep, args)
+        shapes = self.map_arrays(keep, args)
+        return Residuals(kept + as_list(result) if self.keeps_result else kept, shapes)
 
     def gradients(
-        self, grad: Result, kept: Args, shapes: Args, wanted: Sequence[bool], xp: ModuleType
+        self, grads: Args, residuals: Residuals, wanted: Sequence[bool], xp: ModuleType
     ) -> list[Array]:
-        """Return a gradient or None for each array among the arguments, given the `residuals`."""
+        """Return a gradient or None for each array in the call, from one for each result."""
         assert self.vjp is not None
-        names, arrays = _parameter_names(self.vjp), iter(kept)
+        self.check_gradient()
+        names, arrays, shapes = self._read, iter(residuals.arrays), residuals.args
         args = self.map_arrays(lambda each, x: next(arrays) if each.name in names else x, shapes)
-        known = {each.name: arg for each, arg in zip(self.parameters, args, strict=True)}
-        known.update(grad=grad, wanted=wanted, xp=xp)
-        grads = self.vjp(*[known[name.removesuffix("_shape")] for name in names])
+        known = dict(zip(self._names, args, strict=True))
+        known.update(grad=list(grads) if self.owner or self.gives_list else grads[0], wanted=wanted)
+        known.update(xp=xp, result=list(arrays))
+        each_grad = self.vjp(*[known[name.removesuffix("_shape")] for name in names])
         found: list[Array] = []
         for k, each in enumerate(self.arrays):
-            own = grads[k] if k < len(grads) else None
+            own = each_grad[k] if k < len(each_grad) else None
             if each.is_list:
                 found += own or [None for shape in shapes[k] if shape is not None]
             elif shapes[k] is not None:
                 found.append(own)
         return found
+
+    def check_gradient(self) -> None:
+        if self.refuses_gradient:
+            raise TypeError(f"{self.name}: {self.refuses_gradient}, so stop the gradient before it")
+
+
+def as_list(results: Result) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]
 
 
 def _parameter(declared: inspect.Parameter) -> Parameter:
@@ -250,7 +282,6 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
     return Parameter(declared.name, annotation, get_origin(annotation) is list, is_optional)
 
 
-@functools.cache
 def _parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
     return tuple(inspect.signature(function).parameters)
 

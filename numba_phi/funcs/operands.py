@@ -74,7 +74,7 @@ class Masked:
 
 @dataclass(frozen=True, eq=False)
 class Computed:
-    """An input with no memory, which `reader(offsets, in_order, *args)` computes from an index.
+    """An input that `reader(offsets, in_order, operands, *args)` computes from an index.
 
     `in_order` tells it that each vector has adjacent indices, from a multiple of its length on.
     """
@@ -82,6 +82,7 @@ class Computed:
     index: Index
     reader: Callable[..., Tree]
     args: tuple[Tree, ...] = ()
+    operands: tuple[Cast, ...] = ()
 
 
 where = Masked
@@ -94,6 +95,8 @@ def broadcast(item: Tree, shape: Shape) -> Tree:
         item = Cast(item, compute_dtype(item.dtype))
     if isinstance(item, Cast | Masked) and isinstance(item.source, DenseTensor):
         return replace(item, source=item.source.broadcast_to(shape))
+    if isinstance(item, Computed):
+        return replace(item, operands=tuple(broadcast(x, shape) for x in item.operands))
     return item
 
 
@@ -101,6 +104,7 @@ def views_of(item: Tree) -> list[View]:
     """Return the parts of an input that have strides."""
     if isinstance(item, Masked):
         return [item.source, item.condition.depth]
-    if isinstance(item, Cast | Computed):
-        item = item.source if isinstance(item, Cast) else item.index
+    if isinstance(item, Computed):
+        return [item.index, *(view for x in item.operands for view in views_of(x))]
+    item = item.source if isinstance(item, Cast) else item
     return [item] if isinstance(item, View) else []

@@ -197,10 +197,10 @@ def _thread_totals(job: Job, origin: Int, first: Int, stop: Int, step: Int) -> t
     def advance(row: Int, totals: tuple[State, ...]) -> tuple[State, ...]:
         # A row past the end reads the last one again, so that no load waits behind a branch.
         rows = [row + u * step for u in range(job.unroll)]
-        vectors = job.terms.read(monoid, [vector_at(smaller(r, stop - 1)) for r in rows])
+        are_valid = [] if monoid.is_idempotent else [True, *(r < stop for r in rows[1:])]
+        vectors = job.terms.read(monoid, [vector_at(smaller(r, stop - 1)) for r in rows], are_valid)
         if planes < lanes:
             vectors = [[_pairwise(monoid, each)] for each in vectors]
-        are_valid = [] if monoid.is_idempotent else [r < stop for r in rows]
         new = tuple(_pairwise(monoid, each, are_valid) for each in zip(*vectors, strict=True))
         return when(row > first, lambda: tuple(map(monoid.combine, totals, new)), new)
 

@@ -3,21 +3,24 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import checks
+from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
+from ..core.dtypes import HALVES
 from ..core.tensor import Array, DenseTensor, Meta, Shape, contiguous_strides
 from . import lazy
+from .differentiable import Arguments
 from .fold_kernel import FoldKernel
 from .monoids import NAMED
-from .op import Args, Blocks, PerCall, Result
+from .op import Args, Blocks, PerCall, Result, as_list
 from .operands import Index
 from .reduce import reduce_elements
-from .user_kernel import ArgumentTypes, metas_of
+from .stages import Nonzero, Tally
+from .user_kernel import ArgumentTypes, given, metas_of
 
 Axis = int | Sequence[int] | None
 _NEED_ELEMENTS = "max", "min", "argmax", "argmin"
@@ -28,6 +31,10 @@ class How(NamedTuple):
     axis: tuple[int, ...] | None
     keepdims: bool
     is_chunk: bool = False  # it gives states, and its sizes end with its positions' layout
+
+    def in_batch(self, rank: int) -> "How":
+        axes = range(rank) if self.axis is None else self.axis
+        return self._replace(axis=tuple(axis % rank + 1 for axis in axes))
 
 
 _WHOLE = How(None, False)
@@ -63,8 +70,24 @@ class ReduceKernel(FoldKernel):
         """Reduce some axes of the broadcast shape, by default all of them."""
         if is_compiling():
             options = {"axis": axis, "keepdims": keepdims, "out": out}
-            return hooks.torch_ops().outside_the_graph(self.__call__, *args, **options, **named)
+            return hooks.torch_ops().users_kernel(self, args, {**named, **options})
         return self._run(args, named, out, self._how(axis, keepdims))
+
+    def grad(
+        self,
+        /,
+        *args: Array,
+        out_grad: Result,
+        axis: Axis = None,
+        keepdims: bool = False,
+        **named: Array,
+    ) -> tuple[Array, ...]:
+        """Return the gradient of each argument, as `ElementwiseKernel.grad` does.
+
+        >>> phi.ReduceKernel("mean")(lambda x: x * x).grad([1.0, 3.0], out_grad=1.0)
+        (array([1., 3.]),)
+        """
+        return self._grad(args, named, out_grad, self._how(axis, keepdims))
 
     def ptx(
         self, /, *args: Array, axis: Axis = None, keepdims: bool = False, **named: Array
@@ -90,6 +113,9 @@ class ReduceKernel(FoldKernel):
         if len(set(axes)) < len(axes):
             raise ValueError(f"{self._op.name}: axis must name each axis once, got {how.axis}")
         return axes
+
+    def _steps(self, rank: int, *args: Any) -> list[int]:
+        return [int(k not in self._axes(args[3], rank)) for k in range(rank)]
 
     def _infer_meta(
         self,
@@ -135,12 +161,50 @@ class ReduceKernel(FoldKernel):
             for axis in () if how.keepdims else axes:
                 outputs = [x.expanded(axis) for x in outputs]
             if self._name and NAMED[self._name].second == "position":
-                given = Index(sizes[-len(shape) - 1 : -1], sizes[-1]) if how.is_chunk else None
-                source = source._replace(position=given or _position(shape, axes))
+                own = Index(sizes[-len(shape) - 1 : -1], sizes[-1]) if how.is_chunk else None
+                source = source._replace(position=own or _position(shape, axes))
                 if not how.is_chunk and math.prod(shape[axis] for axis in axes) < 2**31:
                     accumulator = accumulator.with_short_positions()
             count = None if how.is_chunk else math.prod(shape[axis] for axis in axes)
             reduce_elements(dev_ctx, source, axes, accumulator, outputs, count, self._symbol)
+
+    def _vjp(
+        self,
+        grad: Result,
+        wanted: Sequence[bool],
+        result: Result,
+        arrays: Args,
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: Args,
+    ) -> Result:
+        """Tell `Pullback` what it needs to share each result's gradient out among its values."""
+        call, shape = Arguments(arrays, types, sizes, scalars), self._shape(arrays, types, sizes)
+        axes, name = self._axes(how, len(shape)), str(self._name)
+
+        def kept(x: Array) -> Array:
+            if how.keepdims or len(axes) == len(shape) or not getattr(x, "shape", ()):
+                return x
+            return adapters.reshaped(x, tuple(1 if k in axes else n for k, n in enumerate(shape)))
+
+        added = {j: [kept(each)] for j, each in enumerate(as_list(grad)) if each is not None}
+        if name == "sum" or not added:
+            return self._pull_back(call, wanted, added)
+        if name == "mean":
+            count = math.prod(shape[axis] for axis in axes)
+            return self._pull_back(call, wanted, {j: [*x, count] for j, x in added.items()}, name)
+        if name == "prod":
+            result = self._op(arrays, (*types, Nonzero()), sizes, how, scalars)
+        results = [kept(as_list(result)[j]) for j in added]
+        dtypes, tallies = tuple(adapters.meta_of(name, x).dtype for x in results), ()
+        if name != "logsumexp" or any(x in HALVES for x in dtypes):  # else its shares add up to 1
+            tally = Tally(len(given(types)), tuple(added), name, dtypes)
+            tallies = self._through(call, tally, results)
+        size = len(tallies) // len(added)
+        for k, each in enumerate(added.values()):
+            each += results[k], *tallies[k * size : (k + 1) * size]
+        return self._pull_back(call, wanted, added, name, dtypes)
 
     def _chunks(
         self,

@@ -1,7 +1,9 @@
 """What maps, reductions and scans share: a function of scalars, and the dtypes that it sees."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,20 +21,25 @@ from ..core.dtypes import FLOAT64, FLOATS, INT64, UINT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from . import lazy
 from .lazy import Lazy, LazyType
-from .op import Args, Result
+from .op import Args, Result, as_list
 from .operands import MAX_OPERANDS, Cast
 from .user_kernel import (
     ARRAY,
+    ARRAYS,
     NO_ARRAYS,
+    WEAK,
     ArgumentTypes,
     LargeInt,
     NegativeInt,
     Omitted,
     UserKernel,
     arguments,
+    array_places,
     given,
     metas_of,
+    own_types,
     scalar_dtype,
+    stages_among,
 )
 
 OutDtypes = DTypeLike | Sequence[DTypeLike] | None
@@ -40,16 +47,23 @@ DOUBLES = FLOAT64, np.dtype("complex128")
 _ALWAYS_FIT = {int: (INT64, UINT64), NegativeInt: (INT64,), LargeInt: (UINT64,)}
 
 
+def _operands(arrays: Sequence[Meta], types: ArgumentTypes) -> list[Meta]:
+    """Return the arrays that are arguments, and neither a key's words nor a stand-in for none."""
+    return [arrays[place] for place in array_places(types).values()]
+
+
 def _common_dtype(arrays: Sequence[Meta], types: ArgumentTypes) -> np.dtype:
     """Return NumPy's result type, in which Python's scalars are weak."""
-    strong, weak = [x.dtype for x in arrays[: types.count(ARRAY)]], []
+    strong, weak, dtypes_of = [], list[Any](), (x.dtype for x in arrays)
     cls: Any
     for cls in given(types):
         if isinstance(cls, LazyType):
             continue
-        if issubclass(cls, np.generic):
-            strong.append(np.dtype(cls))
-        elif cls is not ARRAY:
+        if cls is ARRAY or issubclass(cls, np.generic):
+            strong.append(next(dtypes_of) if cls is ARRAY else np.dtype(cls))
+        elif cls is WEAK:
+            weak.append(next(dtypes_of).type(1).item())
+        else:
             weak.append(1 if issubclass(cls, int) and cls is not bool else cls(1))
     return dtypes.result_type(strong, weak) if strong or weak else INT64
 
@@ -85,6 +99,21 @@ def result_dtype(kind: str, common: np.dtype, is_like: bool) -> np.dtype:
     return real if kind == "f" else np.result_type(compute_dtype(real), np.complex64)
 
 
+def _gradient_for(function: FunctionType, grad: Any) -> FunctionType:
+    plain = getattr(grad, "py_func", None) or getattr(grad, "_function", grad)
+    if not inspect.isfunction(plain):
+        raise TypeError(f"{function.__name__}: grad must be a plain function, got {grad!r}")
+    count = function.__code__.co_argcount
+    if not (
+        plain.__code__.co_argcount == count + 1 or plain.__code__.co_flags & inspect.CO_VARARGS
+    ):
+        raise TypeError(
+            f"{function.__name__}: grad must take the function's {count} parameters and then "
+            f"out_grad, got {inspect.signature(plain)}"
+        )
+    return plain
+
+
 class Values(NamedTuple):
     """What the function returns over the broadcast shape."""
 
@@ -100,9 +129,15 @@ class ScalarKernel(UserKernel):
     """A function of scalars over arguments that broadcast. Its `Op` takes what `_split` returns."""
 
     def __init__(
-        self, function: Callable[..., Any] | None, out_dtypes: OutDtypes, like: str | None
+        self,
+        function: Callable[..., Any] | None,
+        out_dtypes: OutDtypes,
+        like: str | None,
+        grad: Callable[..., Any] | None,
     ) -> None:
         super().__init__(function)
+        if grad is not None:
+            self._gradient = self._options["grad"] = _gradient_for(self._function, grad)
         self._out_dtypes: list[np.dtype] = []
         if out_dtypes is not None:
             listed: Any = out_dtypes if isinstance(out_dtypes, list | tuple) else [out_dtypes]
@@ -117,13 +152,17 @@ class ScalarKernel(UserKernel):
                 raise ValueError(f"{name}: like must name one of {', '.join(names)}, got {like!r}")
             self._like, self._options["like"] = names.index(like), like
 
-    def _run(self, args: Args, named: dict[str, Array], out: Array, *options: object) -> Result:
+    def _arguments(self, args: Args, named: dict[str, Array], out: Array, options: Args) -> Args:
+        """Return the arguments of the `Op`."""
         if named:
             args = self._in_order(args, named)
         arrays, scalars, types = self._split(args)
-        outs = None if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
-        arrays = arrays or (outs or NO_ARRAYS)[:1]
-        return self._op(arrays, types, lazy.sizes_of(args), *options, scalars, out=outs)
+        arrays = arrays or (NO_ARRAYS if out is None else as_list(out))[:1]
+        return arrays, types, lazy.sizes_of(args), *options, scalars
+
+    def _run(self, args: Args, named: dict[str, Array], out: Array, *options: object) -> Result:
+        outs = None if out is None else tuple(as_list(out))
+        return self._op(*self._arguments(args, named, out, options), out=outs)
 
     def _listing(self, args: Args, named: dict[str, Array], *options: object) -> str:
         ordered = self._in_order(args, named) if named else args
@@ -138,24 +177,31 @@ class ScalarKernel(UserKernel):
 
     def _dtype(self, arrays: Sequence[Meta], types: ArgumentTypes) -> np.dtype:
         """Return T: the dtype of the argument that `like` names, or else that of them all."""
+        arrays, types = _operands(arrays, types), own_types(types)
         if self._like is None:
             return _common_dtype(arrays, types)
         if not given(own := types[self._like : self._like + 1]):
             raise TypeError(f"{self._op.name}: needs {self._options['like']}, which like names")
         if lazy.among(own):
             raise TypeError(f"{self._op.name}: like names a lazy operand, which has no dtype")
-        return _common_dtype(arrays[types[: self._like].count(ARRAY) :], own)
+        return _common_dtype(arrays[len(array_places(types[: self._like])) :], own)
 
     def _seen(self, arrays: Sequence[Meta], types: ArgumentTypes) -> list[np.dtype]:
         """Return the dtypes in which the function sees the arguments that are given."""
-        op, metas, common = self._op.name, iter(arrays), self._dtype(arrays, types)
+        op, metas, common = (
+            self._op.name,
+            iter(_operands(arrays, types)),
+            self._dtype(arrays, types),
+        )
 
         def own(cls: Any) -> np.dtype:
             if isinstance(cls, LazyType):
                 return INT64 if cls.kind == "index" else FLOAT64
-            return next(metas).dtype if cls is ARRAY else scalar_dtype(op, cls)
+            return next(metas).dtype if cls in ARRAYS else scalar_dtype(op, cls)
 
-        return [_argument_dtype(own(cls), cls, common) for cls in given(types)]
+        mine, added = given(own_types(types)), given(types[len(own_types(types)) :])
+        seen = [_argument_dtype(own(cls), cls, common) for cls in mine]
+        return seen + [compute_dtype(own(cls)) for cls in added]
 
     def _entry(
         self,
@@ -164,20 +210,22 @@ class ScalarKernel(UserKernel):
         types: ArgumentTypes,
         results: Sequence[np.dtype] = (),
     ) -> Entry:
-        seen = self._seen(arrays, types)
-        narrows, each = not any(x in DOUBLES for x in seen + self._out_dtypes), iter(seen)
+        seen, own = self._seen(arrays, types), own_types(types)
+        narrows = not any(x in DOUBLES for x in seen[: len(given(own))] + self._out_dtypes)
+        each = iter(seen)
 
         def described(cls: object) -> ArgumentType | None:
             if isinstance(cls, LazyType):
                 return lazy.argument_type(cls, next(each))
             return None if cls is Omitted else ArgumentType(next(each))
 
+        args, added = list(map(described, own)), list(map(ArgumentType, each))
         with self._explaining():
-            return Entry(self._body(), target, list(map(described, types)), narrows, results)
+            return Entry(self._body(), target, args, narrows, results, stages_among(types), added)
 
     def _shape(self, arrays: Sequence[Meta], types: ArgumentTypes, sizes: Shape) -> Shape:
-        """Return the broadcast shape. Any array past the arguments stands in for none."""
-        op, shapes = self._op.name, [x.shape for x in arrays[: types.count(ARRAY)]]
+        """Return the broadcast shape."""
+        op, shapes = self._op.name, [x.shape for x in _operands(arrays, types)]
         shapes += lazy.own_shapes(types, sizes)
         if lazy.among(types) and not shapes:
             raise ValueError(
@@ -189,8 +237,8 @@ class ScalarKernel(UserKernel):
 
     def _values(self, arrays: Sequence[Meta], types: ArgumentTypes, sizes: Shape) -> Values:
         """Check a call's arguments, and what the function makes of them."""
-        op, arrays = self._op.name, arrays[: types.count(ARRAY)]
-        self._check_arguments(len(types))
+        op = self._op.name
+        self._check_arguments(len(own_types(types)))
         if not types:
             raise TypeError(f"{op}: needs at least one argument")
         checks.at_most(op, "the number of arguments", len(types), MAX_OPERANDS)
@@ -200,7 +248,7 @@ class ScalarKernel(UserKernel):
         if not kinds:
             raise TypeError(f"{op}: must return a number or a tuple of numbers, got {returned}")
         checks.at_most(op, "the number of results", len(kinds), MAX_OPERANDS)
-        strides = next((x.strides for x in arrays if x.shape == shape), ())
+        strides = next((x.strides for x in _operands(arrays, types) if x.shape == shape), ())
         own = list(map(np.dtype, summary.own))
         return Values(shape, strides, kinds, own, is_tuple, self._dtype(arrays, types))
 
@@ -241,7 +289,7 @@ class ScalarKernel(UserKernel):
             if wraps and not self._out_dtypes and common not in _ALWAYS_FIT.get(cls, [common]):
                 limits = np.iinfo(common).min, np.iinfo(common).max
                 dev_ctx.call(_check_fits, op, value.values[0], *limits, common)
-        if any(each.kind != "index" for each in lazy.among(types)):
+        if any(each.is_seeded for each in lazy.among(types)):
             reason = "each replay would repeat the samples"
             dev_ctx.call(driver.refuse_capture, op, dev_ctx.stream, reason)
         with self._launching(dev_ctx, entry) as addresses, self._explaining():

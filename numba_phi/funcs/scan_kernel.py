@@ -1,17 +1,21 @@
 """`ScanKernel`: a function of scalars, applied to arrays and accumulated along one axis."""
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core import checks
+from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from . import lazy
+from .differentiable import Arguments
+from .elementwise import ElementwiseKernel
 from .fold_kernel import Folded, FoldKernel
-from .op import Args, Blocks, PerCall, Result
+from .op import Args, Blocks, PerCall, Result, as_list
 from .reduce import reduce_elements
 from .scan import scan_elements
 from .user_kernel import ArgumentTypes, metas_of
@@ -22,6 +26,13 @@ class How(NamedTuple):
     reverse: bool
     exclusive: bool
     gives: str = "results"  # or for a chunk, its "states" or their "totals"
+
+    def in_batch(self, rank: int) -> "How":
+        return self._replace(axis=self.axis % rank + 1)
+
+    def backwards(self, exclusive: bool = False) -> dict[str, Any]:
+        """Return the options of a call that runs the other way."""
+        return {"axis": self.axis, "reverse": not self.reverse, "exclusive": exclusive}
 
     def in_order(self, x: Array) -> Array:
         """View a chunk with the scan's axis in front, running in its direction."""
@@ -62,8 +73,27 @@ class ScanKernel(FoldKernel):
         """Scan an axis, or with `reverse` from its end. `exclusive` leaves out each own value."""
         if is_compiling():
             options = {"axis": axis, "reverse": reverse, "exclusive": exclusive, "out": out}
-            return hooks.torch_ops().outside_the_graph(self.__call__, *args, **options, **named)
+            return hooks.torch_ops().users_kernel(self, args, {**named, **options})
         return self._run(args, named, out, self._how(axis, reverse, exclusive))
+
+    def grad(
+        self,
+        /,
+        *args: Array,
+        out_grad: Result,
+        axis: int = -1,
+        reverse: bool = False,
+        exclusive: bool = False,
+        **named: Array,
+    ) -> tuple[Array, ...]:
+        """Return the gradients of a sum or a logsumexp, as `ElementwiseKernel.grad` does.
+
+        >>> phi.ScanKernel("sum")(lambda x: x * x).grad([1.0, 3.0], out_grad=[1.0, 1.0])
+        (array([4., 6.]),)
+        """
+        if not all(map(adapters.shape_of, out_grad if isinstance(out_grad, tuple) else [out_grad])):
+            raise TypeError(f"{self._op.name}.grad: out_grad must be an array, like the result")
+        return self._grad(args, named, out_grad, self._how(axis, reverse, exclusive))
 
     def ptx(
         self,
@@ -85,6 +115,9 @@ class ScanKernel(FoldKernel):
         op = self._op.name
         flags = checks.flag(op, "reverse", reverse), checks.flag(op, "exclusive", exclusive)
         return How(checks.integer(op, "axis", axis), *flags)
+
+    def _steps(self, rank: int, *args: object) -> list[int]:
+        return [1] * rank
 
     def _infer_meta(
         self,
@@ -125,6 +158,35 @@ class ScanKernel(FoldKernel):
             else:
                 flags = how.exclusive, how.gives == "results"
                 scan_elements(dev_ctx, source, axis, accumulator, outputs, *flags, self._symbol)
+
+    def _refusal(self) -> str:
+        is_known = self._name in (None, "sum", "logsumexp")
+        return super()._refusal() if is_known else f"a {self._name} scan has no derivative"
+
+    def _vjp(
+        self,
+        grad: Result,
+        wanted: Sequence[bool],
+        result: Result,
+        arrays: Args,
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: Args,
+    ) -> Result:
+        """A value's gradient is a scan of the results' gradients, which runs the other way."""
+        call = Arguments(arrays, types, sizes, scalars)
+        grads = {j: each for j, each in enumerate(as_list(grad)) if each is not None}
+        if self._name == "sum":
+            added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
+            return self._pull_back(call, wanted, added)
+        if how.exclusive:
+            result = self._op(arrays, types, sizes, how._replace(exclusive=False), scalars)
+            grads = {j: _SHIFT(x, **how.backwards(True)) for j, x in grads.items()}
+        ys = as_list(result)
+        added = {j: [_DECAYED(x, ys[j], 1, **how.backwards())[0], ys[j]] for j, x in grads.items()}
+        dtypes = tuple(adapters.meta_of(self._op.name, ys[j]).dtype for j in grads)
+        return self._pull_back(call, wanted, added, "logsumexp", dtypes)
 
     def _chunks(
         self,
@@ -184,3 +246,38 @@ class ScanKernel(FoldKernel):
             pairs = zip(self._merge(before, (), folded, 1), results, strict=True)
             results = [np.concatenate([first, rest[:-1]]) for first, rest in pairs]
         return tuple(map(how.in_place, results))
+
+
+# ---- The scans that gradients are made of ----
+
+
+def _decayed_sum(p: tuple[float, float], q: tuple[float, float]) -> tuple[float, float]:
+    return q[0] + p[0] * (1.0 if p[1] == q[1] else math.exp(q[1] - p[1])), q[1]
+
+
+class _Decayed(ScanKernel):
+    """Gives the running sum of `x[t] * exp(sign * (y[s] - y[t]))` at s, where that never grows."""
+
+    def _refusal(self) -> str:
+        return ""
+
+    def _vjp(self, grad: Result, arrays: Args, how: How, scalars: Args) -> Result:  # type: ignore[override]
+        (x, y), [sign], options = arrays, scalars, how._replace(reverse=not how.reverse).backwards()
+        for_x = self(grad[0], y, -sign, **how.backwards())[0]
+        return [[for_x, _DIFFERENCE(sign, grad[0], self(x, y, sign, **options)[0], x, for_x)]]
+
+
+class _Shift(ScanKernel):
+    """With `exclusive`, moves each element one place on, and puts a zero first."""
+
+    def _refusal(self) -> str:
+        return ""
+
+    def _vjp(self, grad: Result, how: How) -> Result:  # type: ignore[override]
+        return [[self(grad, **how.backwards(True))]]
+
+
+_SUM: Any = ScanKernel("sum")(lambda x: x)
+_SHIFT: Any = _Shift(lambda p, q: q, 0.0)(lambda x: x)
+_DECAYED: Any = _Decayed(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
+_DIFFERENCE = ElementwiseKernel(lambda sign, a, b, c, d: sign * (a * b - c * d))

@@ -105,7 +105,8 @@ class Planner:
             return self.offsets(item)
         if isinstance(item, Computed):
             in_order = Constant(self._is_in_order(item.index))
-            return item.reader(self.offsets(item.index), in_order, *item.args)
+            operands = tuple(map(self.reader, item.operands))
+            return item.reader(self.offsets(item.index), in_order, operands, *item.args)
         if isinstance(item, Masked):
             (depth, limit), source = item.condition, self.operand(item.source, item.source.dtype)
             end: Any = Constant(None) if limit is None else index_of(limit, self.width)

@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import operator
 import re
+import secrets
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -13,6 +16,7 @@ import numpy as np
 
 from ..backends import compile_errors, driver, gpu, offline
 from ..backends.aliases import Number
+from ..backends.body.composed import Stage
 from ..backends.body.entry import Body, Entry
 from ..backends.gpu_compiler import PtxTarget
 from ..backends.kernel_cache import compiling
@@ -26,10 +30,16 @@ from .op import Args, Op, Result
 from .plans import Attrs, Recorder
 
 ARRAY = np.ndarray  # the argument type of any library's array
+WEAK = type("WeakArray", (), {})  # and of one that JAX has made of a Python number
+ARRAYS = ARRAY, WEAK
+SYMBOLIC: dict[type, type] = {}  # for the classes of a tracer's scalars, those of Python's
 ArgumentTypes = tuple[Any, ...]  # for each argument, `ARRAY`, a scalar's type or a `LazyType`
 NO_ARRAYS = (np.empty(()),)  # stands in when every argument is a scalar, and picks the backend
 _INT64_LIMIT = 1 << 63
 _H100 = 9, 0
+
+
+by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class NegativeInt(int):
@@ -66,6 +76,7 @@ class UserKernel:
     """A user's function as an operator. A subclass makes the `Op`."""
 
     _op: Op
+    _gradient: FunctionType | None = None  # which replaces the function's derivative
     _CALL_OPTIONS: Sequence[str] = ()  # the keywords of a call that are not the function's
     __call__: Callable[..., Result]
     ptx: Callable[..., str]
@@ -81,7 +92,8 @@ class UserKernel:
         ):
             raise TypeError(f"{function.__name__}: a kernel cannot have keyword-only parameters")
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
-        self._function = function
+        self._function, self._token = function, secrets.token_hex(8)
+        by_token[self._token] = self  # a graph that `torch.compile` is making names it so
         self._symbol = re.sub(r"\W", "", function.__name__, flags=re.ASCII) or "kernel"
         self._sorters: dict[tuple[type, ...], _Sorter] = {}
         self._options: dict[str, Any] = {}
@@ -101,7 +113,8 @@ class UserKernel:
         function = function or self._function
         with compiling():  # so that all threads get one body
             if function not in self._latest:
-                self._latest[function] = Body(function)
+                is_own = function is self._function
+                self._latest[function] = Body(function, self._gradient if is_own else None)
             self._tests = [test for body in self._latest.values() for test in body.snapshot.tests]
             return self._latest[function]
 
@@ -114,6 +127,11 @@ class UserKernel:
                         del self._latest[function]
                         self._forget_plans()
                     self._body(function)
+
+    def _content(self) -> object:
+        """Return all that decides the results' shapes and dtypes, alike in every process."""
+        options = {name: x for name, x in self._options.items() if not callable(x)}
+        return type(self).__name__, self._body().snapshot.digest, options
 
     def _forget_plans(self) -> None:
         self._op.forget_plans()
@@ -171,15 +189,18 @@ class UserKernel:
         except TypeError as error:
             raise TypeError(f"{self._op.name}: {error}") from None
 
-    def _split(self, args: Args) -> tuple[Args, Args, ArgumentTypes]:
-        """Return the arrays, the scalars, and the type of each argument.
-
-        Every call starts here, so this is also where a redefined helper is noticed.
-        """
+    def _notice_changes(self) -> None:
         for has_changed in self._tests:
             if has_changed():
-                self._refresh()
-                break
+                return self._refresh()
+
+    def _split(self, args: Args) -> tuple[Args, Args, ArgumentTypes]:
+        """Sort a call's arguments. Every call starts here, so a redefined helper is noticed."""
+        self._notice_changes()
+        return self._sorted(args)
+
+    def _sorted(self, args: Args) -> tuple[Args, Args, ArgumentTypes]:
+        """Return the arrays, the scalars, and the type of each argument."""
         classes = tuple(map(type, args))
         if sorter := self._sorters.get(classes):
             pick_arrays, pick_scalars, known = sorter
@@ -188,13 +209,14 @@ class UserKernel:
         scalars: list[Number] = []
         types: list[Any] = []
         for arg in args:
-            if isinstance(arg, int | float | complex | np.generic):
+            if isinstance(arg, int | float | complex | np.generic) or type(arg) in SYMBOLIC:
                 types.append(self._add_scalar(arg, scalars))
             elif arg is _OMITTED:
                 types.append(Omitted)
             elif type(arg) is Lazy:
                 types.append(arg.type)
                 scalars += arg.state
+                arrays += arg.key
             else:
                 arrays.append(arg)
                 types.append(ARRAY)
@@ -211,6 +233,8 @@ class UserKernel:
         cls: type
         if isinstance(value, np.generic):
             cls, value = type(value), value.item()
+        elif type(value) in SYMBOLIC:
+            cls = SYMBOLIC[type(value)]
         else:
             cls = next(base for base in (bool, int, float, complex) if isinstance(value, base))
         if cls is int and not 0 <= value < _INT64_LIMIT:
@@ -277,7 +301,27 @@ def metas_of(op: str, arrays: Sequence[np.ndarray]) -> list[Meta]:
 
 def given(types: ArgumentTypes) -> ArgumentTypes:
     """Return the types of the arguments that a call gives."""
-    return tuple(cls for cls in types if cls is not Omitted)
+    return tuple([cls for cls in types if cls is not Omitted and not isinstance(cls, Stage)])
+
+
+def stages_among(types: ArgumentTypes) -> list[Any]:
+    return [each for each in types if isinstance(each, Stage)]
+
+
+def own_types(types: ArgumentTypes) -> ArgumentTypes:
+    """Return the types of the function's own arguments, which come before any stage."""
+    return tuple(itertools.takewhile(lambda each: not isinstance(each, Stage), types))
+
+
+@functools.lru_cache(maxsize=1024)
+def array_places(types: ArgumentTypes) -> dict[int, int]:
+    """Return the place in a call's arrays of each given argument that is one."""
+    places, count = {}, 0
+    for k, cls in enumerate(given(types)):
+        if cls in ARRAYS:
+            places[k] = count
+        count += 1 if cls in ARRAYS else 2 * getattr(cls, "is_keyed", False)
+    return places
 
 
 def arguments(
@@ -287,11 +331,12 @@ def arguments(
     found: list[DenseTensor | Argument | Args] = []
     arrays, used = iter(tensors), 0
     for cls in given(types):
-        if cls is ARRAY:
+        if cls in ARRAYS:
             found.append(next(arrays))
             continue
         if isinstance(cls, LazyType):
-            found.append((scalars[used], scalars[used + 1]))
+            key = itertools.islice(arrays, 2 * cls.is_keyed)
+            found.append((scalars[used], scalars[used + 1], *key))
             used += 2
             continue
         dtype = scalar_dtype(op, cls)

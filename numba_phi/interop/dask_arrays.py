@@ -140,6 +140,9 @@ def _call(op: Op, args: Args, out: Array) -> Result:
 class _DaskAdapter(RedispatchAdapter):
     binding = staticmethod(_call)
 
+    def meta(self, op: str, x: da.Array) -> Meta:
+        return Meta(_lazy(op, x).shape, native(x.dtype))
+
     def values(self, x: da.Array) -> Array:
         return x.compute()
 

@@ -95,6 +95,11 @@ def _opened(capsule: object) -> tuple[Any, int]:
     return managed.tensor, managed.flags
 
 
+def address_in(capsule: object) -> int:
+    tensor, _ = _opened(capsule)
+    return (tensor.data or 0) + tensor.byte_offset
+
+
 def borrow(x: Producer) -> Memory:
     """Take an array's memory. On a GPU, its producer makes the default stream wait for it.
 
@@ -116,7 +121,7 @@ def borrow(x: Producer) -> Memory:
     shape = tuple(tensor.shape[: tensor.ndim])
     steps = tensor.strides[: tensor.ndim] if tensor.strides else contiguous_strides(shape)
     return Memory(
-        (tensor.data or 0) + tensor.byte_offset,
+        address_in(capsule),
         shape,
         tuple(step * dtype.itemsize for step in steps),
         dtype,

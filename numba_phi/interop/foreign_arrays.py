@@ -1,4 +1,4 @@
-"""Arrays of any library that has DLPack or `__cuda_array_interface__`, such as JAX and Paddle.
+"""Arrays of any library that has DLPack or `__cuda_array_interface__`.
 
 The call is made again on `Borrowed` views of them, and its results go back through DLPack.
 """
@@ -17,11 +17,10 @@ from ..core.adapters import HOST, Adapter, Allocator, Device, RedispatchAdapter,
 from ..core.backend import chosen
 from ..core.tensor import Array, Shape, contiguous_strides
 from ..funcs.op import Args, Op, Result
-from ..funcs.transfer import clone
 from . import dlpack
 from .dlpack import Memory
 
-_ALIGNMENT = 64  # JAX takes memory without a copy only if it is aligned so
+ALIGNMENT = 64  # JAX takes memory without a copy only if it is aligned so
 _UNKNOWN_STREAM = -1
 
 
@@ -71,8 +70,8 @@ class BorrowedAdapter(Adapter):
         def allocate(beside: Borrowed) -> tuple[Any, int]:
             owner: Any
             if device == HOST:
-                owner = np.empty(size + _ALIGNMENT, np.uint8)
-                address = owner.ctypes.data + -owner.ctypes.data % _ALIGNMENT
+                owner = np.empty(size + ALIGNMENT, np.uint8)
+                address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
             else:
                 owner = driver.Allocation(gpu.gpu(device).device, size, 0)
                 address = owner.address
@@ -95,9 +94,7 @@ class BorrowedAdapter(Adapter):
 
 def _importer(x: Array) -> Callable[[Any], Any] | None:
     packages = [base.__module__.partition(".")[0] for base in type(x).__mro__]
-    libraries: list[Any] = [
-        sys.modules.get("jax.dlpack" if name == "jaxlib" else name) for name in packages
-    ]
+    libraries: list[Any] = list(map(sys.modules.get, packages))
     if hasattr(x, "__array_namespace__"):
         libraries.append(x.__array_namespace__())
     return next((each.from_dlpack for each in libraries if hasattr(each, "from_dlpack")), None)
@@ -114,17 +111,6 @@ def _from_interface(x: Array) -> tuple[Memory, int]:
     gpu.gpu(0)  # says what is missing, if there is none
     memory = Memory(address, shape, strides, dtype, driver.device_of(address), not is_read_only, x)
     return memory, interface.get("stream") or 0
-
-
-def _borrowed(x: Array) -> Borrowed:
-    if type(x).__module__.startswith("jax"):  # its arrays are immutable, whatever it reports
-        return Borrowed(dlpack.borrow(x)._replace(writable=False), _importer(x), x)
-    if hasattr(x, "__dlpack__"):
-        return Borrowed(dlpack.borrow(x), _importer(x), x, _UNKNOWN_STREAM)
-    memory, stream = _from_interface(x)
-    if stream:
-        gpu.gpu(memory.device).device.order(stream, 0)
-    return Borrowed(memory, _importer(x), x, stream)
 
 
 def _release(borrowed: list[Borrowed]) -> None:
@@ -150,8 +136,7 @@ def given_back(x: Array) -> Any:
     if isinstance(x.memory.owner, driver.Allocation):
         x.memory.owner.is_shared = True
     if x.importer is not None:
-        is_misaligned = x.importer.__module__.startswith("jax") and x.memory.address % _ALIGNMENT
-        return given_back(clone(x)) if is_misaligned else x.importer(x)
+        return x.importer(x)
     address, shape, strides, dtype, device, _, owner = x.memory
     if device == HOST:
         return _BORROWED.host_view(x)
@@ -165,11 +150,11 @@ def _borrowing(name: str, function: Callable[[Callable[[Array], Array]], Result]
     def borrow(x: Array) -> Any:
         if type(x) in (list, tuple):
             return type(x)(map(borrow, x))
-        if adapters.find(x) is not _FOREIGN:
+        if not isinstance(adapter := adapters.find(x), ForeignAdapter):
             return x
         try:
-            borrowed.append(_borrowed(x))
-        except (AttributeError, BufferError, TypeError) as error:  # as for a JAX tracer
+            borrowed.append(adapter.borrowed(x))
+        except (AttributeError, BufferError, TypeError) as error:
             raise TypeError(f"{name}: cannot take this {type(x).__name__}: {error}") from None
         return borrowed[-1]
 
@@ -178,16 +163,23 @@ def _borrowing(name: str, function: Callable[[Callable[[Array], Array]], Result]
     return given_back(result)
 
 
-class _ForeignAdapter(RedispatchAdapter):
-    @staticmethod
-    def binding(op: Op, args: Args, out: Array) -> Result:
+class ForeignAdapter(RedispatchAdapter):
+    def borrowed(self, x: Array) -> Borrowed:
+        if hasattr(x, "__dlpack__"):
+            return Borrowed(dlpack.borrow(x), _importer(x), x, _UNKNOWN_STREAM)
+        memory, stream = _from_interface(x)
+        if stream:
+            gpu.gpu(memory.device).device.order(stream, 0)
+        return Borrowed(memory, _importer(x), x, stream)
+
+    def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         def call(borrow: Callable[[Array], Array]) -> Result:
             return op(*op.map_arrays(lambda _, x: borrow(x), args), out=borrow(out))
 
         return _borrowing(op.name, call)
 
     def values(self, x: Array) -> Borrowed:
-        return _borrowed(x)
+        return self.borrowed(x)
 
     def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
         return _borrowing(op, lambda borrow: _BORROWED.view(op, borrow(x), rule))
@@ -196,7 +188,7 @@ class _ForeignAdapter(RedispatchAdapter):
         return _borrowing("split", lambda borrow: _BORROWED.split(borrow(joined), shapes))
 
 
-_BORROWED, _FOREIGN = BorrowedAdapter(), _ForeignAdapter()
+_BORROWED, _FOREIGN = BorrowedAdapter(), ForeignAdapter()
 adapters.by_type[Borrowed] = _BORROWED
 
 

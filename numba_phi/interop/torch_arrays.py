@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing
+from torch._C import _DisableFuncTorch, _is_tracing
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch as modes
 
@@ -17,7 +17,7 @@ from ..core import dtypes
 from ..core.adapters import HOST, Adapter, Allocator, ArrayInfo, Device, Spec, ViewRule
 from ..core.backend import chosen
 from ..core.dispatch import Redispatch, hooks
-from ..core.tensor import Array, Shape
+from ..core.tensor import Array, Meta, Shape
 from ..funcs.op import Args, Op, Result
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
@@ -43,7 +43,7 @@ def _differentiate(op: Op, args: Args, out: Array) -> Result:
     return hooks.torch_ops().differentiate(op, args, out)
 
 
-def _mode_is_tracing() -> bool:
+def mode_is_tracing() -> bool:
     """Tell whether a mode such as that of `make_fx` needs to see every operator in this thread."""
     before_dispatch = torch._C.DispatchKey.PreDispatch
     return any(map(torch._C._get_dispatch_mode, _TRACERS)) or (
@@ -65,7 +65,7 @@ def _check_storage(x: Tensor) -> None:
 
 class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
-        if modes._is_in_torch_dispatch_mode and _mode_is_tracing():
+        if modes._is_in_torch_dispatch_mode and mode_is_tracing():
             raise Redispatch(_record)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise Redispatch(_record)
@@ -132,14 +132,22 @@ class TorchAdapter(Adapter):
         pairs = zip(joined.split_with_sizes(rows), shapes, strict=True)
         return [part if len(shape) == 2 else part.view(shape) for part, shape in pairs]
 
+    def meta(self, op: str, x: Tensor) -> Meta:
+        return Meta(tuple(x.shape), numpy_dtype(x.dtype))
+
+    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
+        return x.reshape(shape)
+
     def values(self, x: Tensor) -> Tensor:
-        x = x.detach().resolve_conj().resolve_neg()
-        return x.clone() if x._is_zerotensor() else x
+        with _DisableFuncTorch():  # which would wrap even a constant
+            x = x.detach().resolve_conj().resolve_neg()
+            return x.clone() if x._is_zerotensor() else x
 
     def host_view(self, x: Tensor) -> np.ndarray:
-        if x.dtype == torch.bfloat16:
-            return x.detach().view(torch.int16).numpy().view(dtypes.BFLOAT16)
-        return x.detach().numpy()
+        with _DisableFuncTorch():
+            if x.dtype == torch.bfloat16:
+                return x.detach().view(torch.int16).numpy().view(dtypes.BFLOAT16)
+            return x.detach().numpy()
 
     def mark_written(self, x: Tensor) -> None:
         if not x.is_inference():

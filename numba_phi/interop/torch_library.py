@@ -7,20 +7,19 @@ call. Their names and schemas are private.
 import array
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..core import adapters, handles
 from ..core.generator import Generator
 from ..core.tensor import Meta, Real, Shape, Size
-from ..funcs.op import Args, Op, Parameter, Result, unchanged
+from ..funcs.op import Args, Op, Parameter, Result, as_list
 from .torch_arrays import TO_TORCH, numpy_dtype
+from .torch_autograd import Context, gradients, in_batch, save
+from .transforms import Call
 
-Context: TypeAlias = Any  # what autograd keeps between the two passes
 CustomOp: TypeAlias = Any
 
 _SCHEMA_TYPES = {
@@ -64,7 +63,7 @@ draw = define(
     "draw",
     "(Tensor(a!) handle, int increment) -> Tensor",
     lambda handle, k: torch.tensor(
-        handles.owner(handle).increment_offset(k), dtype=torch.uint64, device="cpu"
+        handles.owner(handle)._draw(k), dtype=torch.uint64, device="cpu"
     ),
     lambda handle, k: handle.new_empty(2, dtype=torch.uint64),
     pure=False,
@@ -104,27 +103,14 @@ def fake(op: Op, *args: object) -> Result:
 
 # ---- Gradients ----
 
-# A `vjp` calls functions by their names in the array API standard, of which PyTorch lacks two.
-_xp: Any = SimpleNamespace(**vars(torch))
-_xp.astype, _xp.expand_dims = lambda x, dtype, device=None: x.to(device, dtype), torch.unsqueeze
-
-
-def save(op: Op, ctx: Context, args: Args) -> None:
-    kept, ctx.shapes = op.residuals(args)
-    ctx.save_for_backward(*kept)
-
-
-def gradients(op: Op, ctx: Context, grad: Result, wanted: Sequence[bool]) -> list[Tensor | None]:
-    return op.gradients(grad, ctx.saved_tensors, ctx.shapes, wanted, _xp)
-
 
 def _register_autograd(op: Op, custom: CustomOp) -> None:
     def setup_context(ctx: Context, inputs: Args, output: Result) -> None:
-        save(op, ctx, _frozen(op, inputs))
+        save(op, ctx, _frozen(op, inputs), output)
         ctx.wanted = [x.requires_grad for x in op.arrays_in(inputs)]
 
     def backward(ctx: Context, grad: Result) -> tuple[Result, ...]:
-        grads = iter(gradients(op, ctx, grad, ctx.wanted))
+        grads = iter(gradients(op, ctx, as_list(grad), ctx.wanted))
         found = op.map_arrays(lambda *_: next(grads), ctx.shapes)[: len(op.arrays)]
         # PyTorch takes a list that holds None for an attribute, and an empty one for tensors.
         pairs = zip(found, op.arrays, ctx.shapes, strict=False)
@@ -138,57 +124,18 @@ def _register_autograd(op: Op, custom: CustomOp) -> None:
 
 
 def _batched(op: Op, custom: CustomOp, info: Context, axes: Args, *given: object) -> Result:
-    """Run a batch through the operator's rule, or where that has none a sample at a time."""
-    if op.random and info.randomness != "different":
-        raise RuntimeError(f'{op.name}: under torch.vmap, randomness must be "different"')
-    size, args = info.batch_size, _frozen(op, given)
-    rule, shared = unchanged if op.pointwise else op.batch, set()
+    def run(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return as_list(custom(*call.args(tensors)))
+
+    args = _frozen(op, given)
     flat = [each for k, p in enumerate(op.arrays) for each in _axes_of(p, args[k], axes[k])]
-
-    def in_front(parameter: Parameter, x: Tensor) -> Tensor:
-        if (axis := flat.pop(0)) is not None:
-            return x.movedim(axis, 0)
-        shared.add(parameter.name)
-        return x.expand(size, *x.shape)
-
-    batch = op.map_arrays(in_front, args)
-    one = op.map_arrays(lambda _, x: x.new_empty(()).expand(x.shape[1:]), batch)
-    metas = op.infer_meta(op.name, *with_metas(op, one))
-    if size == 0:
-        first = op.arrays_in(batch)[0]
-        return _each(lambda x: first.new_empty((0, *x.shape), dtype=TO_TORCH[x.dtype]), metas), 0
-    present = {each.name for each, arg in zip(op.arrays, args, strict=False) if arg is not None}
-    if rule and present.intersection(op.unbatched) <= shared:
-        kept = [k for k, each in enumerate(op.arrays) if each.name in op.unbatched]
-        if together := rule(size, *(args[k] if k in kept else x for k, x in enumerate(batch))):
-            results = custom(*op.map_arrays(lambda _, x: as_tensor(x), together))
-            return _each(lambda x, meta: _unfolded(x, size, meta), results, metas), 0
-    parts = op.map_arrays(lambda _, x: iter(x.unbind()), batch)
-    samples = [custom(*op.map_arrays(lambda _, x: next(x), parts)) for _ in range(size)]
-    return _each(lambda *results: torch.stack(results), *samples), 0
+    results = in_batch(run, Call.of(op, args), info, flat, op.arrays_in(args))
+    return results if op.gives_list else results[0] if len(results) == 1 else tuple(results), 0
 
 
 def _axes_of(parameter: Parameter, arg: Result, axes: Result) -> list[int | None]:
     pairs = zip(arg, axes, strict=True) if parameter.is_list else [(arg, axes)]
     return [axis for x, axis in pairs if x is not None]
-
-
-def _unfolded(x: Tensor, size: int, meta: Meta) -> Tensor:
-    """Give a batch's result its own axis. A result of one sample's shape serves them all."""
-    return x.expand(size, *x.shape) if x.shape == meta.shape else x.reshape(size, *meta.shape)
-
-
-def as_tensor(x: Result) -> Tensor:
-    """Make a tensor of another array. A list counts as NumPy's, so its floats are float64."""
-    if isinstance(x, Tensor):
-        return x
-    if isinstance(x, list | tuple) and x and all(type(each) is int for each in x):
-        return torch.tensor(x, device="cpu")  # which lets the compiler keep them symbolic
-    if hasattr(x, "__dlpack__") and not isinstance(x, np.ndarray):
-        return torch.from_dlpack(x)
-    if hasattr(x, "__cuda_array_interface__"):
-        return torch.as_tensor(x)
-    return torch.from_numpy(np.array(x))
 
 
 # ---- The operator ----

@@ -1,20 +1,27 @@
 """The PyTorch binding: what happens to a call that autograd, a tracer or `vmap` has to see."""
 
-import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
 
 from ..core import adapters, checks
 from ..core.adapters import Adapter
-from ..core.tensor import Array, Meta, Shape, Size
-from ..funcs.op import Args, Op, Parameter, Result, registry
-from . import torch_library, torch_table
+from ..core.generator import AnyGenerator, Drawn, Generator, default_generator, draw
+from ..core.tensor import Array, Shape, Size
+from ..funcs import user_kernel
+from ..funcs.lazy import Lazy, LazyType
+from ..funcs.op import Args, Op, Parameter, Result, as_list, registry
+from . import torch_kernels, torch_library, torch_table
 from .torch_arrays import ADAPTER
-from .torch_library import Context, as_tensor
+from .torch_autograd import as_tensor, transformed, with_backward
 
+user_kernel.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
+_HALVES = torch.float16, torch.bfloat16
 _FAR = 2**62  # a size beyond any array, which a schema can still hold
 
 
@@ -29,10 +36,11 @@ def _as_tensors(op: Op, args: Args, out: Array) -> Args:
         is_constant = op.stops_gradient or parameter.name in op.unread
         return as_tensor(x).detach() if is_constant else as_tensor(x)
 
-    if out is not None or not (op.vjp or op.stops_gradient):
-        tensors = [*_tensors(op, args), *(out if isinstance(out, tuple) else [out])]
+    if out is not None or op.refuses_gradient or not (op.vjp or op.stops_gradient):
+        tensors = [*_tensors(op, args), *as_list(out)]
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
-            cause = "in a kernel of your own" if op.owner else "with out=" if op.vjp else "here"
+            op.check_gradient()
+            cause = "with out=" if op.vjp else "in a kernel that writes" if op.owner else "here"
             raise TypeError(
                 f"{op.name}: a tensor requires grad, and its gradient would be lost {cause}: "
                 "pass x.detach() or call under torch.no_grad()"
@@ -40,55 +48,68 @@ def _as_tensors(op: Op, args: Args, out: Array) -> Args:
     return op.map_arrays(convert, args)
 
 
-@functools.cache
-def _function(op: Op) -> Callable[..., Result]:
-    """Make an `autograd.Function`, which costs a third of what a custom operator does."""
-    is_list = op.infer_meta.__annotations__["return"] == list[Meta]
-
-    def forward(ctx: Context, args: Args, *tensors: Tensor) -> Result:
-        torch_library.save(op, ctx, args)
-        return tuple(op(*args)) if is_list else op(*args)
-
-    def backward(ctx: Context, *grads: Tensor) -> Args:
-        grad = list(grads) if is_list else grads[0]
-        return None, *torch_library.gradients(op, ctx, grad, ctx.needs_input_grad[1:])
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    cls = type(op.name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    apply = super(torch.autograd.Function, cls).apply  # type: ignore[arg-type]
-    return (lambda *args: list(apply(*args))) if is_list else apply
-
-
 def differentiate(op: Op, args: Args, out: Array) -> Result:
     """Run a call in which an ordinary tensor requires grad."""
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return record(op, args, out)
-    args = _as_tensors(op, args, out)
-    return op(*args) if op.stops_gradient else _function(op)(args, *op.arrays_in(args))
+    tensors = op.arrays_in(args)
+    is_plain = out is None and op.vjp and not (op.unread or op.refuses_gradient)
+    if not (is_plain and all([isinstance(x, Tensor) for x in tensors])):
+        tensors = op.arrays_in(args := _as_tensors(op, args, out))
+    return op(*args) if op.stops_gradient else with_backward(op, args, tensors)
+
+
+def _is_transformed(op: Op, args: Args) -> bool:
+    """Tell whether `torch.func` or forward mode has to see a call, and can do so as a function."""
+    if _are_functorch_transforms_active():
+        return all(each.key() != TransformType.Functionalize for each in get_interpreter_stack())
+    return forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in _tensors(op, args)
+    )
 
 
 def record(op: Op, args: Args, out: Array) -> Result:
-    """Run a call as a custom operator, for tracers and for tensors with no memory of their own."""
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in _tensors(op, args)
-    ):
-        raise TypeError(f"{op.name}: forward-mode differentiation is not supported")
-    args = _as_tensors(op, args, out)
-    if op.owner is not None:
-        return _users_kernel(op, args, out)
+    """Run a call for a transform or a tracer, or on tensors with no memory of their own."""
+    args = _as_tensors(op, _with_keys_moved(op, args), out)
+    if op.writes:
+        return _writing_kernel(op, args)
+    is_function = (op.vjp or op.stops_gradient) and _is_transformed(op, args)
+    return _stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
+
+
+def _with_keys_moved(op: Op, args: Args) -> Args:
+    """Put the keys that `vmap` drew on the host beside the other tensors."""
+    places = op.owner._key_places(args) if op.owner and not op.writes else ()  # type: ignore[attr-defined]
+    if not places:
+        return args
+    device = next((x.device for x in _tensors(op, args) if not x.is_cpu), "cpu")
+    return [x.to(device) if k in places else x for k, x in enumerate(args[0])], *args[1:]
+
+
+def _as_custom(op: Op, args: Args) -> Result:
     if torch.jit.is_tracing() and any(each.annotation is Shape for each in op.parameters):
         raise TypeError(f"{op.name}: torch.jit.trace cannot record it: use torch.export")
+    if op.owner:
+        return torch_kernels.recorded(op, args)
     if op.key in torch_table.CALLS:
         return torch_table.CALLS[op.key](*args)
     args = [_for_schema(op, *pair) for pair in zip(op.parameters, args, strict=True)]
     _register(op.key)
-    result = getattr(torch.ops.numba_phi, op.key).default(*args)
+    return getattr(torch.ops.numba_phi, op.key).default(*args)
+
+
+def _stored(op: Op, result: Result, out: Array) -> Result:
     if out is None:
         return result
-    checks.shape(op.name, "out", out.shape, result.shape)
-    if out.dtype != result.dtype:
-        raise TypeError(f"{op.name}: the dtype of out must be {result.dtype}, got {out.dtype}")
-    return out.copy_(result)
+    results, outs = as_list(result), as_list(out)
+    if len(outs) != len(results):
+        raise ValueError(f"{op.name}: returns {len(results)} values, but out has {len(outs)}")
+    for x, into in zip(results, outs, strict=True):
+        checks.shape(op.name, "out", into.shape, x.shape)
+        if into.dtype != x.dtype:
+            raise TypeError(f"{op.name}: the dtype of out must be {x.dtype}, got {into.dtype}")
+    stored = [into.copy_(x) for x, into in zip(results, outs, strict=True)]
+    return tuple(stored) if isinstance(result, tuple) else stored[0]
 
 
 def _for_schema(op: Op, parameter: Parameter, arg: Result) -> Result:
@@ -97,18 +118,31 @@ def _for_schema(op: Op, parameter: Parameter, arg: Result) -> Result:
     return max(-_FAR, min(arg, _FAR)) if parameter.annotation is Size else arg
 
 
-def _users_kernel(op: Op, args: Args, out: Array) -> Result:
+def _writing_kernel(op: Op, args: Args) -> Result:
     """Refuse, unless the cause is zeros that autograd has left without memory."""
-    tensors, outs = op.arrays_in(args), out or ()
-    if not any(x._is_zerotensor() for x in (*tensors, *outs) if isinstance(x, Tensor)):
+    tensors = op.arrays_in(args)
+    if not any(x._is_zerotensor() for x in tensors):
         raise TypeError(
-            f"{op.name}: a kernel of your own needs tensors that have memory, and so works "
-            "neither under torch.vmap nor under a tracer other than torch.compile"
+            f"{op.name}: a kernel that writes needs tensors that have memory, and so works "
+            "neither under torch.func nor under a tracer other than torch.compile"
         )
     written = op.writes(*torch_library.with_metas(op, args)) if op.writes else ()
-    if any(as_tensor(x)._is_zerotensor() for x in (*outs, *(tensors[k] for k in written))):
+    if any(tensors[k]._is_zerotensor() for k in written):
         raise TypeError(f"{op.name}: autograd's zeros have no memory, and so are not writable")
-    return op(*op.map_arrays(lambda _, x: x.clone() if x._is_zerotensor() else x, args), out=out)
+    return op(*op.map_arrays(lambda _, x: x.clone() if x._is_zerotensor() else x, args))
+
+
+def autocast(op: Op, args: Args) -> Args:
+    """Widen the half tensors of a call under autocast, as far as the operator asks."""
+    floats = [x for x in _tensors(op, args) if x.is_floating_point()]
+    if not floats or not torch.is_autocast_enabled(floats[0].device.type):
+        return args
+    if op.autocast == "mixed" and all(x.dtype == floats[0].dtype for x in floats):
+        return args
+    return op.map_arrays(lambda _, x: x.float() if getattr(x, "dtype", 0) in _HALVES else x, args)
+
+
+# ---- Under torch.compile ----
 
 
 @torch.compiler.assume_constant_result
@@ -128,9 +162,66 @@ def outside_the_graph(function: Callable[..., Result], *args: object, **kwargs: 
 
 def while_compiling(op: Op, args: Args, out: Array) -> Result:
     """Record a call that `torch.compile` is reading. One with no tensor breaks the graph."""
-    if _tensors(op, args):
-        return record(op, args, out)
-    return outside_the_graph(op, *args, out=out)
+    if not _tensors(op, args):
+        return outside_the_graph(op, *args, out=out)
+    args = _as_tensors(op, args, out)
+    if _are_functorch_transforms_active() and op.vjp and not op.random:
+        return _stored(op, _operator_in_graph(op.key, *args), out)
+    return _stored(op, _as_custom(op, args), out)
+
+
+@torch.compiler.allow_in_graph
+def _operator_in_graph(key: str, *args: object) -> Result:
+    return record(registry[key], args, None)
+
+
+def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
+    """Record a call of a user's kernel. The compiler does not read past `_kernel_in_graph`."""
+    values = [*args, *[x for name, x in named.items() if name not in kernel._CALL_OPTIONS]]
+    if not any(isinstance(x, Tensor) for x in values):
+        return outside_the_graph(kernel, *args, **named)
+    plain = {
+        name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x)
+        for name, x in named.items()
+    }
+    return _kernel_in_graph(kernel._token, *[_plain(x) for x in args], **plain)
+
+
+def _plain(x: Any) -> Any:
+    """Return an argument as a graph can hold it, where only a lazy operand is a tuple."""
+    if isinstance(x, Lazy):
+        state = x.state[0].state if isinstance(x.state[0], Drawn) else x.state
+        return tuple(x.type), x.sizes, state, x.key
+    return x if isinstance(x, int | float | complex) else as_tensor(x)
+
+
+def _restored(x: Any) -> Any:
+    if not isinstance(x, tuple):
+        return x
+    cls, sizes, state, key = x
+    words = (
+        (Drawn(state, 0), Drawn(state, 1)) if isinstance(state, Tensor) else tuple(map(int, state))
+    )
+    return Lazy(LazyType(*cls), tuple(sizes), words, tuple(key))  # type: ignore[arg-type]
+
+
+@torch.compiler.allow_in_graph
+def _kernel_in_graph(token: str, /, *args: Any, out: Array = None, **named: Any) -> Result:
+    kernel = user_kernel.by_token[token]
+    how = kernel._how_from({name: named.pop(name) for name in kernel._CALL_OPTIONS})
+    restored = tuple(map(_restored, args)), {name: _restored(x) for name, x in named.items()}
+    return record(kernel._op, kernel._arguments(*restored, out, how), out)
+
+
+def draw_in_graph(op: str, generator: AnyGenerator, k: int) -> Any:
+    """Advance a generator each time that a graph runs."""
+    generator = default_generator if generator is None else generator
+    if not isinstance(generator, Generator):
+        if not torch.compiler.is_dynamo_compiling():
+            raise TypeError(f"{op}: in a graph, generator must be a numba_phi.Generator")
+        return outside_the_graph(draw, op, generator, k)
+    state = torch_library.draw(generator._handle, k)
+    return Drawn(state, 0), Drawn(state, 1)
 
 
 def adapter_of(x: Array) -> Adapter:

@@ -56,8 +56,8 @@ def checked_offsets(op: str, name: str, offsets: np.ndarray, rows: int) -> np.nd
 def counts_for(xp: ModuleType, cvm: Array, grad: Array, columns: int) -> Array:
     """Return the counts for a backward pass. By default, a sample is one show and no click."""
     if cvm is not None:
-        return xp.astype(cvm, grad.dtype, device=grad.device)
-    one_show = xp.eye(1, columns, dtype=grad.dtype, device=grad.device)
+        return xp.astype(cvm, grad.dtype, device=xp.device_of(grad))
+    one_show = xp.eye(1, columns, dtype=grad.dtype, device=xp.device_of(grad))
     return xp.broadcast_to(one_show, (grad.shape[0], columns))
 
 

@@ -120,7 +120,9 @@ def _vjp(
     axis, extra = 0 if code_type == ENCODE else axis, int(not normalized)
     dtype, wide = grad.dtype, xp.promote_types(grad.dtype, xp.float32)
     if variance is None:
-        numbers = [xp.full((), v, dtype=xp.float32, device=grad.device) for v in shared or ()]
+        numbers = [
+            xp.full((), v, dtype=xp.float32, device=xp.device_of(grad)) for v in shared or ()
+        ]
     factors = xp.stack(numbers) if variance is None else xp.expand_dims(variance, axis)
     arrays = grad, xp.expand_dims(prior, axis), factors, target
     grad, prior, factors, target = (xp.astype(x, wide) for x in arrays)
@@ -154,6 +156,7 @@ BOX_CODER = Op(
     vjp=_vjp,
     batch=_batch,
     unbatched=("prior", "variance"),
+    autocast="always",
 )
 
 
@@ -164,6 +167,7 @@ def box_coder(
     code_type: str = ENCODE,
     box_normalized: bool = True,
     axis: int = 0,
+    name: str | None = None,
     *,
     out: Array = None,
 ) -> Array:
@@ -181,6 +185,7 @@ def box_coder(
     array([[[0.25, 0.  , 0.75, 0.5 ]]])
     """
     op, shared = "box_coder", None
+    checks.label(op, name)
     if not isinstance(code_type, str) or code_type not in (ENCODE, DECODE):
         raise ValueError(f'{op}: code_type must be "{ENCODE}" or "{DECODE}", got {code_type!r}')
     variance = (1.0,) * 4 if prior_box_var is None else prior_box_var

@@ -78,22 +78,32 @@ def _as_axes(op: str, start_axis: int, stop_axis: int) -> tuple[int, int]:
 
 
 def flatten(
-    x: Array,
+    x: Array = None,
     start_axis: int = 0,
     stop_axis: int = -1,
+    name: str | None = None,
     *,
     copy: bool | None = None,
     out: Array = None,
+    input: Array = None,
+    start_dim: int | None = None,
+    end_dim: int | None = None,
 ) -> Array:
     """Merge the axes from `start_axis` to `stop_axis`, both included.
 
     The result is a view when it can be. `copy=True` always copies, and `copy=False` refuses to.
+    `input`, `start_dim` and `end_dim` are Paddle's other names for the first three.
 
     >>> phi.flatten(np.zeros((2, 3, 4)), 1).shape
     (2, 12)
     """
     op = "flatten"
-    axes = _as_axes(op, start_axis, stop_axis)
+    checks.label(op, name)
+    x = checks.either(op, "x and input", x, input)
+    start_axis = checks.either(op, "start_axis and start_dim", start_axis, start_dim, 0)
+    axes = _as_axes(
+        op, start_axis, checks.either(op, "stop_axis and end_dim", stop_axis, end_dim, -1)
+    )
     copy = None if copy is None else checks.flag(op, "copy", copy)
 
     def layout(shape: Shape, strides: Shape) -> Layout:

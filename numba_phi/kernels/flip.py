@@ -37,6 +37,7 @@ FLIP = Op(
     flip_infer_meta,
     flip_kernel,
     vjp=lambda grad, axis: [flip_grad(grad, axis)],
+    steps=lambda rank, x, axis: [-1 if k in axis or k - rank in axis else 1 for k in range(rank)],
     batch=lambda size, x, axis: (x, tuple(each + (each >= 0) for each in axis)),
     chunks=_chunks,
 )
@@ -53,13 +54,16 @@ def _as_axes(op: str, axis: Array) -> Axes:
     return axis
 
 
-def flip(x: Array, axis: int | Sequence[int], *, out: Array = None) -> Array:
+def flip(
+    x: Array, axis: int | Sequence[int], name: str | None = None, *, out: Array = None
+) -> Array:
     """Reverse `x` along one axis or a list of them. An empty list copies.
 
     >>> phi.flip([[1, 2], [3, 4]], -1)
     array([[2, 1],
            [4, 3]])
     """
+    checks.label("flip", name)
     return FLIP(x, _as_axes("flip", axis), out=out)
 
 

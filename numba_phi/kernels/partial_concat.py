@@ -38,6 +38,7 @@ PARTIAL_CONCAT = Op(
     "partial_concat",
     partial_concat_infer_meta,
     partial_concat_kernel,
+    autocast="mixed",
     vjp=lambda grad, input_shape, start, length: [
         PARTIAL_CONCAT_GRAD(grad, len(input_shape), tuple(input_shape[0]), start, length)
     ],

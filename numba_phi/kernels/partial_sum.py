@@ -61,6 +61,7 @@ PARTIAL_SUM = Op(
     "partial_sum",
     partial_sum_infer_meta,
     partial_sum_kernel,
+    autocast="mixed",
     vjp=lambda grad, input_shape, start, length: [
         PARTIAL_SUM_GRAD(grad, len(input_shape), tuple(input_shape[0]), start, length)
     ],

@@ -11,7 +11,7 @@ from ..backends.jit import jitable
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
-from ..core.generator import Generator, as_generator
+from ..core.generator import AnyGenerator, Generator, Key, default_generator, draw
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size, contiguous_strides, scalar
 from ..device._philox import uniform_pair
 from ..device._poisson import poisson_quantile, poisson_quantile_fast
@@ -77,13 +77,36 @@ def _chunk_kernel(
 
 def _chunks(blocks: Blocks, x: Array, generator: Generator) -> Array:
     """Advance the generator now, so that computing twice gives the same samples."""
-    state, whole = generator.increment_offset(INCREMENT), x.shape
+    state, whole = generator._draw(INCREMENT), x.shape
 
     def of_chunk(chunk: Array, origin: Shape) -> Array:
         first = sum(i * step for i, step in zip(origin, contiguous_strides(whole), strict=True))
         return _POISSON_CHUNK(chunk, whole, first, Generator(*state))
 
     return blocks.map_at(of_chunk, x)
+
+
+# ---- A seed that is on the device, as a JAX key is. A batch has one for each sample ----
+
+
+def _keyed_infer_meta(op: str, x: Meta, high: Meta, low: Meta) -> Meta:
+    return poisson_infer_meta(op, x, default_generator)
+
+
+def _keyed_kernel(
+    dev_ctx: DeviceContext, x: DenseTensor, high: DenseTensor, low: DenseTensor, out: DenseTensor
+) -> None:
+    own = x.shape[high.ndim :]
+    key = [
+        word.view((*word.shape, *[1] * len(own)), (*word.strides, *[0] * len(own)))
+        for word in (high, low)
+    ]
+    position = Index((*[0] * high.ndim, *contiguous_strides(own)))
+    inputs = [
+        lazy.operand("uniform", FLOAT64, position, (0, 0, *key)),
+        Cast(x, compute_dtype(out.dtype)),
+    ]
+    map_elements(dev_ctx, poisson_quantile, inputs, [out], fast_path=poisson_quantile_fast)
 
 
 # ---- The operators ----
@@ -105,6 +128,14 @@ POISSON = Op(
     random=INCREMENT,
 )
 _POISSON_CHUNK = Op("poisson", _chunk_infer_meta, _chunk_kernel, key="poisson_chunk")
+_POISSON_KEYED = Op(
+    "poisson",
+    _keyed_infer_meta,
+    _keyed_kernel,
+    vjp=POISSON.vjp,
+    batch=unchanged,
+    key="poisson_keyed",
+)
 POISSON_GRAD = Op(
     "poisson_grad",
     poisson_grad_infer_meta,
@@ -114,16 +145,23 @@ POISSON_GRAD = Op(
 )
 
 
-def poisson(x: Array, *, generator: Generator | None = None, out: Array = None) -> Array:
+def poisson(
+    x: Array, name: str | None = None, *, generator: AnyGenerator = None, out: Array = None
+) -> Array:
     """Draw an independent Poisson sample for each rate in `x`. Integer input gives float64.
 
     A negative or NaN rate gives NaN. Each call advances the generator's offset by 20, and all
-    backends give the same samples.
+    backends give the same samples. The generator may also be PyTorch's, or a JAX key.
 
     >>> phi.poisson([0.0, 4.0, 1e6], generator=phi.Generator(2026)).tolist()
     [0.0, 5.0, 1000539.0]
     """
-    return POISSON(x, as_generator("poisson", generator), out=out)
+    checks.label("poisson", name)
+    if generator is None or isinstance(generator, Generator):
+        return POISSON(x, generator or default_generator, out=out)
+    if isinstance(state := draw("poisson", generator, INCREMENT), Key):
+        return _POISSON_KEYED(x, *state, out=out)
+    return POISSON(x, Generator(*state), out=out)
 
 
 def poisson_grad(out_grad: Array, *, out: Array = None) -> Array:

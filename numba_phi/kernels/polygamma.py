@@ -101,7 +101,7 @@ def _as_order(op: str, x: Array, n: int) -> int:
 
 
 @in_bodies_as(lambda x, n: _scalar_polygamma(x, n))
-def polygamma(x: Array, n: int, *, out: Array = None) -> Array:
+def polygamma(x: Array, n: int, name: str | None = None, *, out: Array = None) -> Array:
     """Compute the n-th derivative of digamma, for n from 0 to 1000. Integer input gives float32.
 
     It is `scipy.special.polygamma(n, x)`, with the arguments in Paddle's order.
@@ -109,16 +109,18 @@ def polygamma(x: Array, n: int, *, out: Array = None) -> Array:
     >>> phi.polygamma([1.0, 2.0], 1)
     array([1.64493407, 0.64493407])
     """
+    checks.label("polygamma", name)
     return POLYGAMMA(x, _as_order("polygamma", x, n), out=out)
 
 
 @in_bodies_as(lambda x: _scalar_polygamma(x, 0))
-def digamma(x: Array, *, out: Array = None) -> Array:
+def digamma(x: Array, name: str | None = None, *, out: Array = None) -> Array:
     """Compute the derivative of `ln Gamma(x)`, which is `polygamma(x, 0)`.
 
     >>> phi.digamma([1.0, 2.0])
     array([-0.57721566,  0.42278434])
     """
+    checks.label("digamma", name)
     return DIGAMMA(x, 0, out=out)
 
 

@@ -175,6 +175,7 @@ PRIOR_BOX = Op(
     lambda ctx, x, image, *rest: prior_box_kernel(ctx, x, image, Attrs(*rest[:-1]), rest[-1]),
     stops_gradient=True,
     batch=lambda size, input, *attrs: (input[0], *attrs),
+    autocast="always",
 )
 
 
@@ -190,6 +191,7 @@ def prior_box(
     steps: Sequence[float] = (0.0, 0.0),
     offset: float = 0.5,
     min_max_aspect_ratios_order: bool = False,
+    name: str | None = None,
 ) -> tuple[Array, Array]:
     """Make boxes `(x1, y1, x2, y2)` as fractions of the image, and variances, as `[H, W, P, 4]`.
 
@@ -203,6 +205,7 @@ def prior_box(
            [0.625, 0.25 , 0.875, 0.75 ]])
     """
     op = "prior_box"
+    checks.label(op, name)
     return PRIOR_BOX(
         input,
         adapters.shape_of(image),

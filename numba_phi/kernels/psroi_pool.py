@@ -14,6 +14,7 @@ from ..backends.aliases import Float, Int, Ptr
 from ..backends.jit import jitable
 from ..backends.launch import Constant, Target
 from ..backends.primitives.floats import like
+from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, HostArray
 from ..funcs.access import STRIP, copy_to_shared, load_pair, sum_strip
@@ -132,6 +133,7 @@ def psroi_pool(
     boxes_num: Array,
     output_size: int | Sequence[int],
     spatial_scale: float = 1.0,
+    name: str | None = None,
     *,
     out: Array = None,
 ) -> Array:
@@ -145,5 +147,6 @@ def psroi_pool(
     >>> phi.psroi_pool(x, [[0.0, 0.0, 1.0, 1.0]], None, 1)
     array([[[[2.5]]]])
     """
+    checks.label("psroi_pool", name)
     attrs = as_attrs("psroi_pool", output_size, spatial_scale)
     return PSROI_POOL(x, boxes, boxes_num, *attrs, out=out)

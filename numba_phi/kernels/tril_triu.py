@@ -52,23 +52,41 @@ _EITHER, _EITHER_GRAD = (
 )
 
 
-def tril(x: Array, diagonal: int = 0, *, out: Array = None) -> Array:
+def tril(
+    x: Array = None,
+    diagonal: int = 0,
+    name: str | None = None,
+    *,
+    out: Array = None,
+    input: Array = None,
+) -> Array:
     """Keep `x[..., i, j]` where `j - i <= diagonal`. The rest becomes +0, even NaN.
 
     >>> phi.tril([[1, 2], [3, 4]])
     array([[1, 0],
            [3, 4]])
     """
+    checks.label("tril", name)
+    x = checks.either("tril", "x and input", x, input)
     return TRIL(x, checks.integer("tril", "diagonal", diagonal), out=out)
 
 
-def triu(x: Array, diagonal: int = 0, *, out: Array = None) -> Array:
+def triu(
+    x: Array = None,
+    diagonal: int = 0,
+    name: str | None = None,
+    *,
+    out: Array = None,
+    input: Array = None,
+) -> Array:
     """Keep `x[..., i, j]` where `j - i >= diagonal`. The rest becomes +0, even NaN.
 
     >>> phi.triu([[1, 2], [3, 4]], 1)
     array([[0, 2],
            [0, 0]])
     """
+    checks.label("triu", name)
+    x = checks.either("triu", "x and input", x, input)
     return TRIU(x, checks.integer("triu", "diagonal", diagonal), out=out)
 
 

@@ -17,8 +17,11 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from ..aliases import IRBuilder, IRValue, NumbaContext, NumbaType, Signature
 from ..jit import COMPILERS, Emitter, Typed
 from ..tracing import Traced, boxed, traced, unboxed
-from . import arithmetic, scalars
-from .rules import RULES, Rule
+from . import arithmetic, chain_rule, duals, scalars
+from .chain_rule import NoDerivative
+from .derivatives import OWN_RULES
+from .duals import Dual, DualType
+from .rules import RULES, Rule, one_type
 from .scalars import FLOAT32, INT64, UINT64, Error, Raised, Scalar, Symbol
 
 FIRST_CODE = 1 << 16  # Numba's own errors have lower status codes
@@ -156,6 +159,23 @@ def fold(
     return folded
 
 
+def is_rest(kind: NumbaType) -> bool:
+    return isinstance(kind, types.StarArgTuple | types.StarArgUniTuple)
+
+
+def bound(
+    call: Call, given: Sequence[Any], missing: Callable[..., object], pack: Callable[..., object]
+) -> list[Any]:
+    """Return one value for each parameter, from the values of the arguments that are given."""
+    values, found = iter(given), []
+    for kind in call.args:
+        if isinstance(kind, types.Omitted):
+            found.append(missing(kind))
+        else:
+            found.append(pack(list(values), kind) if is_rest(kind) else next(values))
+    return found
+
+
 # ---- Between Numba's values and those of a rule ----
 
 
@@ -169,10 +189,16 @@ def dtype_of(kind: NumbaType) -> np.dtype | None:
     return FLOAT32 if kind.name in ("float16", "__nv_bfloat16") else as_dtype(kind)
 
 
+def _tuple_of(kind: NumbaType, members: list[Any]) -> Any:
+    return getattr(getattr(kind, "instance_class", None), "_make", tuple)(members)
+
+
 def example_of(kind: NumbaType) -> Any:
     """Return a value of this type for a rule. Raises `LookupError` if rules take no such type."""
     if isinstance(kind, types.BaseTuple):
-        return tuple(map(example_of, kind))
+        return _tuple_of(kind, list(map(example_of, kind)))
+    if isinstance(kind, DualType):
+        return kind.holding(example_of(kind.stored))
     if isinstance(kind, types.Omitted | types.NoneType):
         return getattr(kind, "value", None)
     if (dtype := dtype_of(kind)) is None:
@@ -182,13 +208,17 @@ def example_of(kind: NumbaType) -> Any:
 
 def type_of(value: Scalar) -> NumbaType:
     if isinstance(value, tuple):
-        return types.Tuple(list(map(type_of, value)))
+        return types.BaseTuple.from_types(list(map(type_of, value)), type(value))
+    if isinstance(value, Dual):
+        return DualType(duals.layout_of(value), type_of(value.stored()))
     return types.none if value is None else from_dtype(value.dtype)
 
 
 def to_symbols(e: Emitter, item: Typed) -> Any:
     if isinstance(item.type, types.BaseTuple):
-        return tuple(to_symbols(e, member) for member in e.members(item))
+        return _tuple_of(item.type, [to_symbols(e, member) for member in e.members(item)])
+    if isinstance(item.type, DualType):
+        return item.type.holding(to_symbols(e, Typed(item.type.stored, item.value)))
     dtype = dtype_of(item.type)
     return (
         example_of(item.type) if dtype is None else Symbol(dtype, e.cast(item, from_dtype(dtype)))
@@ -196,9 +226,24 @@ def to_symbols(e: Emitter, item: Typed) -> Any:
 
 
 def from_symbols(e: Emitter, value: Scalar) -> IRValue:
+    if isinstance(value, Dual):
+        value = value.stored()
     if isinstance(value, tuple):
         return e.tuple([from_symbols(e, member) for member in value], type_of(value))
     return e.context.get_dummy_value() if value is None else scalars.typed(value).value
+
+
+def _cast_to_dual(
+    context: NumbaContext, builder: IRBuilder, source: NumbaType, to: DualType, value: IRValue
+) -> IRValue:
+    example = example_of(to)
+    with scalars.emitting(e := Emitter(context, builder), hash):
+        return from_symbols(e, duals.conform(to_symbols(e, Typed(source, value)), example))
+
+
+for _compiler in COMPILERS:
+    for _source in types.Number, types.Boolean, DualType:
+        _compiler.extending.lower_cast(_source, DualType)(_cast_to_dual)
 
 
 def _emit_rule(e: Emitter, rule: Callable[..., Scalar], *args: Traced) -> Traced:
@@ -220,12 +265,18 @@ def converted(value: Scalar, dtypes: Sequence[np.dtype]) -> Any:
             f"a kernel that is called does not return the {len(dtypes)} values of its out_dtypes"
         )
     if isinstance(value, tuple):
-        return tuple(map(arithmetic.convert, value, dtypes))
-    return arithmetic.convert(value, dtypes[0])
+        return tuple(map(chain_rule.convert, value, dtypes))
+    return chain_rule.convert(value, dtypes[0])
 
 
 def rule_of(item: object) -> Rule | None:
     return RULES.get(item) if callable(item) and isinstance(item, Hashable) else None
+
+
+def own_rule_of(item: object) -> Rule | None:
+    """Return the rule of a function that needs one only where there are duals."""
+    item = item.original if isinstance(item, Function) else item
+    return OWN_RULES.get(item) if callable(item) and isinstance(item, Hashable) else None
 
 
 class RuleCall(Callee):
@@ -236,10 +287,15 @@ class RuleCall(Callee):
     ) -> None:
         self.original, self._line, self._narrows = function, line, narrows
         self._may_overflow = not is_index
-        self._rule = rule_of(function) or Rule(function)
+        self._rule = rule_of(function) or own_rule_of(function) or Rule(function)
         self.name = getattr(function, "__name__", "rule")
 
     def _apply(self, *args: Scalar) -> Any:
+        if self.original is reversed or getattr(self.original, "func", None) is one_type:
+            return self._rule.function(*args)  # these take duals as they are
+        return chain_rule.differentiated(self.original, self._on_numbers, args)
+
+    def _on_numbers(self, *args: Scalar) -> Any:
         if self._narrows and all(hasattr(x, "dtype") or x is None for x in args[self._rule.mixes]):
             places = [k for k in range(len(args))[self._rule.mixes] if args[k] is not None]
             singles = dict(
@@ -267,6 +323,8 @@ class RuleCall(Callee):
                 kinds = fold(parameters, kinds, keywords)
             with scalars.rehearsing(errors):
                 result = type_of(self._apply(*map(example_of, kinds)))
+        except NoDerivative:
+            raise
         except (TypeError, AttributeError):
             if any(isinstance(kind, types.BaseTuple) for kind in args):  # as in `a + b` of tuples
                 return self._left_to_numba(caller.pipeline.state.typingctx, args, keywords)
@@ -297,7 +355,7 @@ class RuleCall(Callee):
     def _left_to_numba(
         self, typing: NumbaContext, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
     ) -> Call | None:
-        if not rule_of(self.original) or keywords:
+        if not (rule_of(self.original) or own_rule_of(self.original)) or keywords:
             return None
         kind = typing.resolve_value_type(self.original)
         signature = typing.resolve_function_type(kind, tuple(args), {})
@@ -322,6 +380,7 @@ class Function(Callee):
     signatures: Sequence[Signature] = ()  # those that such a helper was declared with
     pinned: Mapping[str, NumbaType] = field(default_factory=dict)  # and its `locals`
     results: Sequence[np.dtype] = ()  # the `out_dtypes` of a kernel that is called
+    gradient: "Function | None" = None  # and its `grad`
 
     @property
     def name(self) -> str:  # type: ignore[override]

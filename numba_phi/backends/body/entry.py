@@ -3,7 +3,7 @@
 import ctypes
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ..launch import Target
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from . import calls, interpreter
 from .calls import FIRST_CODE, Call, Callee
+from .composed import Stage
 from .program import Program, TypedFunction, converting
 from .rewrite import Precision
 from .rules import Draws
@@ -53,15 +54,16 @@ class Summary(NamedTuple):
 class Body:
     """A function, its latest snapshot, and all that was made from snapshots of that content."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self.function, self.snapshot = function, Snapshot(function)
+    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
+        self.function, self._gradient = function, gradient
+        self.snapshot = Snapshot(function, gradient)
         self.tables: dict[Target, object] = {}  # where each target holds the large tables
         self._programs: dict[object, Program] = {}
         self._summaries: dict[str, Summary] = {}
 
     def refresh(self) -> bool:
         """Take a new snapshot, and tell whether it has the same content. If not, drop the body."""
-        snapshot = Snapshot(self.function)
+        snapshot = Snapshot(self.function, self._gradient)
         if snapshot.digest != self.snapshot.digest:
             return False
         self.snapshot, self._programs = snapshot, {}
@@ -101,13 +103,20 @@ class Entry(Callee):
         args: Sequence[ArgumentType | None],
         narrows: bool = False,
         results: Sequence[np.dtype] = (),
+        stages: Sequence[Stage] = (),
+        added: Sequence[ArgumentType] = (),
     ) -> None:
-        """`results` are the dtypes in which the results will be stored, if that is known."""
+        """`results` are the dtypes in which the results will be stored, if that is known.
+
+        The function runs through the `stages`, whose `added` arguments follow its own.
+        """
         self.body, self.target, self.name = body, target, body.function.__name__
-        self._args, self._results = args, results
+        self._args, self._results, self._stages, self._added = args, results, stages, added
         dtypes = [dtype for x in args if x for dtype in x.members or [x.dtype]]
         self._mode = narrows, any(x in (FLOAT32, COMPLEX64) for x in dtypes)
-        self.typing_key = repr((body.snapshot.digest, args, narrows, target.capability))
+        self.typing_key = repr(
+            (body.snapshot.digest, args, narrows, target.capability, stages, added)
+        )
         self.content_key = f"{self.typing_key}{results}"
         self.summary = body.summary(self)
         self.is_portable = body.snapshot.is_portable and self.summary.is_portable
@@ -127,17 +136,18 @@ class Entry(Callee):
     def _call(self, given: Sequence[NumbaType] | None = None) -> Call:
         """Type the function for the arguments that are given, by default those described."""
         program = self.body.program(self.target, *self._mode)
-        root, kinds = (
-            program.snapshot.root,
-            iter(given or map(self._numba_type, filter(None, self._args))),
+        root, described = program.snapshot.root, filter(None, [*self._args, *self._added])
+        args, count = (
+            list(given or map(self._numba_type, described)),
+            root.clone.__code__.co_argcount,
         )
-        first_default = root.clone.__code__.co_argcount - len(
-            defaults := root.clone.__defaults__ or ()
-        )
-        args = [
-            next(kinds) if arg else types.Omitted(defaults[position - first_default])
-            for position, arg in enumerate(self._args)
-        ]
+        defaults = enumerate(values := root.clone.__defaults__ or (), count - len(values))
+        omitted = {k: types.Omitted(x) for k, x in defaults if not any(self._args[k : k + 1])}
+        if self._stages:
+            root = program.staged(self._stages, omitted)
+        else:
+            for position, kind in omitted.items():
+                args.insert(position, kind)
         with self.target.typing():
             return program.call(root, args, {})
 
@@ -184,24 +194,6 @@ class Entry(Callee):
         pairs = zip(own if self.summary.is_tuple else [own], self._results, strict=True)
         return converting(call, [to if to.kind in "iu" else x.dtype for x, to in pairs])
 
-    def _bound(
-        self,
-        call: Call,
-        given: Sequence[Any],
-        missing: Callable[..., object],
-        pack: Callable[..., object],
-    ) -> list[Any]:
-        """Return one value for each parameter, from the values that a launch gives."""
-        values = iter(given)
-        bound = []
-        for kind in call.args:
-            if isinstance(kind, types.Omitted):
-                bound.append(missing(kind))
-            else:
-                is_rest = isinstance(kind, types.StarArgTuple | types.StarArgUniTuple)
-                bound.append(pack(list(values), kind) if is_rest else next(values))
-        return bound
-
     # ---- For the compilers ----
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
@@ -211,7 +203,7 @@ class Entry(Callee):
 
         def catching(e: Emitter, values: Sequence[Typed]) -> IRValue:
             given, extras = [x.value for x in values[:count]], [x.value for x in values[count:]]
-            bound = self._bound(inner, given, e.context.get_constant_null, e.tuple)
+            bound = calls.bound(inner, given, e.context.get_constant_null, e.tuple)
             address = extras.pop() if self.summary.can_raise else None
             status, result = typed.emit_with_status(e, bound + extras)
             is_lost = status.is_error
@@ -236,7 +228,7 @@ class Entry(Callee):
                 call = self._storing(self._call())
                 self._interpreted = call, list(map(interpreter.converter, call.args))
         call, converters = self._interpreted
-        bound = self._bound(call, args, lambda kind: kind.value, lambda rest, kind: rest)
+        bound = calls.bound(call, args, lambda kind: kind.value, lambda rest, kind: rest)
         return call.interpret(*(convert(x) for convert, x in zip(converters, bound, strict=True)))
 
     def __call__(self, *args: Number) -> Any:

@@ -18,7 +18,8 @@ from numba.core import types
 
 from ..aliases import NumbaType
 from ..compile_errors import place
-from .calls import Call, call_of, callee_of, dtype_of
+from .calls import Call, call_of, callee_of, dtype_of, example_of
+from .duals import Dual, DualType, conform
 from .pipeline import Node, Pipeline
 from .refusals import origin
 from .scalars import Interpreted, on_the_cpu
@@ -83,6 +84,9 @@ def converter(kind: NumbaType) -> Step:
         members = list(map(converter, kind))
         make = getattr(getattr(kind, "instance_class", None), "_make", tuple)
         return lambda x: make(map(operator.call, members, x)) if isinstance(x, tuple | list) else x
+    if isinstance(kind, DualType):
+        example, number = example_of(kind), converter(kind.number)
+        return lambda x: x if x is None else conform(x if type(x) is Dual else number(x), example)
     if (dtype := dtype_of(kind)) is None:
         return lambda x: x
     scalar = dtype.type

@@ -120,6 +120,10 @@ class Pipeline:
         self.state.func_ir._definitions = definitions
         self._core("postproc").PostProcessor(self.state.func_ir).run()
 
+    def drop(self, cls: type) -> None:
+        for block in self.state.func_ir.blocks.values():
+            block.body = [each for each in block.body if not isinstance(each, cls)]
+
     def assign(self, value: Node, kind: NumbaType = None) -> Node:
         """Assign to a new variable, which needs its type once types have been inferred."""
         variable = self._block.scope.make_temp(value.loc)

@@ -1,5 +1,6 @@
 """Type a snapshot's functions for one compiler, and then lower them or interpret them."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numba.np.numpy_support import from_dtype
 
 from .. import compat
 from ..aliases import IRValue, NumbaContext, NumbaType, Signature
@@ -16,13 +16,18 @@ from ..compile_errors import located
 from ..jit import Emitter, Typed
 from ..kernel_cache import compiling
 from ..launch import is_library_function
-from . import arithmetic, array_functions, calls, interpreter, refusals, scalars
+from . import arithmetic, array_functions, calls, composed, duals, interpreter, refusals, scalars
 from .calls import Call, Callee, Failure, Function, RuleCall, call_of, dtype_of
+from .duals import DualType, has_duals
 from .guards import Fact, guards
 from .pipeline import Capability, Node, Pipeline
 from .rewrite import Precision, Rewrite
 from .snapshot import Snapshot
 from .writes import written_and_updated
+
+# Numba's functions that only pass the members of a tuple on.
+_TAKE_DUALS = {"len", "zip", "enumerate", "getitem", "static_getitem", "is_", "is_not", "tuple"}
+_TAKE_DUALS |= {"iter", "next", "literal_unroll", "add", "iadd"}
 
 
 class _Typing:
@@ -39,16 +44,24 @@ class _Typing:
     ) -> Signature:
         if isinstance(callee, types.Function | types.BoundFunction):
             refusals.check_call(callee, args)
+            if has_duals(args) and refusals.origin(callee)[1] not in _TAKE_DUALS:
+                raise TypeError(f"there is no derivative of {refusals.origin(callee)[1]}")
         return self._context.resolve_function_type(callee, args, keywords)
+
+    def resolve_setitem(self, target: NumbaType, index: NumbaType, value: NumbaType) -> Signature:
+        if has_duals(value):
+            raise TypeError("there is no derivative through an array: keep the values in variables")
+        return self._context.resolve_setitem(target, index, value)
 
     def unify_types(self, *kinds: NumbaType) -> NumbaType:
         return type(self._context).unify_types(self, *kinds)
 
     def unify_pairs(self, first: NumbaType, second: NumbaType) -> NumbaType:
-        dtypes = dtype_of(first), dtype_of(second)
+        dtypes = [dtype_of(getattr(kind, "number", kind)) for kind in (first, second)]
         if first == second or dtypes[0] is None or dtypes[1] is None:
             return type(self._context).unify_pairs(self, first, second)
-        return from_dtype(arithmetic.join(*dtypes))
+        examples = map(calls.example_of, (first, second))
+        return calls.type_of(duals.union(*examples, dtype=arithmetic.join(*dtypes)))
 
 
 class Program:
@@ -58,10 +71,16 @@ class Program:
         self.snapshot, self.precision, self.gpu = snapshot, precision, gpu
         self.accesses = interpreter.Accesses()
         self._typed: dict[tuple[Function, tuple[NumbaType, ...]], TypedFunction] = {}
+        self._staged: dict[object, Function] = {}
 
     @functools.cached_property
     def codegen(self) -> Any:
         return None if self.gpu else compat.new_codegen()
+
+    def staged(
+        self, stages: Sequence[composed.Stage], omitted: Mapping[int, NumbaType]
+    ) -> Function:
+        return self._staged.setdefault((*stages, *omitted), composed.staged(stages, omitted))
 
     def typed(self, function: Function, args: Sequence[NumbaType]) -> "TypedFunction":
         key = function, tuple(args)
@@ -87,13 +106,19 @@ class Program:
             raise TypeError(f"{function.name} takes a module: pass it the functions that it needs")
         if function.original in array_functions.METHODS.values() and dtype_of(kinds[0]) is not None:
             raise TypeError(f"there is no {function.name[1:]} of one number, but only of an array")
+        if function.gradient and has_duals(kinds):
+            rule = functools.partial(composed.by_given_gradient, function)
+            return dataclasses.replace(composed.composed(self, rule, kinds), parameters=parameters)
         if function.signatures:
             typing = calls.typing_stack[-1].pipeline.state.typingctx
-            if not (
-                found := typing.resolve_overload(function.name, function.signatures, kinds, {})
-            ):
+            numbers = [getattr(kind, "number", kind) for kind in kinds]
+            found = typing.resolve_overload(function.name, function.signatures, numbers, {})
+            if not found:
                 raise TypeError(f"no signature of {function.name} takes {tuple(kinds)}")
-            kinds, returned = found.args, found.return_type or types.none
+            kinds, returned = (
+                [*map(_as_declared, kinds, found.args)],
+                found.return_type or types.none,
+            )
             results = list(
                 map(dtype_of, returned if isinstance(returned, types.BaseTuple) else [returned])
             )
@@ -102,6 +127,15 @@ class Program:
             kinds, typed.result, typed.emit, typed.interpret, parameters, typed.failures, typed
         )
         return call if not results or any(x is None for x in results) else converting(call, results)
+
+
+def _as_declared(kind: NumbaType, declared: NumbaType) -> NumbaType:
+    if not isinstance(kind, DualType):
+        return declared
+    dtype: Any = dtype_of(declared)
+    if dtype.kind not in "fc":
+        raise TypeError(f"there is no derivative through a parameter that is declared {declared}")
+    return calls.type_of(duals.as_dtype(calls.example_of(kind), dtype))
 
 
 def converting(call: Call, dtypes: Sequence[np.dtype]) -> Call:

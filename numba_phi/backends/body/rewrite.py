@@ -25,7 +25,8 @@ from ..compile_errors import Refusal
 from ..compilers import cuda
 from ..disk_cache import meaning
 from . import array_functions, cuda_calls, rules
-from .calls import Call, Callee, Function, RuleCall, rule_of
+from .calls import Call, Callee, Function, RuleCall, own_rule_of, rule_of
+from .duals import DualType, has_duals
 from .pipeline import Node, Pipeline
 
 SINGLES = types.float32, types.complex64
@@ -41,6 +42,7 @@ _BITWISE = {
     for prefix in ("", "i")
 } | {np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.left_shift, np.right_shift}
 _KEPT_AS_TYPES = int, float, complex  # `isinstance` takes them too
+_PARTS = {"real": np.real, "imag": np.imag}
 _UNKNOWN = object()
 
 
@@ -80,6 +82,7 @@ class Rewrite:
     def __init__(self, pipeline: Pipeline, function: Function, precision: Precision) -> None:
         self._pipeline, self._ir, self._function = pipeline, pipeline.ir, function
         self._precision = precision if function.narrows else Precision.AS_NUMBA
+        self._has_duals = has_duals(pipeline.state.args)
         self._definitions: dict[str, list[Node]] = {}
         self._returned: list[str] = []
         for statement in pipeline.statements():
@@ -145,7 +148,8 @@ class Rewrite:
 
         def derives(value: Node) -> bool:
             if isinstance(value, self._ir.Arg):
-                return self._pipeline.state.args[value.index] in SINGLES
+                kind = self._pipeline.state.args[value.index]
+                return getattr(kind, "number", kind) in SINGLES
             used = value.list_vars() if isinstance(value, self._ir.Expr) else [value]
             return any(isinstance(each, self._ir.Var) and each.name in found for each in used)
 
@@ -176,6 +180,8 @@ class Rewrite:
     def apply(self) -> None:
         ir, pipeline = self._ir, self._pipeline
         has_halves = "float16" in str(pipeline.state.args)
+        if self._has_duals:  # the forward pass has printed
+            pipeline.drop(ir.Print)
         for statement in pipeline.rebuilding():
             if isinstance(statement, ir.Assign):
                 statement.value = value = self._expression(statement.target, statement.value)
@@ -198,6 +204,8 @@ class Rewrite:
             return single
         if self._precision is Precision.SINGLE and type(known) is tuple and _is_float_tuple(known):
             return ir.Global("coefficients", _as_singles(known), value.loc)
+        if self._has_duals and (on_duals := self._on_duals(value)):
+            return on_duals
         if op == "binop" and value.fn is operator.contains and value.lhs.is_temp:
             members = self._definition(value.lhs)  # as in `x in {0, 3}`
             if getattr(members, "op", None) in ("build_set", "build_list"):
@@ -236,6 +244,29 @@ class Rewrite:
         if returns_single and (single := self._single_literal(value.value)):
             value.value = self._pipeline.assign(single)
         return value
+
+    def _on_duals(self, value: Node) -> Node | None:
+        """Return the call of a rule, for an expression that Numba could not type for a dual."""
+        op = getattr(value, "op", None)
+        if op == "unary" and value.fn is operator.not_:
+            return self._call(value.fn, [value.value], value.loc)
+        if op == "getattr" and self._constant(value.value) is _UNKNOWN:
+            if value.attr in _PARTS:
+                return self._call(_PARTS[value.attr], [value.value], value.loc)
+            return value.value if value.attr == "conjugate" else None
+        if op != "call":
+            return None
+        method = self._definition(value.func)
+        if (
+            getattr(method, "attr", None) == "conjugate"
+            and self._constant(method.value) is _UNKNOWN
+        ):
+            return self._call(np.conjugate, [value.func], value.loc)
+        if own_rule_of(function := self._constant(value.func)):
+            own = function.original if isinstance(function, Function) else function
+            value.func = self._pipeline.assign(self._callee(own, value.loc, narrows=False))
+            return value
+        return None
 
     def _rewritten_call(self, call: Node, known: object) -> Node:
         ir, assign, function = self._ir, self._pipeline.assign, self._constant(call.func)
@@ -323,7 +354,10 @@ class Rewrite:
         if type(known) is tuple:
             return set(map(type, known)) == {int, float}
         kind = self._pipeline.state.args[value.index] if isinstance(value, self._ir.Arg) else None
-        return isinstance(kind, types.Tuple) and all(isinstance(x, types.Number) for x in kind)
+        if self._has_duals and getattr(value, "op", None) == "build_tuple":
+            return True  # its members may depend on different arguments
+        numbers = types.Number, DualType
+        return isinstance(kind, types.Tuple) and all(isinstance(x, numbers) for x in kind)
 
     def _own(self, function: Any, loc: Node) -> Node:
         callee = Function(function, function, function.__name__, narrows=False)

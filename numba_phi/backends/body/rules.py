@@ -12,6 +12,7 @@ import numpy as np
 
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from . import arithmetic as ar
+from . import duals
 from .arithmetic import Binary, convert, inexact, is_integer, takes, where
 from .scalars import (
     BOOL,
@@ -405,10 +406,10 @@ def bounded_int(x: Scalar, *bounds: Scalar) -> Scalar:
 
 def one_type(is_single: bool, items: Scalars) -> Scalars:
     """Give the numbers of a tuple one type, which a loop over it needs."""
-    items = tuple(ar.joined(*items))
-    return (
-        tuple(cast(x, FLOAT32) for x in items) if is_single and items[0].dtype == FLOAT64 else items
-    )
+    dtype = ar.join(*(x.dtype for x in items))
+    dtype = FLOAT32 if is_single and dtype == FLOAT64 else dtype
+    example = functools.reduce(functools.partial(duals.union, dtype=dtype), items, items[0])
+    return tuple(duals.conform(x, example) for x in items)
 
 
 def fail(kind: type[BaseException], args: tuple[object, ...]) -> None:

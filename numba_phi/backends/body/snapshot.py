@@ -81,7 +81,7 @@ def _is_double(item: object) -> bool:
 class Snapshot:
     """A function and everything that it names, at one moment."""
 
-    def __init__(self, function: FunctionType) -> None:
+    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
         self.names_double = False
         self.is_portable = True  # whether the digest means the same in another process
         self.functions: list[Function] = []
@@ -92,7 +92,13 @@ class Snapshot:
         self._hash = hashlib.sha256()
         self.tests: list[Callable[[], bool]] = []  # one is true once something has changed
         self.root = self._clone(function, narrows=True)
+        self._add_gradient(self.root, gradient)
         self.digest = self._hash.hexdigest()[:32]
+
+    def _add_gradient(self, function: Function, gradient: FunctionType | None) -> Function:
+        self._note(gradient is None)
+        function.gradient = gradient and self._clone(gradient, function.narrows)
+        return function
 
     def _note(self, *facts: object) -> None:
         self._hash.update(repr(facts).encode())
@@ -119,7 +125,8 @@ class Snapshot:
                 return self._clone(item, narrows)
         elif isinstance(form := getattr(item, SCALAR_FORM, None), ScalarForm):
             self._note(form.results)
-            return self._clone(form.function, narrows, item, results=form.results)
+            function = self._clone(form.function, narrows, item, results=form.results)
+            return self._add_gradient(function, form.gradient)
         elif jitted := compat.unwrap_jitted(item):
             wrapped, signatures, pinned = jitted
             self._note(signatures, pinned)

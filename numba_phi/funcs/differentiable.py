@@ -1,0 +1,199 @@
+"""The gradients of a user's map, reduction or scan, and how a batch of its calls becomes one.
+
+A gradient's call is the forward one with more argument types: a stage (see `stages`), and then the
+types of that stage's own arguments. The operator `_sums` runs it, and its gradient is made alike.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backends.launch import Tree
+from ..core import adapters, checks
+from ..core.context import DeviceContext
+from ..core.dtypes import COMPLEXES, FLOATS, compute_dtype
+from ..core.tensor import Array, DenseTensor, Meta, Shape
+from . import lazy
+from .op import Args, Op, PerCall, Result, as_list
+from .operands import Index
+from .scalar_kernel import ScalarKernel
+from .stages import Pullback, Tally
+from .summing import sum_to
+from .user_kernel import (
+    ARRAY,
+    ARRAYS,
+    WEAK,
+    ArgumentTypes,
+    array_places,
+    given,
+    own_types,
+    stages_among,
+)
+from .vectors import Body
+
+
+class Arguments(NamedTuple):
+    """A call of a kernel, without the options of its kind."""
+
+    arrays: Args
+    types: ArgumentTypes
+    sizes: Shape
+    scalars: Args
+
+
+class DifferentiableKernel(ScalarKernel):
+    """A subclass gives `_op` a `vjp` that ends in `_pull_back`, and `_batch` as its `batch`."""
+
+    def _make_op(self, *rules: Callable[..., Any], **options: Any) -> None:
+        name, shared = self._function.__name__, {"batch": self._batch, "owner": self}
+        self._op = Op(name, *rules, **options, **shared, broadcasts=True, key="_op")
+        sums = f"{name}_grad", self._sums_infer_meta, self._sums_kernel
+        self._sums = Op(*sums, vjp=self._sums_vjp, key="_sums", **shared)  # type: ignore[arg-type]
+
+    def _forget_plans(self) -> None:
+        super()._forget_plans()
+        self._sums.forget_plans()
+
+    # ---- For the bindings ----
+
+    def _how_from(self, options: dict[str, Any]) -> tuple[object, ...]:
+        """Return the attributes that a call's options give."""
+        return ()
+
+    def _key_places(self, args: Args) -> set[int]:
+        """Return the places of the keys' words among the arrays of a call."""
+        is_keyed = any(each.is_keyed for each in lazy.among(args[1]))
+        return set(range(len(args[0]) * is_keyed)) - set(array_places(args[1]).values())
+
+    def _weakened(self, args: Args, are_weak: Sequence[bool]) -> Args:
+        """Take some arrays out of type promotion, unless that would leave none."""
+        arrays, types, *rest = args
+        places = iter(array_places(types).values())
+        weak = [cls in ARRAYS and are_weak[next(places)] for cls in types]
+        marked = tuple(WEAK if is_weak else cls for cls, is_weak in zip(types, weak, strict=True))
+        is_own = own_types(types) == types and ARRAY in marked
+        return arrays, marked if is_own else types, *rest
+
+    # ---- The sums of a stage's values ----
+
+    def _targets(self, arrays: Sequence[Meta], types: ArgumentTypes) -> list[Meta]:
+        places, stage = array_places(types), stages_among(types)[-1]
+        targets = [arrays[places[k]] for k in stage.targets]
+        is_tally = isinstance(stage, Tally)
+        return [x.astype(compute_dtype(x.dtype) if is_tally else x.dtype) for x in targets]
+
+    def _sums_infer_meta(
+        self, op: str, arrays: list[Meta], types: ArgumentTypes, sizes: Shape, scalars: PerCall
+    ) -> tuple[Meta, ...]:
+        self._shape(arrays, types, sizes)
+        return tuple(self._targets(arrays, types))
+
+    def _sums_kernel(
+        self,
+        dev_ctx: DeviceContext,
+        tensors: list[DenseTensor],
+        types: ArgumentTypes,
+        sizes: Shape,
+        scalars: PerCall,
+        out: tuple[DenseTensor, ...],
+    ) -> None:
+        last = stages_among(types)[-1]
+
+        @contextlib.contextmanager
+        def prepare(which: Sequence[int]) -> Iterator[tuple[Body, list[Tree]]]:
+            own = last
+            if isinstance(last, Pullback):
+                own = dataclasses.replace(last, targets=tuple(last.targets[k] for k in which))
+            entry = self._entry(
+                dev_ctx.target, tensors, tuple(own if x is last else x for x in types)
+            )
+            with self._inputs(dev_ctx, entry, (tensors, types, sizes, scalars), ()) as inputs:
+                yield entry, inputs
+
+        shape = self._shape(tensors, types, sizes)
+        sum_to(dev_ctx, prepare, shape, list(out), f"{self._symbol}_grad")
+
+    def _through(self, call: Arguments, stage: Pullback | Tally, added: Args) -> Result:
+        """Run a call through one more stage, which takes these arguments."""
+        arrays, scalars, types = self._sorted(added)
+        joined = (*call.types, stage, *types), call.sizes, (*call.scalars, *scalars)
+        return self._sums([*call.arrays, *arrays], *joined)
+
+    # ---- Gradients ----
+
+    def _pull_back(
+        self, call: Arguments, wanted: Sequence[bool], added: dict[int, Args], *fold: Any
+    ) -> list[list[Array]]:
+        """Return what a `vjp` does, given the arguments that `Pullback` takes for each result."""
+        places = {k: place for k, place in array_places(call.types).items() if wanted[place]}
+        grads: list[Array] = [None] * len(call.arrays)
+        if places and added:
+            stage = Pullback(len(given(call.types)), tuple(places), tuple(added), *fold)
+            found = self._through(call, stage, [x for each in added.values() for x in each])
+            for place, grad in zip(places.values(), found, strict=True):
+                grads[place] = grad
+        return [grads]
+
+    def _sums_vjp(
+        self,
+        grad: Result,
+        wanted: Sequence[bool],
+        arrays: Args,
+        types: ArgumentTypes,
+        sizes: Shape,
+        scalars: Args,
+    ) -> list[list[Array]]:
+        added = {j: [each] for j, each in enumerate(as_list(grad)) if each is not None}
+        return self._pull_back(Arguments(arrays, types, sizes, scalars), wanted, added)
+
+    def _grad(self, args: Args, named: dict[str, Array], grad: Result, *how: object) -> Result:
+        name, args = f"{self._op.name}.grad", self._in_order(args, named) if named else args
+        arrays, scalars, types = self._split(args)
+        if not arrays:
+            return (None,) * len(args)
+        arrays = [adapters.as_array(name, x) for x in arrays]
+        call = arrays, types, lazy.sizes_of(args), *how, scalars
+        metas = [adapters.meta_of(name, x) for x in arrays]
+        results = self._op.infer_meta(self._op.name, metas, *call[1:])
+        grads = as_list(grad) if isinstance(results, tuple) else [grad]
+        if len(grads) != len(results := as_list(results)):
+            raise ValueError(f"{name}: out_grad must be a tuple of {len(results)}, like the result")
+        grads = [_checked(name, *pair) for pair in zip(grads, results, strict=True)]
+        out = self._op(*call) if self._op.keeps_result else None
+        wanted = [x.dtype in FLOATS + COMPLEXES for x in metas]
+        xp: Any = None
+        found = self._op.gradients(grads, self._op.residuals(call, out), wanted, xp)
+        places = iter(array_places(types).get(k) for k in range(len(types)))
+        own = (next(places) if given((cls,)) else None for cls in types)
+        return tuple(None if place is None else found[place] for place in own)
+
+    # ---- Batches ----
+
+    def _batch(
+        self, size: int, arrays: Args, types: ArgumentTypes, sizes: Shape, *rest: Any
+    ) -> Args:
+        """Line the arrays up behind the batch's axis, along which lazy operands do not move."""
+        shape = self._shape(
+            [Meta(tuple(x.shape[1:]), np.dtype(bool)) for x in arrays], types, sizes
+        )
+        positions = lazy.positions(self._op.name, types, sizes, shape)
+        still = [Index((0, *each.strides), each.offset) for each in positions]
+        lined = [
+            x.reshape((x.shape[0], *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:])) for x in arrays
+        ]
+        *how, scalars = rest
+        window = lazy.in_window(types, still, (0,) * (1 + len(shape)), (size, *shape))
+        return lined, *window, *(each.in_batch(len(shape)) for each in how), scalars
+
+
+def _checked(op: str, grad: Array, result: Meta) -> Array:
+    """Check the gradient of one result. A result that is not a float has none."""
+    if grad is None or result.dtype not in FLOATS + COMPLEXES:
+        return None
+    if not isinstance(grad, int | float | complex | np.generic):
+        grad = adapters.as_array(op, grad)
+        checks.shape(op, "out_grad", adapters.shape_of(grad), result.shape)
+    return grad

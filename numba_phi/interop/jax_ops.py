@@ -1,0 +1,261 @@
+"""The JAX binding: a traced call is a primitive, whose rules all come from the `Op`.
+
+Its tangent is a second primitive, whose transpose is the operator's `vjp`. So reverse mode runs the
+gradient's kernels and nothing else.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray, Tracer
+from jax.extend.core import Primitive, find_top_trace
+from jax.interpreters import ad, batching, mlir
+
+from ..core import adapters
+from ..core.adapters import Adapter, ViewRule
+from ..core.generator import Generator, Key
+from ..core.tensor import Array, Meta, Shape, contiguous_strides
+from ..funcs.op import Args, Op, Residuals, Result, as_list
+from . import jax_buffers
+from .foreign_arrays import ForeignAdapter
+from .transforms import Call, batched, packed
+
+_call_p, _tangent_p = Primitive("numba_phi"), Primitive("numba_phi_tangent")
+_call_p.multiple_results = _tangent_p.multiple_results = True
+_RUN_AT_ONCE = "EvalTrace", "JVPTrace", "LinearizeTrace"
+
+# A `vjp` may ask for an array's device, which a tracer does not have.
+_xp: Any = SimpleNamespace(**vars(jnp), device_of=lambda x: None)
+
+
+def _is_inexact(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _metas(op: Op, arrays: Sequence[Array]) -> list[Meta]:
+    return [_ADAPTER.meta(op.name, x) for x in arrays]
+
+
+# ---- A call ----
+
+
+@_call_p.def_abstract_eval
+def _results(*arrays: ShapedArray, call: Call) -> list[ShapedArray]:
+    """Inside `shard_map`, a result varies over the mesh as the arguments do."""
+    metas, first = as_list(call.infer_meta(_metas(call.op, arrays))), arrays[0]
+    whole = first.sharding.update(spec=jax.P())
+    return [
+        first.update(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), False, sharding=whole)
+        for x in metas
+    ]
+
+
+def _in_a_callback(*arrays: Array, call: Call) -> list[Array]:
+    return jax_buffers.callback(call, _metas(call.op, arrays))(*arrays)
+
+
+def _run(call: Call, arrays: Sequence[Array]) -> list[Array]:
+    varying = [set(jax.typeof(x).mat.varying) for x in arrays]
+    lacking = [tuple(set().union(*varying) - own) for own in varying]
+    pairs = zip(arrays, lacking, strict=True)
+    return _call_p.bind(
+        *(jax.lax.pcast(x, a, to="varying") if a else x for x, a in pairs), call=call
+    )
+
+
+class _Batcher:
+    asarray, broadcast_to, run = map(staticmethod, (jnp.asarray, jnp.broadcast_to, _run))
+
+    def empty(self, beside: Array, meta: Meta) -> Array:
+        return jnp.empty(meta.shape, jax.dtypes.canonicalize_dtype(meta.dtype))
+
+    def map(self, run: Callable[[Sequence[Array]], list[Array]], arrays: Args) -> list[Array]:
+        return jax.lax.map(run, arrays)
+
+
+def _batch(arrays: Args, axes: Args, *, call: Call) -> tuple[list[Array], list[int]]:
+    moved = [x if k is None else jnp.moveaxis(x, k, 0) for x, k in zip(arrays, axes, strict=True)]
+    size = next(x.shape[0] for x, k in zip(moved, axes, strict=True) if k is not None)
+    xp: Any = _Batcher()
+    results = batched(xp, call, size, moved, [k is not None for k in axes])
+    return results, [0] * len(results)
+
+
+# ---- Its derivative ----
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Linear:
+    """A call's derivative. Its primitive takes the residuals, and then the wanted tangents."""
+
+    op: Op
+    shapes: Args
+    wanted: Sequence[bool]
+    results: Sequence[ShapedArray]
+
+    def __repr__(self) -> str:
+        return self.op.name
+
+    def split(self, arrays: Args) -> tuple[Args, Args]:
+        return arrays[: -sum(self.wanted)], arrays[-sum(self.wanted) :]
+
+    def pull_back(self, kept: Args, grads: Args) -> list[Array]:
+        """Return the wanted gradients. JAX's complex ones are the conjugates of the operator's."""
+        given = (_conjugate(x, self.op) for x in grads)
+        listed = [next(given) if _is_inexact(x) else None for x in self.results]
+        found = self.op.gradients(listed, Residuals(kept, self.shapes), self.wanted, _xp)
+        return [_conjugate(x) for x, is_wanted in zip(found, self.wanted, strict=True) if is_wanted]
+
+
+def _conjugate(x: Array, op: Op | None = None) -> Array:
+    if type(x) is ad.Zero:  # a user's kernel skips a result that is not used
+        return None if op and op.owner else ad.instantiate_zeros(x)
+    return jnp.conj(x) if x is not None and jnp.iscomplexobj(x) else x
+
+
+def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list[Array]]:
+    op, results = call.op, _call_p.bind(*arrays, call=call)
+    pairs = zip(tangents, call.parameters(), strict=True)
+    wanted = [type(t) is not ad.Zero and each.name not in op.unread for t, each in pairs]
+    avals = [jax.typeof(x) for x in results]
+    if op.stops_gradient or not any(wanted) or not any(map(_is_inexact, results)):
+        return results, [ad.Zero(x.to_tangent_aval()) for x in avals]
+    op.check_gradient()
+    kept, shapes = op.residuals(call.args(arrays), results)
+    live = (t for t, is_wanted in zip(tangents, wanted, strict=True) if is_wanted)
+    pushed = iter(_tangent_p.bind(*kept, *live, linear=_Linear(op, shapes, wanted, avals)))
+    return results, [
+        next(pushed) if _is_inexact(x) else ad.Zero(x.to_tangent_aval()) for x in avals
+    ]
+
+
+def _transpose(grads: Args, *arrays: Array, linear: _Linear) -> list[Array]:
+    kept, tangents = linear.split(arrays)
+    pairs = zip(linear.pull_back(kept, grads), tangents, strict=True)
+    return [None] * len(kept) + [x if ad.is_undefined_primal(t) else None for x, t in pairs]
+
+
+def _push_forward(*arrays: Array, linear: _Linear) -> list[Array]:
+    """The gradient is linear in the results' gradients, so its own gradient is the tangent."""
+    kept, tangents = linear.split(arrays)
+
+    def pull_back(*grads: Array) -> list[Array]:
+        pairs = zip(linear.pull_back(kept, grads), tangents, strict=True)
+        return [jnp.zeros_like(t) if x is None else x for x, t in pairs]
+
+    zeros = [ad.zeros_like_aval(x) for x in linear.results if _is_inexact(x)]
+    return list(jax.vjp(pull_back, *zeros)[1](list(tangents)))
+
+
+def _tangent_jvp(arrays: Args, tangents: Args, *, linear: _Linear) -> tuple[Args, Args]:
+    live = {k: t for k, t in enumerate(tangents) if type(t) is not ad.Zero}
+
+    def push(moved: dict[int, Array]) -> list[Array]:
+        return _push_forward(*(moved.get(k, x) for k, x in enumerate(arrays)), linear=linear)
+
+    return jax.jvp(push, [{k: arrays[k] for k in live}], [live])
+
+
+def _tangent_batch(arrays: Args, axes: Args, *, linear: _Linear) -> tuple[Args, list[int]]:
+    results = jax.vmap(functools.partial(_push_forward, linear=linear), tuple(axes))(*arrays)
+    return results, [0] * len(results)
+
+
+_call_p.def_impl(lambda *arrays, call: call(arrays))
+_tangent_p.def_impl(_push_forward)
+_tangent_p.def_abstract_eval(lambda *_, linear: list(filter(_is_inexact, linear.results)))
+mlir.register_lowering(_call_p, mlir.lower_fun(_in_a_callback))
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_push_forward))
+ad.primitive_jvps.update({_call_p: _jvp, _tangent_p: _tangent_jvp})
+ad.primitive_transposes[_tangent_p] = _transpose
+batching.primitive_batchers[_call_p] = _batch
+batching.primitive_batchers[_tangent_p] = _tangent_batch
+
+# ---- Random state ----
+
+
+def refuse_stateful(op: str) -> None:
+    """Refuse to advance a generator in a function that JAX will run again, or for a batch."""
+    trace = find_top_trace(())
+    while trace is not None:
+        if type(trace).__name__ not in _RUN_AT_ONCE:
+            raise TypeError(
+                f"{op}: under jax.jit, jax.vmap or a loop of JAX's, every run would repeat the "
+                "samples: pass a JAX key as generator="
+            )
+        trace = getattr(trace, "parent_trace", None)
+
+
+def words_of(op: str, key: Array) -> Key:
+    """Return a key's two words. Another kind of key draws them."""
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.shape != (() if is_typed else (2,)) or not (is_typed or key.dtype == np.uint32):
+        raise TypeError(f"{op}: generator must be one JAX key, got {jax.typeof(key)}")
+    words = jax.random.key_data(key)
+    return Key(*(words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)))
+
+
+# ---- The arrays ----
+
+
+def _as_jax(op: str, x: Array) -> Array:
+    if isinstance(x, jax.Array):
+        return x
+    own = np.asarray(adapters.as_array(op, x))
+    narrow = own.astype(jax.dtypes.canonicalize_dtype(own.dtype.newbyteorder("=")))
+    if own.dtype.kind in "iu" and (narrow != own).any():
+        raise OverflowError(f"{op}: an array's integers need 64 bits: turn on jax_enable_x64")
+    return jnp.asarray(narrow)
+
+
+class _JaxAdapter(ForeignAdapter):
+    def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
+        if op.random and isinstance(args[-1], Generator):
+            refuse_stateful(op.name)
+        if not any(isinstance(x, Tracer) for x in op.arrays_in(args)):
+            return super().binding(op, args, out)
+        if out is not None or op.writes or op.target:
+            raise TypeError(f"{op.name}: cannot write to an array or use a table while JAX traces")
+        arrays = [_as_jax(op.name, x) for x in op.arrays_in(args)]
+        if op.owner:  # a Python number that JAX has made an array of stays weak
+            are_weak = [isinstance(x, Tracer) and x.weak_type and not x.shape for x in arrays]
+            args = op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
+        call = Call.of(op, args)
+        like = call.infer_meta(_metas(op, arrays))
+        for each in as_list(like):
+            jax_buffers.warn_if_narrowed(each.dtype)
+        return packed(_run(call, arrays), like)
+
+    def meta(self, op: str, x: Array) -> Meta:
+        if not isinstance(x.dtype, np.dtype):
+            raise TypeError(f"{op}: arrays of {x.dtype} are not supported")
+        adapters.check_array(op, x.shape, x.dtype)
+        return Meta(x.shape, x.dtype)
+
+    def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
+        if not isinstance(x, Tracer):
+            return super().view(op, x, rule)
+        layout = rule(x.shape, contiguous_strides(x.shape))
+        return layout and x.reshape(layout[0])
+
+    def split(self, joined: Array, shapes: Sequence[Shape]) -> list[Array]:
+        if not isinstance(joined, Tracer):
+            return super().split(joined, shapes)
+        parts = jax.lax.split(joined, [int(np.prod(shape[:-1])) for shape in shapes])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def borrowed(self, x: Array) -> Any:
+        return jax_buffers.borrowed(x)
+
+
+_ADAPTER = _JaxAdapter()
+
+
+def adapter_for(cls: type) -> Adapter:
+    return _ADAPTER

@@ -1,0 +1,106 @@
+"""The Paddle binding: a call whose tensors need a gradient is a `PyLayer`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..core import adapters
+from ..core.adapters import Adapter, ViewRule
+from ..core.tensor import Array, Meta, Shape
+from ..funcs.op import Args, Op, Residuals, Result, as_list
+from .foreign_arrays import Borrowed, ForeignAdapter
+from .transforms import Call
+
+# A `vjp` calls functions by their names in the array API standard.
+_xp: Any = SimpleNamespace(
+    **vars(paddle), expand_dims=paddle.unsqueeze, device_of=lambda x: x.device
+)
+_xp.astype = lambda x, dtype, device=None: (x if device is None else x.to(device)).astype(dtype)
+_xp.promote_types = lambda a, b: paddle.float64 if paddle.float64 in (a, b) else paddle.float32
+
+
+def _needs_gradient(x: Array) -> bool:
+    return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
+
+
+class _Layer(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Result:
+        op, args = call.op, call.args(tensors)
+        result = op(*args)
+        kept, ctx.shapes = op.residuals(args, result)
+        ctx.op, ctx.wanted = op, [not x.stop_gradient for x in tensors]
+        ctx.inputs = [(x.shape, x.dtype, x.device) for x in tensors]
+        ctx.save_for_backward(*kept)
+        if constant := [
+            x for x in as_list(result) if not (x.is_floating_point() or x.is_complex())
+        ]:
+            ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(not op.owner)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Args:
+        """Paddle takes None for exactly those tensors that need no gradient."""
+        found = ctx.op.gradients(grads, Residuals(ctx.saved_tensor(), ctx.shapes), ctx.wanted, _xp)
+        return [
+            None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x
+            for x, is_wanted, (shape, dtype, device) in zip(
+                found, ctx.wanted, ctx.inputs, strict=True
+            )
+        ]
+
+
+class _PaddleAdapter(ForeignAdapter):
+    def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
+        arrays = op.arrays_in(args)
+        if op.stops_gradient or not any(map(_needs_gradient, [*arrays, *as_list(out)])):
+            return super().binding(op, args, out)
+        if out is not None or not op.vjp:
+            raise TypeError(
+                f"{op.name}: a tensor needs a gradient, which would be lost "
+                f"{'with out=' if op.vjp else 'here'}: pass x.detach() or use paddle.no_grad()"
+            )
+        op.check_gradient()
+        call = Call.of(op, args)
+        tensors = [
+            x
+            if isinstance(x, Tensor)
+            else paddle.to_tensor(adapters.as_array(op.name, x), place="cpu")
+            for x in arrays
+        ]
+        pairs = zip(tensors, call.parameters(), strict=True)
+        return _Layer.apply(
+            call, *(x.detach() if each.name in op.unread else x for x, each in pairs)
+        )
+
+    def meta(self, op: str, x: Tensor) -> Meta:
+        return Meta(tuple(x.shape), np.dtype(str(x.dtype).removeprefix("paddle.")))
+
+    def view(self, op: str, x: Tensor, rule: ViewRule) -> Tensor | None:
+        if not _needs_gradient(x):
+            return super().view(op, x, rule)
+        layout = rule(tuple(x.shape), tuple(x.strides))
+        return layout and x.reshape(layout[0])
+
+    def split(self, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        if not _needs_gradient(joined):
+            return super().split(joined, shapes)
+        parts = paddle.split(joined, [math.prod(shape[:-1]) for shape in shapes])
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def borrowed(self, x: Tensor) -> Borrowed:
+        return replace(super().borrowed(x.detach()), original=x)
+
+
+_ADAPTER = _PaddleAdapter()
+
+
+def adapter_for(cls: type) -> Adapter:
+    return _ADAPTER
