@@ -3,7 +3,7 @@
 import torch
 
 from .core.tensor import Array
-from .interop import torch_library, torch_table
+from .interop import torch_autograd, torch_table
 from .sparse.box_sparse import as_batch_size, as_slots, split_rows
 from .sparse.table import SparseTable
 
@@ -43,7 +43,7 @@ class SparseEmbedding(torch.nn.Module):
         torch.Size([3, 3])
         """
         slots, is_list = as_slots("SparseEmbedding", self.table, ids)
-        slots, anchor, samples = [torch_library.as_tensor(slot) for slot in slots], None, 0
+        slots, anchor, samples = [torch_autograd.as_tensor(slot) for slot in slots], None, 0
         if self.anchor.requires_grad and torch.is_grad_enabled():
             lengths = [(*slot.shape, 0)[0] for slot in slots]
             if batch_size is None and any(length != lengths[0] for length in lengths):

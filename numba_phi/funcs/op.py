@@ -130,7 +130,6 @@ class Op:
         self._is_unary = self.is_flat and self._inputs == 1 and not self.writes
         self.in_place |= self.pointwise
         self.batch = self.batch or (unchanged if self.pointwise else None)
-        self._read = _parameter_names(self.vjp) if self.vjp else ()
         self.key = self.key or self.name
         if self.owner is None:
             registry[self.key] = self
@@ -154,7 +153,7 @@ class Op:
     def __call__(self, *args: object, out: Array = None) -> Result:
         """Run the operator. Attributes must be checked for type, as a plan for 1 would take 1.0."""
         if self.autocast and is_autocasting():
-            args = hooks.torch_ops().autocast(self, args)
+            args = tuple(hooks.torch_ops().autocast(self, args))
         if is_compiling():
             return hooks.torch_ops().while_compiling(self, args, out)
         try:
@@ -235,6 +234,11 @@ class Op:
 
     # ---- The gradient ----
 
+    @functools.cached_property
+    def _read(self) -> tuple[str, ...]:
+        """The names that `vjp` takes."""
+        return tuple(inspect.signature(self.vjp).parameters) if self.vjp else ()
+
     def residuals(self, args: Args, result: Result) -> Residuals:
         kept: list[Array] = []
 
@@ -280,10 +284,6 @@ def _parameter(declared: inspect.Parameter) -> Parameter:
     annotation = declared.annotation
     is_optional = annotation in (Meta | None, list[Meta | None])
     return Parameter(declared.name, annotation, get_origin(annotation) is list, is_optional)
-
-
-def _parameter_names(function: Callable[..., object]) -> tuple[str, ...]:
-    return tuple(inspect.signature(function).parameters)
 
 
 def _registered(key: str) -> Op:

@@ -7,7 +7,8 @@ its order, and nothing passes through the host.
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,7 +48,8 @@ def borrowed(x: Array) -> Borrowed:
     return Borrowed(memory, functools.partial(_imported, *x.devices()), x)
 
 
-class _Buffer(NamedTuple):
+@dataclass(slots=True)
+class _Buffer:
     spec: Spec
     address: int
     stream: int

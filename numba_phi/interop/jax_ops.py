@@ -120,6 +120,7 @@ def _conjugate(x: Array, op: Op | None = None) -> Array:
 
 
 def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list[Array]]:
+    arrays = list(map(jnp.asarray, arrays))  # a primitive may be given NumPy's, or plain numbers
     op, results = call.op, _call_p.bind(*arrays, call=call)
     pairs = zip(tangents, call.parameters(), strict=True)
     wanted = [type(t) is not ad.Zero and each.name not in op.unread for t, each in pairs]
@@ -167,7 +168,7 @@ def _tangent_batch(arrays: Args, axes: Args, *, linear: _Linear) -> tuple[Args, 
     return results, [0] * len(results)
 
 
-_call_p.def_impl(lambda *arrays, call: call(arrays))
+_call_p.def_impl(lambda *arrays, call: call(list(map(jnp.asarray, arrays))))
 _tangent_p.def_impl(_push_forward)
 _tangent_p.def_abstract_eval(lambda *_, linear: list(filter(_is_inexact, linear.results)))
 mlir.register_lowering(_call_p, mlir.lower_fun(_in_a_callback))

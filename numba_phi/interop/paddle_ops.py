@@ -49,12 +49,12 @@ class _Layer(paddle.autograd.PyLayer):
     def backward(ctx: Any, *grads: Tensor) -> Args:
         """Paddle takes None for exactly those tensors that need no gradient."""
         found = ctx.op.gradients(grads, Residuals(ctx.saved_tensor(), ctx.shapes), ctx.wanted, _xp)
-        return [
+        return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x
             for x, is_wanted, (shape, dtype, device) in zip(
                 found, ctx.wanted, ctx.inputs, strict=True
             )
-        ]
+        )
 
 
 class _PaddleAdapter(ForeignAdapter):
@@ -84,14 +84,11 @@ class _PaddleAdapter(ForeignAdapter):
         return Meta(tuple(x.shape), np.dtype(str(x.dtype).removeprefix("paddle.")))
 
     def view(self, op: str, x: Tensor, rule: ViewRule) -> Tensor | None:
-        if not _needs_gradient(x):
-            return super().view(op, x, rule)
+        """Views are Paddle's own. It deadlocks if freeing one imported tensor frees another."""
         layout = rule(tuple(x.shape), tuple(x.strides))
         return layout and x.reshape(layout[0])
 
     def split(self, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-        if not _needs_gradient(joined):
-            return super().split(joined, shapes)
         parts = paddle.split(joined, [math.prod(shape[:-1]) for shape in shapes])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 

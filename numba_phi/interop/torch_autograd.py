@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..core import adapters
 from ..core.tensor import Meta, Shape
@@ -121,15 +122,17 @@ class _Transformed(torch.autograd.Function):
         wanted = [t is not None and _is_inexact(t.dtype) for t in tangents]
         if ctx.op.stops_gradient or not zeros:
             return (None,) * len(ctx.results)
-        residuals = Residuals(ctx.saved_tensors, ctx.shapes)
+        primals = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+        residuals = Residuals(primals, ctx.shapes)
 
         def pull_back(grads: dict[int, Tensor]) -> dict[int, Tensor]:
             listed = [grads.get(j) for j in range(len(ctx.results))]
             found = ctx.op.gradients(listed, residuals, wanted, _xp)
             return {k: x for k, x in enumerate(found) if x is not None and wanted[k]}
 
-        found, push = torch.func.vjp(pull_back, zeros)[:2]
-        [pushed] = push({k: tangents[k] for k in found}) if found else [zeros]
+        with forward_ad._set_fwd_grad_enabled(True):  # or an outer `jvp` would get zeros
+            found, push = torch.func.vjp(pull_back, zeros)[:2]
+            [pushed] = push({k: tangents[k] for k in found}) if found else [zeros]
         return tuple(pushed.get(j) for j in range(len(ctx.results)))
 
     @staticmethod

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ..core import adapters, handles
 from ..core.generator import Generator
@@ -59,7 +61,7 @@ def _handle(number: int) -> Tensor:
 
 
 handles.make_with(_handle)
-draw = define(
+_draw = define(
     "draw",
     "(Tensor(a!) handle, int increment) -> Tensor",
     lambda handle, k: torch.tensor(
@@ -68,6 +70,18 @@ draw = define(
     lambda handle, k: handle.new_empty(2, dtype=torch.uint64),
     pure=False,
 )
+
+
+@torch.compiler.allow_in_graph
+def draw(handle: Tensor, increment: int) -> Tensor:
+    """Advance a generator. A compiled checkpoint must save the state, and not draw another."""
+    state, mode = _draw(handle, increment), get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+        if torch.ops.numba_phi.draw.default in (node.target, *node.args[:1]):
+            break
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return state
+
 
 # ---- Shapes ----
 

@@ -25,7 +25,9 @@ def _labelled(
     kept = [dim for dim in dims if dim not in folded or data.ndim == len(dims)]
     names = {x.name for x in arrays}
     labels = coords.isel(backwards, missing_dims="ignore").coords
-    return xr.DataArray(data, labels, kept, names.pop() if len(names) == 1 else None)
+    result = xr.DataArray(data, labels, kept)
+    result.name = names.pop() if len(names) == 1 else None
+    return result
 
 
 class _XarrayAdapter(RedispatchAdapter):

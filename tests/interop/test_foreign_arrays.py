@@ -131,8 +131,6 @@ def test_jax_shares_memory_both_ways_and_stays_immutable(jax):
     assert (phi.flip(x, 1) == x[:, ::-1]).all()
     with pytest.raises(ValueError, match="out must be writable"):
         phi.flip(x, 1, out=x)
-    with pytest.raises(TypeError):
-        jax.grad(lambda v: phi.digamma(v).sum())(jax.numpy.ones(2))
 
 
 @pytest.mark.gpu
@@ -143,12 +141,6 @@ def test_jax_on_a_gpu_may_drop_and_reuse_its_arrays_at_once(jax):
         flipped = phi.flip(jax.numpy.full(1 << 25, k, "i4"), 0)
         totals.append(jax.numpy.sort(flipped)[::4096].max() - phi.flip(flipped, 0).min())
     assert not any(totals)
-
-
-def test_paddle_never_loses_a_gradient():
-    paddle = pytest.importorskip("paddle")
-    with pytest.raises(TypeError, match="requires gradient"):
-        phi.flip(paddle.to_tensor([1.0], stop_gradient=False), 0)
 
 
 def test_pandas_counts_as_numpy():

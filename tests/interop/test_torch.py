@@ -111,15 +111,11 @@ def test_a_gradient_is_never_dropped_in_silence(place):
     for call in (
         lambda: phi.flip(x, 0, out=out),
         lambda: phi.flip(out, 0, out=x),
-        lambda: kernel(x),
+        lambda: kernel(x, out=out),
         lambda: loop(1, x),
     ):
         with pytest.raises(TypeError, match=r"^(flip|<lambda>): a tensor requires grad"):
             call()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
-        phi.flip(torch.autograd.forward_ad.make_dual(out, out), 0)
-    with pytest.raises(TypeError, match="forward-mode"):
-        torch.func.jvp(phi.digamma, (out,), (out,))
     with torch.no_grad():
         assert phi.flip(kernel(x), 0, out=out).tolist() == [1, 1]
 

@@ -64,8 +64,9 @@ def test_functionalize_and_constants_inside_a_transform(x):
     want = model(x).tolist()
     assert torch.func.functionalize(model)(x).tolist() == want
     assert torch.func.grad(lambda v: (v * phi.flip(x, 0)).sum())(x).tolist() == [4, 3, 2, 1]
-    with pytest.raises(TypeError, match="a kernel of your own needs tensors that have memory"):
-        torch.func.functionalize(double)(x)
+    assert torch.func.functionalize(double)(x).tolist() == [2, 4, 6, 8]
+    with pytest.raises(TypeError, match="a kernel that writes needs tensors that have memory"):
+        torch.func.functionalize(lambda v: fill(1, [1.0], v))(x)
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -100,20 +101,21 @@ TRACERS = {
 
 @pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.unsanitized
-def test_a_tracer_records_an_operator_and_refuses_a_users_kernel(x, tracer):
+def test_a_tracer_records_operators_and_users_kernels(x, tracer):
     def model(v):
         rows = phi.tril(phi.flip(v, 0).view(2, 2))
         return phi.flatten(phi.partial_sum([rows, rows]))
 
     traced = TRACERS[tracer](model, x)
     assert traced(x + 1).tolist() == [10, 0, 6, 4]
-    with pytest.raises(TypeError, match="a kernel of your own"):
-        TRACERS[tracer](lambda v: double(v), x)
+    if tracer != "jit":
+        assert TRACERS[tracer](lambda v: double(v), x)(x + 1).tolist() == [4, 6, 8, 10]
 
 
 def test_what_a_tracer_cannot_record_is_refused():
-    with pytest.raises(TypeError, match=r"torch\.jit\.trace cannot record it"):
-        torch.jit.trace(lambda v: phi.flatten_grad(v, v), torch.ones(2))
+    for call in lambda v: phi.flatten_grad(v, v), lambda v: double(v):
+        with pytest.raises(TypeError, match=r"torch\.jit\.trace cannot record it"):
+            torch.jit.trace(call, torch.ones(2))
     for call in lambda v: phi.flip(v, 0), lambda v: double(v), lambda v: phi.flatten(v):
         with pytest.raises(ValueError, match="cannot make an array of a Proxy"):
             torch.fx.symbolic_trace(call)

@@ -123,6 +123,12 @@ def _nan_to_num(y: Term, x: Term, *others: Term) -> Partial:
 
 # ---- Functions of the C library, and their complex forms ----
 
+
+def _side(function: object, y: Term, a: Term, b: Term) -> Term:
+    """Return `sqrt(a * b)`, which a function of a complex result gives on the right branch."""
+    return apply(function, y) if y.is_complex else sqrt(a) * sqrt(b)
+
+
 _define("exp", lambda y, x: y)
 _define("expm1", lambda y, x: exp(x))
 _define("exp2", lambda y, x: y * _LN2)
@@ -140,11 +146,11 @@ _define("tan", lambda y, x: 1 + y * y)
 _define("sinh", lambda y, x: apply(np.cosh, x))
 _define("cosh", lambda y, x: apply(np.sinh, x))
 _define("tanh", lambda y, x: 1 - y * y)
-_define("asin", lambda y, x: 1 / (sqrt(1 - x) * sqrt(1 + x)))
-_define("acos", lambda y, x: -1 / (sqrt(1 - x) * sqrt(1 + x)))
+_define("asin", lambda y, x: 1 / _side(np.cos, y, 1 - x, 1 + x))
+_define("acos", lambda y, x: -1 / _side(np.sin, y, 1 - x, 1 + x))
 _define("atan", lambda y, x: 1 / (1 + x * x))
 _define("asinh", lambda y, x: 1 / apply(np.cosh, y))
-_define("acosh", lambda y, x: 1 / (sqrt(x - 1) * sqrt(x + 1)))
+_define("acosh", lambda y, x: 1 / _side(np.sinh, y, x - 1, x + 1))
 _define("atanh", lambda y, x: 1 / ((1 - x) * (1 + x)))
 _define("erf", lambda y, x: exp(-x * x) * (2 / math.sqrt(math.pi)))
 _define("erfc", lambda y, x: exp(-x * x) * (-2 / math.sqrt(math.pi)))

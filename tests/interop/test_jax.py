@@ -1,0 +1,113 @@
+"""What is particular to JAX: keys, loops, weak types, 32 bits, and several devices."""
+
+import numpy as np
+import pytest
+
+import numba_phi as phi
+from kernel_table import snake
+from support import run_python, sample
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+pytestmark = pytest.mark.unsanitized
+noisy = phi.ElementwiseKernel(lambda x, u: x * u)
+
+
+@pytest.fixture(autouse=True)
+def in_32_bits():
+    with phi.backend("cpu"), jax.enable_x64(False):
+        yield
+
+
+def test_a_loop_with_recomputation_has_jaxs_own_hessian():
+    xs, a = jnp.asarray(sample((4, 3), "f4", 0, 0.5, 2)), jnp.asarray([0.5, 1.0, 1.5])
+
+    def hessian(f):
+        def loss(a):
+            step = jax.checkpoint(lambda h, x: (f(h * x, a), None))
+            return jax.lax.scan(step, jnp.ones(3), xs)[0].sum()
+
+        return jax.jit(jax.hessian(loss))(a)
+
+    want = hessian(lambda x, a: x + jnp.sin(a * x) ** 2 / a)
+    np.testing.assert_allclose(hessian(snake), want, 1e-4, 1e-5)
+
+
+def test_a_key_is_the_seed_in_a_loop_in_a_batch_and_in_a_gradient():
+    rates, seeds = jnp.full((2, 8), 30.0), [3, 2**31 - 1, 9]
+    keys = jax.vmap(jax.random.key)(jnp.asarray(seeds))
+
+    def draw(key):
+        dropped = jax.grad(lambda x: noisy(x, phi.lazy.normal(generator=key)).sum())(rates)
+        return jnp.stack([phi.poisson(rates, generator=key), dropped])
+
+    host = np.asarray(rates)
+    want = [
+        [
+            phi.poisson(host, generator=phi.Generator(k)),
+            noisy(host / 30, phi.lazy.normal(generator=phi.Generator(k))),
+        ]
+        for k in seeds
+    ]
+    np.testing.assert_array_equal(
+        jax.lax.scan(lambda _, key: (None, draw(key)), None, keys)[1], want
+    )
+    np.testing.assert_array_equal(jax.jit(jax.vmap(draw))(keys), want)
+    np.testing.assert_array_equal(draw(jax.random.PRNGKey(3)), want[0])
+    with pytest.raises(TypeError, match="must be one JAX key"):
+        draw(keys)
+
+
+def test_a_generator_is_refused_where_its_samples_would_repeat():
+    rates = jnp.ones(3)
+    for f in (lambda x: noisy(x, phi.lazy.uniform())), (lambda x: x + phi.poisson(rates)):
+        assert jax.grad(lambda x, f=f: f(x).sum())(rates).shape == (3,)
+        for transform in jax.jit, jax.vmap:
+            with pytest.raises(TypeError, match="pass a JAX key"):
+                transform(f)(rates)
+
+
+def test_a_python_number_stays_weak_under_jit():
+    x, scaled = jnp.ones(4, jnp.bfloat16), phi.ElementwiseKernel(lambda x, p, n: x * p * n)
+    got = jax.jit(lambda *args: scaled(*args))(x, 0.1, 3)
+    np.testing.assert_array_equal(got, scaled(x, 0.1, 3), strict=True)
+    assert jax.grad(lambda p: scaled(x, p, 3).sum().astype("f4"))(0.1) == 12
+
+
+def test_a_result_of_64_bits_is_cut_with_a_warning():
+    x, top = jnp.asarray([[1.0, 5.0, 2.0]]), phi.ReduceKernel("argmax")(lambda x: x)
+    for f in (lambda x: top(x, axis=1)), jax.jit(lambda x: top(x, axis=1)):
+        with pytest.warns(UserWarning, match="int64 is cut to int32"):
+            np.testing.assert_array_equal(f(x), np.int32([1]), strict=True)
+
+
+def test_what_writes_is_refused_under_jit():
+    loop, table = phi.ForRange(lambda i, x: None), phi.SparseTable(3)
+    for f in (
+        (lambda x: loop(1, x)),
+        (lambda x: phi.flip(x, 0, out=x)),
+        (lambda x: phi.pull_box_sparse(table, x)),
+    ):
+        with pytest.raises(TypeError, match="while JAX traces"):
+            jax.jit(f)(jnp.arange(3))
+
+
+def test_results_stay_on_their_device_and_shards_run_apart():
+    run_python(
+        """
+        import jax, jax.numpy as jnp, numpy as np, numba_phi as phi
+        x, second = np.arange(8.0, dtype="f4").reshape(4, 2), jax.devices()[1]
+        product = phi.ElementwiseKernel(lambda x, a: x * x * a)
+        for f in product, jax.jit(lambda *xs: product(*xs)):
+            assert f(jax.device_put(x, second), 2.0).device == second
+        mesh = jax.sharding.Mesh(jax.devices(), ["rows"])
+        total = lambda x, a: jax.lax.psum(product(x, a).sum(), "rows")
+        loss = jax.shard_map(total, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P())
+        np.testing.assert_array_equal(jax.jit(jax.grad(loss, 1))(x, jnp.ones(2)), (x * x).sum(0))
+        sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+        np.testing.assert_array_equal(jax.jit(lambda x: phi.flip(x, 0))(sharded), x[::-1])
+        """,
+        JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="2",
+        NUMBA_PHI_BACKEND="cpu",
+    )

@@ -1,0 +1,38 @@
+"""xarray's arrays keep their labels, and stay lazy over Dask."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+import numba_phi as phi
+from support import sample
+
+xr = pytest.importorskip("xarray")
+pytest.importorskip("dask")
+COORDS = {"time": [10, 20, 30], "site": ["a", "b"], "height": ("site", [5, 7])}
+
+
+@pytest.fixture(params=["eager", "lazy"])
+def x(request):
+    x = xr.DataArray(sample((3, 2), "f8", 0, 1, 2), COORDS, ["time", "site"], "rain")
+    with phi.backend("cpu"):
+        yield x.chunk(time=2) if request.param == "lazy" else x
+
+
+def test_results_have_the_labels_that_xarray_gives(x):
+    product, total = phi.ElementwiseKernel(lambda x, y: x * y), phi.ReduceKernel("sum")(lambda x: x)
+    for got, want in [
+        (phi.digamma(x), x.copy(data=scipy.special.digamma(x.data))),
+        (phi.flip(x, 0), x[::-1]),
+        (phi.tril(x), x.copy(data=np.tril(x.values))),
+        (product(x, x.T), x * x),
+        (product(x, x.time), x * x.time),
+        (total(x, axis=1), x.sum("site")),
+        (total(x, axis=0, keepdims=True), x.sum("time", keepdims=True)),
+        (phi.ScanKernel("sum")(lambda x: x)(x, axis=0), x.copy(data=x.values.cumsum(0))),
+    ]:
+        assert (got.chunks is None, got.name) == (x.chunks is None, want.name)
+        xr.testing.assert_allclose(got, want, rtol=1e-14)
+    np.testing.assert_array_equal(phi.flatten(x), x.values.ravel())
+    with pytest.raises(ValueError, match="cannot align"):
+        product(x, x[::-1])
