@@ -11,6 +11,7 @@ from .core.backend import backend
 from .core.generator import Generator, seed
 from .funcs.elementwise import ElementwiseKernel
 from .funcs.for_range import ForRange
+from .funcs.plain_kernel import Kernel
 from .funcs.reduce_kernel import ReduceKernel
 from .funcs.scan_kernel import ScanKernel
 from .funcs.transfer import to_device, to_numpy
@@ -19,6 +20,7 @@ from .kernels.cvm import cvm, cvm_grad
 from .kernels.flatten import flatten, flatten_grad, flatten_with_xshape
 from .kernels.flip import flip, flip_grad
 from .kernels.fused_seqpool_cvm import fused_seqpool_cvm, fused_seqpool_cvm_grad
+from .kernels.nms import nms
 from .kernels.partial_concat import partial_concat, partial_concat_grad
 from .kernels.partial_sum import partial_sum, partial_sum_grad
 from .kernels.poisson import poisson, poisson_grad
@@ -40,6 +42,7 @@ __all__ = [
     "ElementwiseKernel",
     "ForRange",
     "Generator",
+    "Kernel",
     "ReduceKernel",
     "ScanKernel",
     "SparseAdagrad",
@@ -59,6 +62,7 @@ __all__ = [
     "fused_seqpool_cvm",
     "fused_seqpool_cvm_grad",
     "lazy",
+    "nms",
     "partial_concat",
     "partial_concat_grad",
     "partial_sum",

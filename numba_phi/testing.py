@@ -8,25 +8,32 @@ import ml_dtypes
 import numpy as np
 
 from .backends.compilers import SIMULATED
+from .backends.faults import KernelError
 from .backends.offline import NoCompilerError
+from .backends.plain import compiled, simulated
 from .core.backend import backend, has_cuda
 from .core.dtypes import COMPLEXES, FLOATS
 from .core.tensor import Array
 from .funcs.elementwise import ElementwiseKernel
 from .funcs.lazy import Lazy
 from .funcs.op import Result
+from .funcs.plain_arguments import flatten
+from .funcs.plain_kernel import Configured, Kernel
 from .funcs.reduce_kernel import ReduceKernel
 from .funcs.transfer import to_numpy
 from .funcs.user_kernel import UserKernel
 
-__all__ = ["check"]
+__all__ = ["KernelError", "check"]
 
 
-def check(kernel: UserKernel, /, *args: Array, ulps: float = 16, **named: Array) -> dict[str, str]:
+def check(
+    kernel: UserKernel | Configured, /, *args: Array, ulps: float = 16, **named: Array
+) -> dict[str, str]:
     """Run `kernel(*args)` on each backend present, compare the results, and compile it for a GPU.
 
-    A body that uses arrays is interpreted first. There an index out of bounds raises `IndexError`,
-    and two indices that race for an element raise `AssertionError`.
+    A body that uses arrays is interpreted first, where a race or an index out of bounds raises
+    `KernelError`. So is `kernel[grid, block]` of a `Kernel`, which is also checked for barriers that
+    threads miss and for reads of memory never written. It is then compiled, but not run on a GPU.
 
     Floats may differ by `ulps` roundings of the element, or of the median magnitude if that is
     larger, and `ulps=math.inf` compares no values. A `ForRange` works on copies, which are compared
@@ -37,9 +44,12 @@ def check(kernel: UserKernel, /, *args: Array, ulps: float = 16, **named: Array)
     >>> report["cpu"]
     'passed'
     """
+    if isinstance(kernel, Configured):
+        return _check_launch(kernel, args, named)
     if not isinstance(kernel, UserKernel):
-        kinds = "an ElementwiseKernel, a ReduceKernel, a ScanKernel or a ForRange"
-        raise TypeError(f"check: kernel must be {kinds}, got {kernel!r}")
+        kinds = "an ElementwiseKernel, a ReduceKernel, a ScanKernel, a ForRange"
+        launch = "kernel[grid, block]" + " of a phi.Kernel" * (not isinstance(kernel, Kernel))
+        raise TypeError(f"check: kernel must be {kinds} or {launch}, got {kernel!r}")
     options = {name: named.pop(name) for name in kernel._CALL_OPTIONS if name in named}
     call, other = functools.partial(kernel, **options), "simulator" if SIMULATED else "gpu"
     _on_copies(kernel._check_accesses, args, named, "cpu")
@@ -57,6 +67,21 @@ def check(kernel: UserKernel, /, *args: Array, ulps: float = 16, **named: Array)
     except NoCompilerError as error:
         report["compile"] = f"skipped: {error}"
     return report
+
+
+def _check_launch(launch: Configured, args: Sequence[Array], named: object) -> dict[str, str]:
+    if named:
+        raise TypeError(f"check: {launch!r} takes its arguments by position")
+    arrays: list[Array] = []
+    numbers: list[complex] = []
+    kinds = flatten(launch.kernel._name, args, arrays, numbers)
+    with simulated.checking() as types:
+        _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
+    try:
+        compiled.ptx(launch.kernel._kernel, *types)
+    except NoCompilerError as error:
+        return {"simulator": "passed", "compile": f"skipped: {error}"}
+    return {"simulator": "passed", "compile": "passed"}
 
 
 def _rounding_scales(

@@ -9,7 +9,7 @@ import math
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -86,6 +86,26 @@ def pretend_device(capability: tuple[int, int]) -> contextlib.AbstractContextMan
 def cubin(kernel: Dispatcher, signature: tuple[NumbaType, ...]) -> bytes:
     """Return the machine code of a GPU kernel."""
     return bytes(kernel.overloads[signature].library.get_cubin().code)
+
+
+def kernel_options(kernel: Dispatcher) -> dict[str, Any] | None:
+    """Return the options of what `cuda.jit` made, or None for any other object."""
+    if type(kernel).__name__ == "FakeCUDAKernel":
+        return {"device": kernel._device, "extensions": kernel.extensions}
+    is_cuda = any(base.__name__ == "CUDADispatcher" for base in type(kernel).__mro__)
+    return kernel.targetoptions if is_cuda else None
+
+
+def kernel_handle(overload: Any) -> int:
+    """Return the `CUkernel` of a kernel that Numba has compiled, loaded for the current GPU."""
+    overload.bind()
+    return int(overload.library.get_cufunc().handle)
+
+
+def launch_as_numba(overload: Any, args: Sequence[object], config: Shape, stream: int) -> None:
+    """Launch a compiled kernel through Numba, but with no warning of a small grid."""
+    core_stream = numba.cuda.cudadrv.driver.ExperimentalStream.from_handle(stream)
+    overload.launch(args, config[:3], config[3:6], core_stream, config[6])
 
 
 def keep_simulated_signatures(cuda: Any) -> None:

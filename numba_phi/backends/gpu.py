@@ -47,34 +47,51 @@ class Gpu:
         self.cache = KernelCache(self._build)
 
     def _build(self, launch: Launch) -> c_void_p:
-        hardware = self.capability, driver.version(), gpu_compiler.versions()
-        name = disk_cache.entry_name(launch, hardware)
+        name = disk_cache.entry_name(launch, self.hardware())
         with self.device.current():
-            record = disk_cache.load(name)
-            if record is None:
-                symbol, image = gpu_compiler.compile_image(launch)
-                record = symbol.encode() + b"\n" + image
-                disk_cache.store(name, record)
-            entry, _, image = record.partition(b"\n")
-            module = driver.call("cuModuleLoadData", image)
-            function = driver.call("cuModuleGetFunction", module, entry)
-            if launch.shared is not None and self.shared_bytes > _DEFAULT_SHARED_BYTES:
-                attributes = compilers.bindings.CUfunction_attribute
-                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.call("cuFuncSetAttribute", function, limit, self.shared_bytes)
-        return c_void_p(int(function))
+            function = self.load(name, lambda: gpu_compiler.compile_image(launch))
+            if launch.shared is not None:
+                self.allow_shared(function, self.shared_bytes)
+        return c_void_p(function)
+
+    def hardware(self) -> object:
+        """Return what the disk cache has to know of this GPU and its tools."""
+        return self.capability, driver.version(), gpu_compiler.versions()
+
+    def load(self, name: str | None, compile_image: Callable[[], tuple[str, bytes]]) -> int:
+        """Load a kernel from the disk cache or else the compiler. The context must be current."""
+        record = disk_cache.load(name)
+        if record is None:
+            symbol, image = compile_image()
+            record = symbol.encode() + b"\n" + image
+            disk_cache.store(name, record)
+        entry, _, image = record.partition(b"\n")
+        module = driver.call("cuModuleLoadData", image)
+        return int(driver.call("cuModuleGetFunction", module, entry))
+
+    def allow_shared(self, function: int, size: int) -> None:
+        """Let a kernel take more dynamic shared memory than CUDA allows by default."""
+        if self.shared_bytes > _DEFAULT_SHARED_BYTES:
+            attributes = compilers.bindings.CUfunction_attribute
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", function, limit, size)
 
     def prepare(self, launch: Launch, fields: str = "") -> Launcher:
         """Return a launcher, which takes all the values, or else these `fields` of `prepack`."""
         parameters = parameter_layout(gpu_compiler.parameters(launch))
-        size = parameters.size
+        self.check_parameters(launch.name, parameters.size)
+        return self.launcher(self.cache.get(launch), parameters, fields)
+
+    def check_parameters(self, name: str, size: int) -> None:
         if size > (limit := gpu_compiler.max_parameter_bytes(driver.version())):
             newer = ", or use a driver and a compiler of CUDA 12.1" * (limit < _MAX_PARAMETER_BYTES)
             raise ValueError(
-                f"{launch.name}: the arguments take {size} bytes, and this GPU takes {limit}: "
+                f"{name}: the arguments take {size} bytes, and this GPU takes {limit}: "
                 f"pass fewer arrays, or arrays with fewer axes{newer}"
             )
-        function, device = self.cache.get(launch), self.device
+
+    def launcher(self, function: c_void_p, parameters: struct.Struct, fields: str = "") -> Launcher:
+        size, device = parameters.size, self.device
         pack = struct.Struct("Q" + (fields or _HEADER + parameters.format)).pack_into
         launch_kernel = driver.library().cuLaunchKernelEx
         several_gpus = not device.is_alone

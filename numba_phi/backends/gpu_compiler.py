@@ -105,11 +105,17 @@ def max_parameter_bytes(driver: tuple[int, int]) -> int:
 
 def compile_image(launch: Launch) -> tuple[str, bytes]:
     """Return the kernel's symbol, and an image that the driver can load on the current GPU."""
-    signature = _signature(launch)
-    options = {"max_registers": launch.registers, "lto": False}  # LTO would compile it all twice
     with _settings_for(launch):
-        kernel = cuda.jit(types.void(*signature), **options)(_entry_point(launch))
-        assembly = kernel.inspect_asm(signature)
+        return image_of(_entry_point(launch), _signature(launch), launch.registers)
+
+
+def image_of(
+    function: Callable[..., None], signature: tuple[Any, ...], registers: int | None = None
+) -> tuple[str, bytes]:
+    """Do as `compile_image` does, for a function that `cuda.jit` takes."""
+    options = {"max_registers": registers, "lto": False}  # LTO would compile it all twice
+    kernel = cuda.jit(types.void(*signature), **options)(function)
+    assembly = kernel.inspect_asm(signature)
     return re.findall(r"\.entry\s+([\w$]+)", assembly)[0], compat.cubin(kernel, signature)
 
 

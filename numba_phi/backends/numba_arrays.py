@@ -81,6 +81,16 @@ def part(joined: DeviceArray, start: int, shape: Shape, strides: Shape) -> Devic
     return compat.array_maker(shape, strides, joined.dtype, size)(memory, joined.stream)
 
 
+def as_bytes(records: DeviceArray) -> DeviceArray:
+    """View a NumPy or Numba array of records as bytes, along a new last axis."""
+    if isinstance(records, np.ndarray):
+        return records[..., None].view(np.uint8)
+    if SIMULATED:
+        return simulated(as_bytes(simulated_memory(records)))
+    layout = (*records.shape, records.dtype.itemsize), (*records.strides, 1), np.dtype(np.uint8)
+    return compat.array_maker(*layout, records.alloc_size)(records.gpu_data, records.stream)
+
+
 def simulated(array: np.ndarray) -> Any:
     """Make a device array of the simulator over this very memory."""
     assert SIMULATED

@@ -45,7 +45,7 @@ def array_at(
     return np.ndarray(shape, dtype, memory, -low, strides)
 
 
-def _bind(leaf: Tree, values: Iterator[Number]) -> object:
+def bind(leaf: Tree, values: Iterator[Number]) -> object:
     """Make the Python object that stands for an argument of compiled code, from its values."""
     if isinstance(leaf, Constant):
         return leaf.value
@@ -102,7 +102,7 @@ class Simulator:
         def run(values: Sequence[Number]) -> None:
             (count, threads, elements), rest = values[:3], iter(values[3:])
             with np.errstate(all="ignore"):
-                args = map_leaves(lambda leaf: _bind(leaf, rest), launch.args)
+                args = map_leaves(lambda leaf: bind(leaf, rest), launch.args)
                 if launch.shared is None:
                     _run(launch, count, args)
                 else:

@@ -92,6 +92,10 @@ class Meta:
         return tuple(dense.get(axis, 1) for axis in range(len(shape)))
 
 
+class ReadOnly(Meta):
+    """An argument that no kernel may write."""
+
+
 @dataclass(slots=True, eq=False)
 class HostArray(Meta):
     """A small array that the caller left on the host, where a kernel may check its values."""

@@ -20,7 +20,16 @@ from ..core.backend import host_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import BFLOAT16, FLOAT32, HALVES, UINT8, native
 from ..core.symbols import Tape, Term, unguarded
-from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, contiguous_strides, reach
+from ..core.tensor import (
+    Array,
+    DenseTensor,
+    HostArray,
+    Meta,
+    ReadOnly,
+    Shape,
+    contiguous_strides,
+    reach,
+)
 from .copy import convert, copy
 
 if TYPE_CHECKING:
@@ -53,7 +62,7 @@ class Operand(NamedTuple):
         is_aligned = not (info.address_mod_16 % min(size, 8) or any(s % size for s in strides))
         is_addressable = is_aligned and info.dtype.isnative
         steps = tuple(stride // size for stride in strides) if is_addressable else ()
-        meta = Meta(shape, native(info.dtype), steps)
+        meta = (Meta if info.writable else ReadOnly)(shape, native(info.dtype), steps)
         dtype, bounds, mod_16 = meta.dtype, (low // size, high // size + 1), info.address_mod_16
 
         def tensor(address: int) -> DenseTensor:

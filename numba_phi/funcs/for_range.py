@@ -59,7 +59,7 @@ class ForRange(UserKernel):
         if named:
             n, args = self._by_position(n, args, named)
         arrays, scalars, types = self._split(args)
-        arrays = [x if adapters.find(x) else _as_array(op, x) for x in arrays or NO_ARRAYS]
+        arrays = [x if adapters.find(x) else as_argument(op, x) for x in arrays or NO_ARRAYS]
         return self._op(arrays, checks.integer(op, "n", n), types, scalars)
 
     def ptx(self, n: int | None = None, /, *args: Array, **named: Array) -> str:
@@ -139,7 +139,7 @@ class ForRange(UserKernel):
             for_range(dev_ctx, entry, n, *args, *addresses, name=self._symbol)
 
 
-def _as_array(op: str, x: Array) -> np.ndarray:
+def as_argument(op: str, x: Array) -> np.ndarray:
     """Make an array of `x`. A copy is read-only, since writes to it would never reach `x`."""
     array = adapters.as_array(op, x)
     if isinstance(x, list | tuple) or not np.may_share_memory(array, np.asarray(x)):

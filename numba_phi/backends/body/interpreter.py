@@ -18,6 +18,7 @@ from numba.core import types
 
 from ..aliases import NumbaType
 from ..compile_errors import place
+from ..faults import OutOfBounds
 from .calls import Call, call_of, callee_of, dtype_of
 from .pipeline import Node, Pipeline
 from .refusals import origin
@@ -43,7 +44,7 @@ class Accesses:
             except (IndexError, OverflowError):
                 shape = getattr(array, "shape", len(array))
                 where = f"{name}[{_text(index)}] is out of bounds"
-                raise IndexError(f"{where}: {name} has the shape {shape}\n{place}") from None
+                raise OutOfBounds(f"{where}: {name} has the shape {shape}\n{place}") from None
             if self.watch and not isinstance(result, np.ndarray):  # a view reads nothing yet
                 self.watch(array, index, verb, f"{name}[{_text(index)}]\n{place}")
             return result
@@ -149,11 +150,7 @@ class Source:
         self._access = lambda verb, array, line: accesses.step(
             verb, self._label(array), place(original, line)
         )
-        loop = ast.While(ast.Constant(True), [], [])
-        for label, statements in self._blocks.items():
-            is_next = ast.Compare(_load("$block"), [ast.Eq()], [ast.Constant(label)])
-            lines = [_at(x, each.loc.line) for each in statements for x in self._statement(each)]
-            loop.body.append(ast.If(is_next, lines, []))
+        loop = self._loop()
         start = _store(["$block"], ast.Constant(min(self._blocks)))
         parameters = [ast.arg(f"${k}") for k in range(len(self._args))]
         arguments = ast.arguments([], parameters, None, [], [], None, [])
@@ -162,6 +159,14 @@ class Source:
         constants = compile(module, code.co_filename, "exec").co_consts
         [built] = (each for each in constants if isinstance(each, python_types.CodeType))
         return python_types.FunctionType(built, self._scope)
+
+    def _loop(self) -> ast.While:
+        loop = ast.While(ast.Constant(True), [], [])
+        for label, statements in self._blocks.items():
+            is_next = ast.Compare(_load("$block"), [ast.Eq()], [ast.Constant(label)])
+            lines = [_at(x, each.loc.line) for each in statements for x in self._statement(each)]
+            loop.body.append(ast.If(is_next, lines, []))
+        return loop
 
     def _label(self, variable: Node) -> str:
         """Return the user's name for an array, which may be a row of a named one."""

@@ -19,7 +19,8 @@ _LOCAL = "a local array"  # which no variable is named
 def _may_hold_array(kind: NumbaType) -> bool:
     if isinstance(kind, types.BaseTuple):
         return any(map(_may_hold_array, kind))
-    return not isinstance(kind, types.Number | types.Boolean | types.NoneType | types.RangeType)
+    plain = types.Number | types.Boolean | types.NoneType | types.RangeType | types.DTypeSpec
+    return not isinstance(kind, plain)
 
 
 def updated_array(expression: Node) -> Node:
@@ -90,6 +91,8 @@ def written_and_updated(
         value, op = statement.value, getattr(statement.value, "op", None)
         used = value.list_vars() if op else [value] if isinstance(value, ir.Var) else []
         names = [value.index] if isinstance(value, ir.Arg) else [each.name for each in used]
+        if op == "inplace_binop" and isinstance(typed.type_of(value.lhs), types.Array):
+            written.append(value.lhs)
         if op == "call":
             call = call_of(typed.state.calltypes[value])
             written += _written_by(typed, value)

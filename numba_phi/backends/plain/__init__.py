@@ -1,0 +1,1 @@
+"""Ordinary `@cuda.jit` kernels: launch them on a GPU, or simulate and check them."""

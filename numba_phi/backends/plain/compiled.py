@@ -1,0 +1,131 @@
+"""Have Numba compile a plain kernel, for a GPU that is present or for one that is not."""
+
+import functools
+import io
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import c_void_p
+from typing import Any
+
+from numba import cloudpickle
+
+from .. import compat, compile_errors, disk_cache, driver, gpu_compiler, numba_arrays, offline
+from ..aliases import Number
+from ..compat import Dispatcher
+from ..compilers import bindings, cuda
+from ..gpu import Gpu, current_gpu, why_unusable
+from ..kernel_cache import compiling
+from ..launch import (
+    ArrayType,
+    Launcher,
+    Tree,
+    is_library_function,
+    map_leaves,
+    parameter_layout,
+)
+from ..simulator import bind
+from .arguments import Config, Types, check_shared, signature
+
+
+class Loaded:
+    """A kernel on one GPU, for arguments of some types."""
+
+    def __init__(self, target: Gpu, kernel: Dispatcher, kinds: Types, args: Tree) -> None:
+        self._target, self._name, self._args = target, kernel.__name__, args
+        self._overload: Any = None  # Numba's own object, which owns the code
+        parameters = parameter_layout(args)
+        target.check_parameters(self._name, parameters.size)
+        with compiling(), target.device.current():
+            function = self._load(kernel, kinds)
+            self._threads = _attribute(function, "MAX_THREADS_PER_BLOCK")
+            self._static = _attribute(function, "SHARED_SIZE_BYTES")
+            target.allow_shared(function, target.shared_bytes - self._static)
+        self.launch: Launcher = target.launcher(c_void_p(function), parameters)
+        if self._overload and (self._overload.debug or self._overload.cooperative):
+            self.launch = self._launch_as_numba
+
+    def _load(self, kernel: Dispatcher, kinds: Types) -> int:
+        target, function = self._target, kernel.py_func
+        if is_library_function(function):  # its results must equal the CPU's, so nothing is fused
+            key = target.hardware(), function.__module__, kinds
+            with compat.without_fma():
+                compile_image = functools.partial(gpu_compiler.image_of, function, kinds)
+                return target.load(disk_cache.name_for(self._name, key), compile_image)
+        with compile_errors.explained(self._name, function):
+            self._overload = kernel.compile(kinds)
+        return int(driver.call("cuKernelGetFunction", compat.kernel_handle(self._overload)))
+
+    def check(self, config: Config) -> None:
+        """Refuse a launch that is past the limits of this kernel on this GPU."""
+        check_shared(self._name, self._static, config[6], "this GPU", self._target.shared_bytes)
+        if (threads := math.prod(config[3:6])) > self._threads:
+            raise ValueError(
+                f"{self._name}: its registers or its launch bounds allow {self._threads} threads "
+                f"in a block, got {threads}"
+            )
+
+    def _launch_as_numba(self, values: Sequence[Number]) -> None:
+        """Leave it to Numba to report a kernel's exceptions, or to start all its blocks at once."""
+        config, stream, rest = tuple(values[:7]), values[7], iter(values[8:])
+        if self._overload.debug:
+            driver.refuse_capture(self._name, stream, "debug=True makes the host wait for it")
+        with self._target.device.current():
+            args = map_leaves(lambda leaf: self._argument(leaf, rest), self._args)
+            compat.launch_as_numba(self._overload, args, config, stream)
+
+    def _argument(self, leaf: Tree, values: Iterator[Number]) -> object:
+        if not isinstance(leaf, ArrayType):
+            number: Any = bind(leaf, values)
+            return number.item()
+        _, _, _, _, address, *layout = itertools.islice(values, 5 + 2 * leaf.ndim)
+        shape, strides = tuple(layout[: leaf.ndim]), tuple(layout[leaf.ndim :])
+        return numba_arrays.over(self._target, address, shape, strides, leaf.dtype, None)
+
+
+def _attribute(function: int, name: str) -> int:
+    code = getattr(bindings.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+    return driver.call("cuFuncGetAttribute", code, function)
+
+
+# ---- With no GPU ----
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Turns the simulator's kernels and device functions into those of the process that loads."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if type(item).__name__ == "FakeCUDAKernel":
+            return _jit, (item.py_func,)
+        return super().reducer_override(item)
+
+
+def _jit(function: Callable[..., object]) -> Dispatcher:
+    return cuda.jit(function)
+
+
+class _Compile:
+    """The job of compiling a kernel to PTX, which may travel to a child process."""
+
+    def __init__(self, function: Any, kinds: Types, capability: tuple[int, int]) -> None:
+        self._job = function, kinds, capability
+
+    def __getstate__(self) -> bytes:
+        _Pickler(file := io.BytesIO()).dump(self._job)
+        return file.getvalue()
+
+    def __setstate__(self, pickled: bytes) -> None:
+        self._job = offline.loads(pickled)
+
+    def __call__(self) -> str:
+        function, kinds, capability = self._job
+        explained = compile_errors.explained(function.__name__, function)
+        with compiling(), compat.pretend_device(capability), explained:
+            return cuda.compile_ptx(function, kinds, cc=capability)[0]
+
+
+def ptx(kernel: Dispatcher, args: Tree) -> str:
+    """Compile for the GPU that is present, or else for an H100."""
+    capability = (9, 0) if why_unusable() else current_gpu().capability
+    kinds, _ = signature(kernel, args)
+    return offline.with_gpu_compiler(_Compile(kernel.py_func, kinds, capability))

@@ -1,0 +1,85 @@
+"""Simulated shared and local memory, and the checks on each access of a thread."""
+
+from typing import Any
+
+import numpy as np
+
+from ..body.checker import Access, Clock, History, elements
+from ..body.scalars import Interpreted
+from ..faults import KernelError
+from .threads import Thread, joined, running
+
+
+class Region:
+    """One allocation of shared or local memory."""
+
+    def __init__(self, space: str, size: int) -> None:
+        self.space, self.is_written = space, bytearray(size)
+        self.history = History(f"a race in {space} memory: nothing orders these accesses")
+
+
+class Scratch(np.ndarray):
+    """An array in a `Region`, or a view of one."""
+
+    region: Region
+    start: int  # the region's address
+
+    def __array_finalize__(self, parent: Any) -> None:
+        if isinstance(parent, Scratch):
+            self.region, self.start = parent.region, parent.start
+
+
+def allocate(space: str, size: int) -> Scratch:
+    """Return bytes that are all ones, which is NaN as a float, so that reading them shows."""
+    memory = np.full(size, 0xFF, np.uint8).view(Scratch)
+    memory.region, memory.start = Region(space, size), memory.ctypes.data
+    return memory
+
+
+class Checker:
+    """Watches the accesses of one launch.
+
+    An atomic passes on what its thread knew at its last fence, to each thread that later applies an
+    atomic to the same element. That is how locks and counters of finished blocks order memory.
+    """
+
+    def __init__(self) -> None:
+        self._global = History("a race in global memory: nothing orders these accesses")
+        self._passed: dict[tuple[int, object], Clock] = {}  # by address and scope
+        # This is raised a little later, since the cause may turn out to be a race with the write.
+        self.unwritten: KernelError | None = None
+
+    def note(self, thread: Thread, array: Interpreted, index: Interpreted, *what: str) -> None:
+        whole = array.base if isinstance(array, np.flatiter) else array
+        if not (isinstance(whole, np.ndarray) and whole.flags.writeable):
+            return
+        access = Access(thread, thread.block.grid.time, *what)
+        for address, element in elements(array, index):
+            if access.verb == "updates":
+                self._synchronize(thread, address)
+            if isinstance(whole, Scratch):
+                whole.region.history.note(access, address, element)
+                self._check_written(access, whole.region, address - whole.start, element.itemsize)
+            else:
+                self._global.note(access, address, element)
+
+    def _check_written(self, access: Access, region: Region, start: int, size: int) -> None:
+        if access.verb == "writes":
+            region.is_written[start : start + size] = b"\1" * size
+        elif 0 in region.is_written[start : start + size] and not self.unwritten:
+            self.unwritten = KernelError(f"{region.space} memory was never written\n{access}")
+
+    def _synchronize(self, thread: Thread, address: int) -> None:
+        for scope in thread.block, thread.block.grid:
+            passed = self._passed.get((address, scope))
+            if passed:
+                thread.clock = joined([thread.clock, passed])
+            if released := thread.released.get(scope):
+                self._passed[address, scope] = joined([passed or {}, released])
+
+
+def watch(array: Interpreted, index: Interpreted, verb: str, label: str) -> None:
+    """Tell the running launch's checker, if it has one, of an access."""
+    thread = running.thread
+    if checker := thread.block.grid.checker:
+        checker.note(thread, array, index, verb, label)

@@ -1,0 +1,218 @@
+"""Turn a typed kernel into a Python generator, which yields wherever its thread may have to wait."""
+
+import ast
+import functools
+import inspect
+import operator
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from numba.core import analysis, types
+
+from ..aliases import NumbaType, Signature
+from ..body.calls import Call, call_of, callee_of, dtype_of
+from ..body.interpreter import Accesses, Source, Step, converter
+from ..body.pipeline import Node, Pipeline
+from ..body.refusals import origin
+from ..body.scalars import Interpreted, on_the_cpu
+from ..compile_errors import place
+from . import memory
+from .intrinsics import Intrinsic, numpy_dtype
+from .threads import Steps, running
+
+_ACCESSES = Accesses()
+_ACCESSES.watch = memory.watch
+_VIEWS = {"len", "view", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
+_ITERATORS = {"iter", "enumerate", "zip"}
+
+
+def _converting(function: Step, kinds: Any) -> Step:
+    """Return a function that gives its arguments these types first."""
+    converters = list(map(converter, kinds))
+    if len(converters) == 2:  # which is most of a kernel's time
+        first, second = converters
+        return lambda a, b: function(first(a), second(b))
+    return lambda *args: function(*map(operator.call, converters, args))
+
+
+def _operator(function: Step, signature: Signature) -> Step:
+    """Numba converts the operands of arithmetic to the type of the result, and NumPy does not."""
+    if function in (operator.pow, operator.ipow):
+        return _converting(on_the_cpu(operator.pow), signature.args)
+    kinds, result = signature.args, signature.return_type
+    is_arithmetic = all(dtype_of(x) is not None for x in kinds) and isinstance(result, types.Number)
+    return _converting(function, [result] * len(kinds) if is_arithmetic else kinds)
+
+
+def _items(read: Step, array: np.ndarray) -> Iterator[Interpreted]:
+    for k in range(len(array)):
+        running.thread.items += 1
+        yield read(array, k)
+
+
+def _whole(verb: str, label: str, array: np.ndarray) -> np.ndarray:
+    memory.watch(array, ..., verb, label)
+    return array
+
+
+def _entering(call: Call) -> Step:
+    """Return what starts a device function's generator."""
+    start, parameters = _converting(call.interpret, call.args), call.parameters
+    assert parameters is not None
+    is_plain = all(x.kind is not x.VAR_POSITIONAL for x in parameters.parameters.values())
+
+    def step(*args: Interpreted, **keywords: Interpreted) -> Steps:
+        if is_plain and len(args) == len(call.args):
+            return start(*args)
+        bound = parameters.bind(*args, **keywords)
+        bound.apply_defaults()
+        return start(*bound.arguments.values())
+
+    return step
+
+
+def _raise(kind: type[Exception] | None, args: tuple[object, ...] | None) -> None:
+    raise (kind or RuntimeError)(*args or ())
+
+
+class ThreadSource(Source):
+    """Unlike a body, a kernel has no rules: its operators and calls mean what they do in Numba."""
+
+    def __init__(self, pipeline: Pipeline, original: FunctionType) -> None:
+        super().__init__(pipeline)
+        self._original = original
+        self._graph = analysis.compute_cfg_from_blocks(pipeline.state.func_ir.blocks)
+        self.ahead = functools.cache(self._ahead)
+
+    @functools.cached_property
+    def start(self) -> Step:
+        function = self.function(self._original, _ACCESSES)
+        assert inspect.isgeneratorfunction(function)
+        self._scope.update({"$function": self._original, "$ahead": self.ahead})
+        return function
+
+    def _key(self, label: int | None) -> str:
+        """Name a basic block in a thread's `visits`. None stands for all that return."""
+        return f"{id(self)}:{label}"
+
+    def _ahead(self, label: int, is_called: bool) -> list[str]:
+        """List the blocks with work in them that each thread in this one will come to, once."""
+        graph, loops = self._graph, self._graph.in_loops(label)
+        later = graph.post_dominators().get(label, set()) - {label}
+        found = [x for x in later if all(loop in loops for loop in graph.in_loops(x))]
+        keys = [self._key(x) for x in sorted(found) if not all(map(self._is_idle, self._blocks[x]))]
+        return keys + [self._key(None)] * is_called
+
+    def _is_idle(self, statement: Node) -> bool:
+        ir, value = self._ir, getattr(statement, "value", None)
+        if isinstance(statement, ir.Assign):
+            return isinstance(value, ir.Const | ir.Var) or getattr(value, "op", None) == "cast"
+        return isinstance(statement, ir.Jump | ir.Return)
+
+    def _loop(self) -> ast.While:
+        loop = super()._loop()
+        for branch, (label, statements) in zip(loop.body, self._blocks.items(), strict=True):
+            assert isinstance(branch, ast.If)
+            for each in [label, None][: 1 + isinstance(statements[-1], self._ir.Return)]:
+                thread = ast.Attribute(self._known(running), "thread", ast.Load())
+                visits = ast.Attribute(thread, "visits", ast.Load())
+                count = ast.Subscript(visits, ast.Constant(self._key(each)), ast.Store())
+                branch.body.insert(0, ast.AugAssign(count, ast.Add(), ast.Constant(1)))
+            last = statements[-1]
+            if any(target <= label for target in last.get_targets()):  # a turn of a loop ends
+                branch.body.append(ast.copy_location(ast.Expr(ast.Yield()), branch.body[-1]))
+                ast.fix_missing_locations(branch.body[-1])
+        loop.orelse.append(ast.Expr(ast.Yield()))  # never runs, but makes any function a generator
+        return loop
+
+    def _statement(self, statement: Node) -> list[ast.stmt]:
+        ir = self._ir
+        if isinstance(statement, ir.StaticRaise):
+            kind, args = self._known(statement.exc_class), self._known(statement.exc_args)
+            return [ast.Expr(self._apply(_raise, kind, args))]
+        if isinstance(statement, ir.SetAttr):  # of a record
+            field = ast.Constant(statement.attr)
+            return [
+                ast.Expr(self._apply(operator.setitem, statement.target, field, statement.value))
+            ]
+        return super()._statement(statement)
+
+    def _is_array(self, variable: Node) -> bool:
+        return isinstance(self._types[variable.name], types.Array | types.NumpyFlatType)
+
+    def _iterated(self, variable: Node, line: int) -> Node:
+        if not self._is_array(variable):
+            return variable
+        return self._apply(_items, self._known(self._access("reads", variable, line)), variable)
+
+    def _used(self, verb: str, variable: Node, line: int) -> Node:
+        """Return a variable as an operand that, if it is an array, is read or written in full."""
+        if not self._is_array(variable):
+            return variable
+        label = f"{self._label(variable)}[...]\n{place(self._original, line)}"
+        return self._apply(_whole, ast.Constant(verb), ast.Constant(label), variable)
+
+    def _value(self, value: Node, kind: NumbaType, line: int) -> ast.expr:
+        ir, op = self._ir, getattr(value, "op", None)
+        if isinstance(value, ir.Const | ir.Global | ir.FreeVar):
+            return self._known(converter(kind)(value.value))
+        if op in ("binop", "inplace_binop", "unary"):
+            operands = [value.value] if op == "unary" else [value.lhs, value.rhs]
+            return self._apply(_operator(value.fn, self._signatures[value]), *operands)
+        if op == "getiter":
+            return self._apply(iter, self._iterated(value.value, line))
+        if op == "exhaust_iter" and self._is_array(value.value):
+            value = ir.Expr.exhaust_iter(self._iterated(value.value, line), value.count, value.loc)
+        found = self._function_call(value, line) if op == "call" else None
+        return found or super()._value(value, kind, line)
+
+    def _function_call(self, value: Node, line: int) -> ast.expr | None:
+        """Return a call, or None if it is the same as in a body."""
+        signature, callee = self._signatures[value], self._types[value.func.name]
+
+        def calling(function: Step, args: Any = value.args) -> ast.expr:
+            return self._call(self._known(function), args, value.vararg, value.kws)
+
+        if isinstance(own := callee_of(callee), Intrinsic):
+            site = functools.cache(lambda verb: self._access(verb, value.args[0], line))
+            made = calling(functools.partial(own.run, site) if own.needs_site else own.run)
+            return ast.Yield(made) if own.waits else made
+        if call := call_of(signature):
+            return ast.YieldFrom(calling(_entering(call))) if call.function else None
+        function: Any = getattr(callee, "typing_key", None)
+        if isinstance(callee, types.NumberClass) or any(function is x for x in (int, float, bool)):
+            return calling(converter(signature.return_type)) if value.args else None
+        method: Node = self._definitions.get(value.func.name)
+        owner = [method.value] if isinstance(callee, types.BoundFunction) else []
+        if any(map(self._is_array, [*owner, *value.args])):
+            return self._call_on_arrays(value, owner, line)
+        if function in (max, min) and isinstance(signature.return_type, types.Float):
+            extreme = np.fmax if function is max else np.fmin  # as a GPU's, which skip a NaN
+            if len(signature.args) == 2:
+                return calling(_converting(extreme, [signature.return_type] * 2))
+        result = signature.return_type
+        numbers = result if isinstance(result, types.BaseTuple) else [result]
+        if isinstance(callee, types.Function) and all(dtype_of(x) is not None for x in numbers):
+            return None if value.kws else calling(on_the_cpu(function))
+        return None
+
+    def _call_on_arrays(self, value: Node, owner: list[Node], line: int) -> ast.expr | None:
+        callee = self._types[value.func.name]
+        name, inputs = origin(callee)[1], getattr(callee.typing_key, "nin", len(value.args))
+        if name in _VIEWS:
+            if name == "view":  # which may be given a type of Numba's
+                return self._apply(_view, *owner, *value.args)
+            return None
+        if name in _ITERATORS:
+            args = [self._iterated(x, line) for x in value.args]
+            return self._call(self._known(callee.typing_key), args, value.vararg, value.kws)
+        before = [self._used("reads", x, line) for x in (*owner, *value.args[:inputs])]
+        after = [self._used("writes", x, line) for x in value.args[inputs:]]  # a ufunc's `out`
+        result = super()._value(value, self._signatures[value].return_type, line)
+        return self._apply(lambda *steps: steps[len(before)], *before, result, *after)
+
+
+def _view(array: np.ndarray, dtype: Any) -> np.ndarray:
+    return array.view(numpy_dtype(dtype))
