@@ -13,7 +13,7 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, fold_cases, programs
+from . import cases, fold_cases, plain_cases, programs
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import sparse
@@ -197,6 +197,7 @@ WORKLOADS: dict[str, Workload] = {
     "random_noise": partial(_of_floats, fold_cases.noise, (1 << 26,), ()),
     "box_coder_encode": partial(_box_coder, False),
     "box_coder_decode": partial(_box_coder, True),
+    **{f"nms_{n}": partial(plain_cases.nms, n) for n in (2000, 8732, 30000, 200000)},
     **{f"psroi_{name}": partial(_psroi, *sizes, False) for name, sizes in _DETECTORS.items()},
     **{f"psroi_grad_{name}": partial(_psroi, *sizes, True) for name, sizes in _DETECTORS.items()},
     **{
@@ -225,6 +226,7 @@ WORKLOADS: dict[str, Workload] = {
     "call_reduce": partial(_call, lambda x: fold_cases.reduce("sum", x, (1,))),
     "call_scan": partial(_call, lambda x: fold_cases.cumsum(x, 1)),
     "call_prior_box_ssd300": _ssd300,
+    "plain_launch": plain_cases.plain_launch,
     "new_shape_flip": partial(programs.new_shape, lambda x: cases.flip(x, (0,))),
     "new_shape_tril": partial(programs.new_shape, cases.tril),
     "new_shape_axpy": partial(programs.new_shape, lambda x: cases.axpy(x, x)),

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ..backends import compat, driver, gpu
+from ..backends import compat, driver, gpu, offline
 from ..backends.aliases import Number
 from ..backends.compat import Dispatcher
 from ..backends.gpu import Gpu
@@ -20,7 +20,7 @@ from ..core.adapters import Spec, by_type
 from ..core.backend import using
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
-from ..core.symbols import unguarded
+from ..core.symbols import Term, unguarded
 from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
 from .execution import Operand
 from .op import MAX_PLANS, Args, Op, PerCall
@@ -64,7 +64,7 @@ class Kernel:
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self._kernel,)
+        return _unpickled, (offline.dumps(self._kernel),)
 
     def __repr__(self) -> str:
         return f"<Kernel {self._name}>"
@@ -112,11 +112,14 @@ class Kernel:
         pairs = zip(leaves(args), leaves(types), strict=True)
         return compiled.launch, [value for pair in pairs for value in values_of(dev_ctx, *pair)]
 
-    def _launch(self, dev_ctx: DeviceContext, grid: Shape, threads: int, *args: Tree) -> None:
-        """Launch from an operator's host function, on a grid of two axes."""
+    def _launcher(self, dev_ctx: DeviceContext, grid: Shape, threads: int, *args: Tree) -> Term:
+        """Return a launch for an operator's host function, on a grid of two axes.
+
+        Calling it launches. The integers that it is then given replace the last of `args`.
+        """
         config = *grid, 1, threads, 1, 1, 0
         launch, values = self._prepared(dev_ctx, config, args)
-        dev_ctx.call(launch, (*config, dev_ctx.stream, *values))
+        return dev_ctx.call(functools.partial, _launch, launch, (*config, dev_ctx.stream, *values))
 
     # ---- As an operator ----
 
@@ -221,6 +224,11 @@ class Configured:
             self.kernel._op(arrays or NO_ARRAYS, self.config, kinds, False, numbers, 0)
 
 
+@functools.lru_cache(maxsize=64)
+def _unpickled(pickled: bytes) -> Kernel:
+    return Kernel(offline.loads(pickled))
+
+
 @functools.cache
 def _host_backend() -> str:
     """A kernel's threads need a GPU, so host arrays go there if there is one."""
@@ -229,6 +237,10 @@ def _host_backend() -> str:
 
 def _arrays_in(arg: Tree) -> Iterator[Meta]:
     return (leaf for leaf in leaves([arg]) if isinstance(leaf, Meta))
+
+
+def _launch(launch: Launcher, values: tuple[Number, ...], *last: int) -> None:
+    launch(values[: len(values) - len(last)] + last)
 
 
 def _launch_beside(

@@ -5,6 +5,8 @@ with the boxes kept so far, and one block then decides which of it to keep. So o
 overlaps are ever in memory.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..backends.aliases import Float, Int
@@ -17,7 +19,7 @@ from ..funcs.plain_kernel import Kernel
 from ._nms_overlap import Box, overlaps
 
 WARP, ALL_LANES = 32, 0xFFFFFFFF
-TILE = 256  # the threads in a block, and so the boxes that one block sorts
+BLOCK = MAX_BLOCK = 256  # the threads in a block, and so the boxes in a tile that it sorts
 CHUNK = 1024  # the most threads that a block can have
 MAX_KEPT_GROUPS = 256  # the rows of blocks that share out the boxes kept so far
 
@@ -34,7 +36,7 @@ def precedes(score: Float, index: Int, other_score: Float, other_index: Int) -> 
 @cuda.jit
 def sort_tiles(scores: Array, tile_scores: Array, tile_indices: Array) -> None:
     """Sort each tile of boxes. A box's place is the number of those that precede it."""
-    shared = cuda.shared.array(TILE, scores.dtype)
+    shared = cuda.shared.array(MAX_BLOCK, scores.dtype)
     thread, first = cuda.threadIdx.x, cuda.blockIdx.x * cuda.blockDim.x
     size = min(cuda.blockDim.x, len(scores) - first)
     if thread >= size:
@@ -107,17 +109,19 @@ def compare_chunk(
     boxes: Array,
     labels: Array,
     threshold: Float,
-    chunk: Array,
+    order: Array,
     kept: Array,
     count: Array,
     masks: Array,
     dropped: Array,
+    start: Int,
 ) -> None:
     """Compare a box in each thread with a group of 32 others in each row of blocks.
 
     The first rows take the chunk's own groups, and fill `masks`. The others take the kept boxes.
     """
     i, row, groups = cuda.grid(1), cuda.blockIdx.y, len(masks)
+    chunk = order[start : start + groups * WARP]
     own = chunk[min(i, len(chunk) - 1)]  # threads past the end still help to load each group
     if row < groups:
         bits = overlap_bits(boxes, labels, threshold, own, chunk[row * WARP : (row + 1) * WARP])
@@ -127,35 +131,43 @@ def compare_chunk(
     for first in range((row - groups) * WARP, count[0], (cuda.gridDim.y - groups) * WARP):
         group = kept[first : min(first + WARP, count[0])]
         if overlap_bits(boxes, labels, threshold, own, group) and i < len(chunk):
-            dropped[i] = True
+            dropped[start + i] = True
 
 
 @Kernel
 @cuda.jit
-def keep_chunk(chunk: Array, masks: Array, dropped: Array, kept: Array, count: Array) -> None:
+def keep_chunk(
+    order: Array, masks: Array, dropped: Array, kept: Array, count: Array, start: Int
+) -> None:
     """Append the chunk's survivors to `kept`. One block runs, and its warps decide in turn."""
     decided = cuda.shared.array(WARP, np.int32)  # for each warp, a bit for each box that it keeps
-    i, earlier_lanes = cuda.threadIdx.x, cuda.lanemask_lt()
-    is_kept, end = i < len(chunk) and not dropped[i], count[0]
+    i, earlier_lanes, end = cuda.threadIdx.x, cuda.lanemask_lt(), count[0]
+    is_open = start + i < len(order) and not dropped[start + i]
     for warp in range(len(masks)):
-        rivals = masks[warp, i] if is_kept else 0
+        rivals = masks[warp, i] if is_open else 0
         if warp == i // WARP:
-            # Each round settles at least one more lane, and few boxes need more than three.
-            after = cuda.ballot_sync(ALL_LANES, is_kept)
+            # Each round settles at least one more lane, so this ends with the greedy choice.
+            after = cuda.ballot_sync(ALL_LANES, is_open)
             while True:
-                stays = is_kept and not rivals & earlier_lanes & after
+                stays = is_open and not rivals & earlier_lanes & after
                 before, after = after, cuda.ballot_sync(ALL_LANES, stays)
                 if before == after:
                     break
             if stays:
-                kept[end + cuda.popc(np.int32(after & earlier_lanes))] = chunk[i]
+                kept[end + cuda.popc(np.int32(after & earlier_lanes))] = order[start + i]
             if cuda.laneid == 0:
                 decided[warp] = after
         cuda.syncthreads()
-        is_kept = is_kept and warp < i // WARP and not rivals & decided[warp]
+        is_open = is_open and warp < i // WARP and not rivals & decided[warp]
         end += cuda.popc(decided[warp])
     if i == 0:
         count[0] = end
+
+
+def _each_chunk(n: int, size: int, *launches: Callable[[int], None]) -> None:
+    for start in range(0, n, size):
+        for launch in launches:
+            launch(start)
 
 
 def suppress(
@@ -169,18 +181,19 @@ def suppress(
     count: DenseTensor,
 ) -> None:
     n = boxes.shape[0]
-    tile_scores, tile_indices, order, dropped, words = dev_ctx.carve(
-        (n, scores.dtype), (n, INT32), (n, INT32), (n, BOOL), (CHUNK * CHUNK // WARP, INT32)
+    groups = -(-minimum(n, CHUNK) // WARP)
+    tiles, size = (-(-n // BLOCK), 1), groups * WARP
+    tile_scores, tile_indices, order, dropped, masks = dev_ctx.carve(
+        (n, scores.dtype), (n, INT32), (n, INT32), (n, BOOL), (groups * size, INT32)
     )
-    tiles = -(-n // TILE), 1
-    sort_tiles._launch(dev_ctx, tiles, TILE, scores, tile_scores, tile_indices)
+    sort = sort_tiles._launcher(dev_ctx, tiles, BLOCK, scores, tile_scores, tile_indices)
+    dev_ctx.call(sort)
     merged = tile_scores, tile_indices, labels, categories, order, dropped
-    merge_tiles._launch(dev_ctx, tiles, TILE, *merged)
-    for start in (k * CHUNK for k in range(-(-n // CHUNK))):
-        size = minimum(CHUNK, n - start)
-        groups, chunk, flags = -(-size // WARP), order.part(start, size), dropped.part(start, size)
-        masks = words.view((groups, CHUNK), (CHUNK, 1))
-        grid = -(-size // TILE), groups + min(start // WARP, MAX_KEPT_GROUPS)
-        args = boxes, labels, scalar(threshold, FLOAT32), chunk, kept, count, masks, flags
-        compare_chunk._launch(dev_ctx, grid, TILE, *args)
-        keep_chunk._launch(dev_ctx, (1, 1), groups * WARP, chunk, masks, flags, kept, count)
+    dev_ctx.call(merge_tiles._launcher(dev_ctx, tiles, BLOCK, *merged))
+
+    masks, limit = masks.reshaped((groups, size)), scalar(threshold, FLOAT32)
+    grid = -(-size // BLOCK), groups + minimum((n - 1) // size * groups, MAX_KEPT_GROUPS)
+    compared = boxes, labels, limit, order, kept, count, masks, dropped, 0
+    compare = compare_chunk._launcher(dev_ctx, grid, BLOCK, *compared)
+    keep = keep_chunk._launcher(dev_ctx, (1, 1), size, order, masks, dropped, kept, count, 0)
+    dev_ctx.call(_each_chunk, n, size, compare, keep)

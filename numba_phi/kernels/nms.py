@@ -1,5 +1,6 @@
 """nms: keep the best of each set of overlapping boxes."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,6 @@ from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, compute_dtype
-from ..core.symbols import minimum
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, scalar
 from ..funcs.copy import convert, plain_input
 from ..funcs.loops import for_range
@@ -20,7 +20,7 @@ from ..funcs.transfer import to_numpy
 from ._nms_overlap import overlaps
 
 MAX_BOXES = 1 << 21  # The time grows with the square of the number.
-_CPU_CHUNK = 1024
+_CPU_CHUNKS, _MAX_SERIAL_BOXES = 32, 2048
 
 
 def nms_infer_meta(
@@ -110,8 +110,9 @@ def _suppress_on_cpu(
     vectors = scores, labels, categories, order, dropped
     layouts = [(x.address, x.shape, (x.strides[0] * x.dtype.itemsize,), x.dtype) for x in vectors]
     dev_ctx.call(_sort_on_host, *layouts)
-    for start in (k * _CPU_CHUNK for k in range(-(-n // _CPU_CHUNK))):
-        size = minimum(_CPU_CHUNK, n - start)
+    chunks = _CPU_CHUNKS if n > _MAX_SERIAL_BOXES else 1
+    for start, stop in itertools.pairwise(k * n // chunks for k in range(chunks + 1)):
+        size = stop - start
         rest = order.part(start, size), dropped.part(start, size), kept, count
         args = boxes.array(), labels.array(), scalar(threshold, FLOAT32), *(x.array() for x in rest)
         for_range(dev_ctx, _compare_chunk, size, *args, cost=start // 8 + 1)

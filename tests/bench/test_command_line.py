@@ -70,6 +70,7 @@ def test_bench_refuses_bad_arguments(arguments, capsys):
         "polygamma_f32_n2",
         "poisson_50",
         "box_coder_decode",
+        "nms_2000",
     ],
 )
 def test_bench_times_a_right_result_and_no_wrong_one(name):

@@ -27,7 +27,7 @@ import mpmath
 import numpy as np
 import paddle
 from paddle.incubate.layers import partial_concat, partial_sum
-from paddle.vision.ops import box_coder, prior_box, psroi_pool
+from paddle.vision.ops import box_coder, nms, prior_box, psroi_pool
 
 OPS = {
     "flip": paddle.flip,
@@ -40,6 +40,7 @@ OPS = {
     "prior_box": prior_box,
     "psroi_pool": psroi_pool,
     "box_coder": box_coder,
+    "nms": nms,
 }
 FLOATS = ["float32", "float64"]
 INTS = ["int32", "int64"]
@@ -687,6 +688,35 @@ def record_box_coder(r):
         r.refuse("box_coder", tag, **{**good, **change})
 
 
+def record_nms(r):
+    def boxes(n, dtype):
+        corners, sizes = r.rng.uniform(0, 10, (n, 2)), r.rng.uniform(2, 8, (n, 2))
+        return np.hstack([corners, corners + sizes]).astype(dtype)
+
+    def scores(n, dtype):  # with no ties, which Paddle leaves open
+        return (r.rng.permutation(n) / n - 0.5).astype(dtype)
+
+    for dtype, n in itertools.product(FLOATS, [1, 33, 70]):
+        args = {"boxes": boxes(n, dtype), "iou_threshold": r.real(0.1, 0.7)}
+        r.add("nms", "in-order", args)
+        r.add("nms", "scores", args := {**args, "scores": scores(n, dtype)})
+        args = {**args, "category_idxs": r.rng.integers(0, 4, n), "categories": [0, 1, 2, 3, 7]}
+        r.add("nms", "categories", args)
+        if n > 1:
+            r.add("nms", "top-k", {**args, "categories": [3, 1], "top_k": r.pick([3, n])})
+    for dtype, threshold in zip(FLOATS * 3, [0.0, 0.1, 0.2, 0.7, 1.0, 0.5], strict=True):
+        # Whole corners give IoUs that equal the threshold, and flat and inverted boxes.
+        corners = r.rng.integers(0, 4, (60, 2))
+        whole = np.hstack([corners, corners + r.rng.integers(-1, 6, (60, 2))]).astype(dtype)
+        whole[7, 2], whole[11, 0] = np.inf, np.nan
+        r.add("nms", "degenerate", {"boxes": whole, "iou_threshold": threshold})
+    r.add("nms", "default", {"boxes": boxes(40, "float32")})
+    good = {"boxes": boxes(4, "float32"), "scores": scores(4, "float32")}
+    r.refuse("nms", "no-categories", **good, category_idxs=np.zeros(4, "int64"))
+    r.refuse("nms", "rank", boxes=good["boxes"][0])
+    r.refuse("nms", "dtype", boxes=good["boxes"].astype("int32"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("out", help="the .npz file to write")
@@ -704,6 +734,7 @@ def main():
     record_prior_box(r)
     record_psroi_pool(r)
     record_box_coder(r)
+    record_nms(r)
     r.save(options.out)
     errors = sum("raises" in case for case in r.cases)
     print(

@@ -73,6 +73,10 @@ class Driver:
 
     cuMemPoolCreate = cuEventCreate = cuStreamCreate = cuUserObjectCreate = _new_handle
     cuModuleLoadData = cuModuleGetFunction = cuLibraryLoadData = cuLibraryGetKernel = _new_handle
+    cuKernelGetFunction = _new_handle
+
+    def cuFuncGetAttribute(self, out, code, *_):
+        _set(out, 0 if c_int(code).value else 1024, c_int)  # 0 asks for the most threads
 
     # ---- The device and its context ----
 

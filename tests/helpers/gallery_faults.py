@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ FAULTS = {
     "transpose that reads past the edge": Fault(
         "transpose", "top + k < x.shape[0] and ", "", BOUNDS, r"x\[40, 0\]", "memcheck"),
     "transpose that writes past the edge": Fault(
-        "transpose", "left + j < out.shape[0] and ", "", BOUNDS, r"out\[5\d, 0\]", "memcheck"),
+        "transpose", "out[left + j,", "out[left + j + 1,", BOUNDS, r"out\[50, 0\]", "memcheck"),
     "transpose with a small tile": Fault(
         "transpose", "(32, 33)", "(16, 33)", BOUNDS, r"tile\[16, 0\]", "memcheck"),
     "transpose whose blocks collide": Fault(
@@ -44,7 +45,7 @@ FAULTS = {
     "matmul with no zero": Fault("matmul", "total[0] = 0", "pass", UNWRITTEN, r"reads total\[0\]"),
     "matmul with a barrier for some": Fault(
         "matmul", "cuda.syncthreads()  # the tiles are used", "if row < len(a): cuda.syncthreads()",
-        MISSED, "syncthreads"),
+        SHARED, "(left|right)"),
     "matmul with no padding": Fault(
         "matmul", "left[ty, tx] = a[row, start + tx] if row < len(a) and start + tx < len(b) else 0",
         "if row < len(a) and start + tx < len(b): left[ty, tx] = a[row, start + tx]",
@@ -72,6 +73,9 @@ FAULTS = {
     "scan with two barriers": Fault(
         "scan", "cuda.syncthreads()  # each warp is scanned",
         "cuda.syncthreads() if t < 48 else cuda.syncthreads_or(1)", MISSED, "syncthreads_or"),
+    "scan with a barrier that a warp skips": Fault(
+        "scan", "result += partial[last]", "result += partial[last]; cuda.syncthreads()", MISSED,
+        "thread 32 .* waits(.|\n)*thread 0 of block 0 went around"),
     "histogram with no zeros": Fault(
         "histogram", "counts[t] = 0", "pass", UNWRITTEN, r"updates counts\["),
     "histogram that counts early": _without("histogram", "the counts are zero", "counts"),
@@ -95,12 +99,20 @@ FAULTS = {
 # fmt: on
 
 
+def symbol(name):
+    """Return the name of a planted kernel, as a sanitizer reports it."""
+    return re.sub(r"\W", "_", name) + "_planted"
+
+
 @functools.cache
 def planted(name):
     """Return the gallery's kernel with a fault in it."""
     fault, source = FAULTS[name], Path(gallery.__file__).read_text()
     assert source.count(fault.old) == 1
-    source, scope = source.replace(fault.old, fault.new), {"__name__": "planted"}
+    source = source.replace(fault.old, fault.new).replace(
+        f"def {fault.kernel}(", f"def {symbol(name)}("
+    )
+    scope = {"__name__": "planted"}
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     exec(compile(source, name, "exec"), scope)
-    return scope[fault.kernel]
+    return scope[symbol(name)]

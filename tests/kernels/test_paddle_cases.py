@@ -25,7 +25,7 @@ GRADIENTS = {
 
 
 def test_every_case_is_here():
-    assert len(CASES) == 329
+    assert len(CASES) == 361
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -87,6 +87,30 @@ def check_the_packed_launch_matches_the_bindings_struct_and_the_kernels_paramete
     assert struct.unpack(codes, launch.parameters) == (1000, -3, *array, 1.0, 2.0)
 
 
+def check_a_plain_kernel_gets_numbas_parameters_and_waits_for_nothing():
+    @cuda.jit
+    def plain(small, pair, z):
+        pair[0][0] = small + pair[1] + z.real
+
+    out, kernel = ones(1000, SIDE), phi.Kernel(plain)
+    arguments = np.int8(-3), (out, True), np.complex64(1 + 2j)
+    kernel[(2, 3, 4), (5, 6), 0, 70000](*arguments)
+    [launch], [ptx] = fake.launches, plain.inspect_asm().values()
+    assert (launch.grid, launch.block, launch.shared) == ([2, 3, 4], [5, 6, 1], 70000)
+    widths = re.findall(r"\.param \.[a-z](\d+) [^\n;]*_param_\d+", ptx.split(".entry")[1])
+    codes = "".join({"8": "b", "32": "f", "64": "q"}[width] for width in widths)
+    array = 0, 0, 1000, 4, numba_arrays.address_of(out), 1000, 4
+    assert struct.unpack(codes, launch.parameters) == (-3, *array, 1, 1.0, 2.0)
+    fake.calls.clear()
+    kernel[1, 1](*arguments)
+    kernel[1, 1, cuda.external_stream(OTHER)](*arguments)
+    assert ordering() == ["launch", (OTHER, SIDE), "launch", (SIDE, OTHER)]
+    assert [launch.stream for launch in fake.launches] == [SIDE, SIDE, OTHER]
+    assert not fake.names(*WAITS, "cuMemAllocFromPoolAsync")
+    with pytest.raises(ValueError, match=r"plain: .* 300000 of dynamic shared memory"):
+        kernel[1, 1, 0, 300000](*arguments)
+
+
 def check_a_launch_is_ordered_with_the_other_arrays_streams():
     x, out = ones(stream=SIDE), ones(stream=OTHER)
     fake.calls.clear()

@@ -13,6 +13,7 @@ from .scalars import Interpreted, Raised
 # A vector clock: for a thread, or for a group of them, the time before which all its accesses are
 # known to be done. Many threads may share one, so none is ever changed.
 Clock = Mapping[object, int]
+ATOMIC = "updates", "exchanges"
 _WORD = 8
 
 
@@ -32,7 +33,7 @@ class Accessor:
 class Access(NamedTuple):
     by: Accessor
     time: int
-    verb: str  # "reads", "writes", or "updates" for an atomic
+    verb: str  # "reads", "writes", or one of `ATOMIC`
     label: str  # the element and the line
 
     def __str__(self) -> str:
@@ -61,7 +62,8 @@ class History:
         self._words: dict[int, dict[tuple[int, int, str, bytes], dict[Accessor, Access]]] = {}
 
     def note(self, access: Access, start: int, element: np.ndarray) -> None:
-        by, verb, end = access.by, access.verb, start + element.itemsize
+        by, end = access.by, start + element.itemsize
+        verb = "updates" if access.verb in ATOMIC else access.verb
         own = start, end, verb, element.tobytes() if verb == "writes" else b""
         for word in range(start // _WORD, -(-end // _WORD)):
             kinds = self._words.setdefault(word, {})

@@ -102,7 +102,7 @@ def _next_pair(iterator: Interpreted) -> tuple[Any, bool]:
     return None, False
 
 
-def _unpacked(items: Interpreted, count: int) -> tuple[Any, ...]:
+def unpacked(items: Interpreted, count: int) -> tuple[Any, ...]:
     if len(items := tuple(items)) != count:
         raise ValueError(f"expected {count} values to unpack, got {len(items)}")
     return items
@@ -144,14 +144,14 @@ class Source:
         self._definitions = pipeline.definitions()
 
     def function(self, original: python_types.FunctionType, accesses: Accesses) -> Any:
-        """Build the Python function: a loop over blocks, in which `$block` names the next one."""
+        """Build the Python function: a loop over blocks, in which `.block` names the next one."""
         code = original.__code__
         self._scope: dict[str, Any] = dict(original.__globals__)
         self._access = lambda verb, array, line: accesses.step(
             verb, self._label(array), place(original, line)
         )
         loop = self._loop()
-        start = _store(["$block"], ast.Constant(min(self._blocks)))
+        start = _store([".block"], ast.Constant(min(self._blocks)))
         parameters = [ast.arg(f"${k}") for k in range(len(self._args))]
         arguments = ast.arguments([], parameters, None, [], [], None, [])
         definition = ast.FunctionDef(code.co_name, arguments, [start, loop], [], None)
@@ -163,7 +163,7 @@ class Source:
     def _loop(self) -> ast.While:
         loop = ast.While(ast.Constant(True), [], [])
         for label, statements in self._blocks.items():
-            is_next = ast.Compare(_load("$block"), [ast.Eq()], [ast.Constant(label)])
+            is_next = ast.Compare(_load(".block"), [ast.Eq()], [ast.Constant(label)])
             lines = [_at(x, each.loc.line) for each in statements for x in self._statement(each)]
             loop.body.append(ast.If(is_next, lines, []))
         return loop
@@ -183,7 +183,7 @@ class Source:
         return self._label(value) if isinstance(value, self._ir.Var) else "array"
 
     def _known(self, value: object) -> ast.expr:
-        self._scope[name := f"$global{len(self._scope)}"] = value
+        self._scope[name := f".global{len(self._scope)}"] = value
         return _load(name)
 
     def _apply(self, step: Step, *args: Node | ast.expr) -> ast.expr:
@@ -220,10 +220,10 @@ class Source:
         if isinstance(statement, ir.Return):
             return [ast.Return(self._apply(converter(self._result), statement.value))]
         if isinstance(statement, ir.Jump):
-            return [_store(["$block"], ast.Constant(statement.target))]
+            return [_store([".block"], ast.Constant(statement.target))]
         if isinstance(statement, ir.Branch):
             labels = ast.Constant(statement.truebr), ast.Constant(statement.falsebr)
-            return [_store(["$block"], ast.IfExp(_operand(statement.cond), *labels))]
+            return [_store([".block"], ast.IfExp(_operand(statement.cond), *labels))]
         if isinstance(statement, ir.StaticRaise):  # a rule has raised by now
             return [ast.Pass()]
         raise TypeError(f"the simulator cannot run `{statement}`")
@@ -289,7 +289,7 @@ class Source:
         if value.op in ("binop", "inplace_binop"):
             return self._apply(value.fn, value.lhs, value.rhs)
         if value.op == "exhaust_iter":
-            return self._apply(_unpacked, value.value, ast.Constant(value.count))
+            return self._apply(unpacked, value.value, ast.Constant(value.count))
         if value.op in ("null", "undef"):
             return ast.Constant(None if dtype_of(kind) is None else 0)
         operands = value.items if value.op == "build_tuple" else [value.value]

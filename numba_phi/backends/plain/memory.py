@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..body.checker import Access, Clock, History, elements
+from ..body.checker import ATOMIC, Access, Clock, History, elements
 from ..body.scalars import Interpreted
 from ..faults import KernelError
 from .threads import Thread, joined, running
@@ -55,7 +55,7 @@ class Checker:
             return
         access = Access(thread, thread.block.grid.time, *what)
         for address, element in elements(array, index):
-            if access.verb == "updates":
+            if access.verb in ATOMIC:
                 self._synchronize(thread, address)
             if isinstance(whole, Scratch):
                 whole.region.history.note(access, address, element)
@@ -64,7 +64,7 @@ class Checker:
                 self._global.note(access, address, element)
 
     def _check_written(self, access: Access, region: Region, start: int, size: int) -> None:
-        if access.verb == "writes":
+        if access.verb in ("writes", "exchanges"):
             region.is_written[start : start + size] = b"\1" * size
         elif 0 in region.is_written[start : start + size] and not self.unwritten:
             self.unwritten = KernelError(f"{region.space} memory was never written\n{access}")

@@ -47,7 +47,7 @@ def _where(thread: Thread) -> list[tuple[object, int]]:
 
 
 def _doing(thread: Thread) -> str:
-    lines = [place(frame.f_globals["$function"], frame.f_lineno) for frame in thread.frames()]
+    lines = [place(frame.f_globals[".function"], frame.f_lineno) for frame in thread.frames()]
     action = f"waits at {thread.wait.name}" if thread.wait else "loops"
     if thread.wait and thread.wait.scope == "warp":
         action += f" with the mask {thread.wait.mask:#010x}"
@@ -64,7 +64,7 @@ def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
     A thread that left the kernel before that code is no longer live, and a GPU does not wait for it.
     """
     for depth, frame in enumerate(waiting.frames()):
-        for key in frame.f_globals["$ahead"](frame.f_locals["$block"], depth > 0):
+        for key in frame.f_globals[".ahead"](frame.f_locals[".block"], depth > 0):
             visits = waiting.visits[key]
             for other in others:
                 if other.visits[key] > visits:

@@ -13,7 +13,7 @@ from numba.core import analysis, types
 
 from ..aliases import NumbaType, Signature
 from ..body.calls import Call, call_of, callee_of, dtype_of
-from ..body.interpreter import Accesses, Source, Step, converter
+from ..body.interpreter import Accesses, Source, Step, converter, unpacked
 from ..body.pipeline import Node, Pipeline
 from ..body.refusals import origin
 from ..body.scalars import Interpreted, on_the_cpu
@@ -90,7 +90,7 @@ class ThreadSource(Source):
     def start(self) -> Step:
         function = self.function(self._original, _ACCESSES)
         assert inspect.isgeneratorfunction(function)
-        self._scope.update({"$function": self._original, "$ahead": self.ahead})
+        self._scope.update({".function": self._original, ".ahead": self.ahead})
         return function
 
     def _key(self, label: int | None) -> str:
@@ -111,16 +111,20 @@ class ThreadSource(Source):
             return isinstance(value, ir.Const | ir.Var) or getattr(value, "op", None) == "cast"
         return isinstance(statement, ir.Jump | ir.Return)
 
+    def _counting(self, label: int | None) -> ast.stmt:
+        thread = ast.Attribute(self._known(running), "thread", ast.Load())
+        visits = ast.Attribute(thread, "visits", ast.Load())
+        count = ast.Subscript(visits, ast.Constant(self._key(label)), ast.Store())
+        return ast.AugAssign(count, ast.Add(), ast.Constant(1))
+
     def _loop(self) -> ast.While:
         loop = super()._loop()
         for branch, (label, statements) in zip(loop.body, self._blocks.items(), strict=True):
             assert isinstance(branch, ast.If)
-            for each in [label, None][: 1 + isinstance(statements[-1], self._ir.Return)]:
-                thread = ast.Attribute(self._known(running), "thread", ast.Load())
-                visits = ast.Attribute(thread, "visits", ast.Load())
-                count = ast.Subscript(visits, ast.Constant(self._key(each)), ast.Store())
-                branch.body.insert(0, ast.AugAssign(count, ast.Add(), ast.Constant(1)))
+            branch.body.insert(0, self._counting(label))
             last = statements[-1]
+            if isinstance(last, self._ir.Return):
+                branch.body.insert(-1, self._counting(None))
             if any(target <= label for target in last.get_targets()):  # a turn of a loop ends
                 branch.body.append(ast.copy_location(ast.Expr(ast.Yield()), branch.body[-1]))
                 ast.fix_missing_locations(branch.body[-1])
@@ -164,7 +168,9 @@ class ThreadSource(Source):
         if op == "getiter":
             return self._apply(iter, self._iterated(value.value, line))
         if op == "exhaust_iter" and self._is_array(value.value):
-            value = ir.Expr.exhaust_iter(self._iterated(value.value, line), value.count, value.loc)
+            return self._apply(
+                unpacked, self._iterated(value.value, line), ast.Constant(value.count)
+            )
         found = self._function_call(value, line) if op == "call" else None
         return found or super()._value(value, kind, line)
 
@@ -180,6 +186,9 @@ class ThreadSource(Source):
             made = calling(functools.partial(own.run, site) if own.needs_site else own.run)
             return ast.Yield(made) if own.waits else made
         if call := call_of(signature):
+            if own and own.name == "cuda.atomic.exch":  # which needs no earlier write
+                access = self._access("exchanges", value.args[0], line)
+                return calling(functools.partial(call.interpret, access))
             return ast.YieldFrom(calling(_entering(call))) if call.function else None
         function: Any = getattr(callee, "typing_key", None)
         if isinstance(callee, types.NumberClass) or any(function is x for x in (int, float, bool)):
@@ -190,7 +199,7 @@ class ThreadSource(Source):
             return self._call_on_arrays(value, owner, line)
         if function in (max, min) and isinstance(signature.return_type, types.Float):
             extreme = np.fmax if function is max else np.fmin  # as a GPU's, which skip a NaN
-            if len(signature.args) == 2:
+            if len(value.args) == 2:
                 return calling(_converting(extreme, [signature.return_type] * 2))
         result = signature.return_type
         numbers = result if isinstance(result, types.BaseTuple) else [result]
