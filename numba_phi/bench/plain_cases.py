@@ -74,4 +74,4 @@ def nms(count: int, m: Machine) -> Case:
         return got.tolist() == _greedy(boxes, scores)
 
     peers = {"torchvision": theirs} if count <= _MAX_PEERS_BOXES else {}
-    return Case(arrays, ours, 0, check, peers, per_call=True)
+    return Case(arrays, ours, 0, check, peers, per_call=m.on_gpu)
