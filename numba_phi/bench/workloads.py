@@ -197,7 +197,8 @@ WORKLOADS: dict[str, Workload] = {
     "random_noise": partial(_of_floats, fold_cases.noise, (1 << 26,), ()),
     "box_coder_encode": partial(_box_coder, False),
     "box_coder_decode": partial(_box_coder, True),
-    **{f"nms_{n}": partial(plain_cases.nms, n) for n in (2000, 8732, 30000, 200000)},
+    **{f"nms_{n}": partial(plain_cases.nms, n) for n in (2000, 8732, 30000)},
+    "nms_200k": partial(plain_cases.nms, 200_000),
     **{f"psroi_{name}": partial(_psroi, *sizes, False) for name, sizes in _DETECTORS.items()},
     **{f"psroi_grad_{name}": partial(_psroi, *sizes, True) for name, sizes in _DETECTORS.items()},
     **{
