@@ -60,6 +60,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    importlib.import_module("numba_phi")  # first, as it hides a warning from `import numba.cuda`
     if config.getoption("sanitized"):
         import unpooled
 

@@ -27,9 +27,9 @@ MAX_KEPT_GROUPS = 256  # the rows of blocks that share out the boxes kept so far
 @cuda.jit(device=True)
 def precedes(score: Float, index: Int, other_score: Float, other_index: Int) -> bool:
     """Order boxes by falling score, with NaN first, and then by index."""
-    if score != score:
-        return other_score == other_score or index < other_index
-    return score > other_score or (score == other_score and index < other_index)
+    is_nan, other_is_nan = score != score, other_score != other_score
+    is_tie = (score == other_score) | (is_nan & other_is_nan)  # `or` and `and` would branch
+    return (score > other_score) | (is_nan & ~other_is_nan) | (is_tie & (index < other_index))
 
 
 @Kernel
@@ -143,8 +143,11 @@ def keep_chunk(
     decided = cuda.shared.array(WARP, np.int32)  # for each warp, a bit for each box that it keeps
     i, earlier_lanes, end = cuda.threadIdx.x, cuda.lanemask_lt(), count[0]
     is_open = start + i < len(order) and not dropped[start + i]
+    own, upcoming = (order[start + i], masks[0, i]) if is_open else (0, 0)
     for warp in range(len(masks)):
-        rivals = masks[warp, i] if is_open else 0
+        rivals = upcoming
+        if is_open and warp < i // WARP:  # load a turn early, so that no turn waits for memory
+            upcoming = masks[warp + 1, i]
         if warp == i // WARP:
             # Each round settles at least one more lane, so this ends with the greedy choice.
             after = cuda.ballot_sync(ALL_LANES, is_open)
@@ -154,7 +157,7 @@ def keep_chunk(
                 if before == after:
                     break
             if stays:
-                kept[end + cuda.popc(np.int32(after & earlier_lanes))] = order[start + i]
+                kept[end + cuda.popc(np.int32(after & earlier_lanes))] = own
             if cuda.laneid == 0:
                 decided[warp] = after
         cuda.syncthreads()

@@ -22,9 +22,9 @@ class Fault(NamedTuple):
     tool: str | None = None  # of compute-sanitizer, if one can see the fault
 
 
-def _without(kernel, barrier, array):
+def _without(kernel, barrier, array, tool="racecheck"):
     [line] = (x for x in Path(gallery.__file__).read_text().splitlines() if f"# {barrier}" in x)
-    return Fault(kernel, line.strip(), "pass", SHARED, rf"{array}\[", "racecheck")
+    return Fault(kernel, line.strip(), "pass", SHARED, rf"{array}\[", tool)
 
 
 # fmt: off
@@ -60,11 +60,14 @@ FAULTS = {
         "reduction", "cuda.atomic.add(out, 0, own)", "out[0] += own", GLOBAL, "block 0(.|\n)*block 1"),
     "reduction with half a mask": Fault(
         "reduction", "shfl_down_sync(FULL,", "shfl_down_sync(0xFFFF,", "leaves out its own thread",
-        "thread 16 .* 0x0000ffff", "synccheck"),
+        "thread 16 .* 0x0000ffff"),
     "reduction that some lanes skip": Fault(
         "reduction", "own = warp_sum(own)", "own = warp_sum(own) if lane < 20 else own", MISSED,
         "shfl_down_sync(.|\n)*syncthreads"),
-    "scan in lockstep": _without("scan", "all have read", "partial"),
+    "scan with half a mask": Fault(
+        "scan", "syncwarp()  # the warp's", "syncwarp(cuda.ballot_sync(FULL, cuda.laneid < 16))  #",
+        "leaves out its own thread", "thread 16 .* 0x0000ffff", "synccheck"),
+    "scan in lockstep": _without("scan", "all have read", "partial", None),
     "scan that reads early": _without("scan", "all have written", "partial"),
     "scan with no block's barrier": _without("scan", "each warp is scanned", "partial"),
     "scan past its dynamic memory": Fault(
@@ -78,8 +81,8 @@ FAULTS = {
         "thread 32 .* waits(.|\n)*thread 0 of block 0 went around"),
     "histogram with no zeros": Fault(
         "histogram", "counts[t] = 0", "pass", UNWRITTEN, r"updates counts\["),
-    "histogram that counts early": _without("histogram", "the counts are zero", "counts"),
-    "histogram that adds up early": _without("histogram", "all are counted", "counts"),
+    "histogram that counts early": _without("histogram", "the counts are zero", "counts", None),
+    "histogram that adds up early": _without("histogram", "all are counted", "counts", None),
     "histogram with no shared atomic": Fault(
         "histogram", "cuda.atomic.add(counts, x[i] % BINS, 1)", "counts[x[i] % BINS] += 1", SHARED,
         "counts", "racecheck"),
