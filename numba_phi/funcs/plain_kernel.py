@@ -58,7 +58,7 @@ class Kernel:
             raise TypeError(f"Kernel: {name} has extensions, which only Numba's launch applies")
         functools.update_wrapper(self, kernel.py_func, updated=())  # type: ignore[arg-type]
         self._kernel, self._name = kernel, name
-        self._op = Op(name, self._infer_meta, self._run, writes=self._writes, owner=self)
+        self._op = Op(name, self._infer_meta, self._run, writes=self._writes, owner=self, key="_op")
         self._direct_plan = functools.lru_cache(MAX_PLANS)(self._plan_if_direct)
         self._made: dict[Hashable, Loaded | Simulated] = {}
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
