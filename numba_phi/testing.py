@@ -32,8 +32,8 @@ def check(
     """Run `kernel(*args)` on each backend present, compare the results, and compile it for a GPU.
 
     A body that uses arrays is interpreted first, where a race or an index out of bounds raises
-    `KernelError`. So is `kernel[grid, block]` of a `Kernel`, which is also checked for barriers that
-    threads miss and for reads of memory never written. It is then compiled, but not run on a GPU.
+    `KernelError`. So is `kernel[grid, block]` of a `Kernel`, where a barrier that threads miss
+    and a read of memory never written do too. It is then compiled, but not run on a GPU.
 
     Floats may differ by `ulps` roundings of the element, or of the median magnitude if that is
     larger, and `ulps=math.inf` compares no values. A `ForRange` works on copies, which are compared

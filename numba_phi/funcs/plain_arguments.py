@@ -1,5 +1,6 @@
 """Take a plain kernel's arguments apart for its `Op`, and put them together again for a launch."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -70,8 +71,8 @@ def _name_of(op: str, dtype: np.dtype) -> str:
 
 
 def assembled(kinds: Kinds, arrays: Sequence[Meta], numbers: Args) -> Tree:
-    """Undo `flatten`, with a `Meta` or a tensor for each array and an `Argument` for each number."""
-    tensors, positions = iter(arrays), iter(range(2**31))
+    """Undo `flatten`, with a `Meta` or a tensor for an array and an `Argument` for a number."""
+    tensors, positions = iter(arrays), itertools.count()
 
     def one(kind: Any) -> Tree:
         if isinstance(kind, tuple):

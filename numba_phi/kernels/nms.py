@@ -10,7 +10,7 @@ from ..backends.jit import jitable
 from ..backends.simulator import array_at
 from ..core import checks
 from ..core.context import DeviceContext
-from ..core.dispatch import hooks, is_compiling
+from ..core.dispatch import Redispatch, hooks, is_compiling
 from ..core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, compute_dtype
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, scalar
 from ..funcs.copy import convert, plain_input
@@ -31,7 +31,7 @@ def nms_infer_meta(
     categories: Meta | None,
     threshold: Real,
 ) -> tuple[Meta, Meta]:
-    """Return the indices of the kept boxes, in room for all, and their count."""
+    """Return the indices of the kept boxes, in room for all, and their count beside a zero."""
     checks.dtype(op, "boxes", boxes.dtype, FLOATS)
     checks.shape(op, "boxes", boxes.shape, ["N", 4])
     checks.at_most(op, "the number of boxes", n := boxes.shape[0], MAX_BOXES)
@@ -39,7 +39,7 @@ def nms_infer_meta(
         if x is not None:
             checks.shape(op, name, x.shape, [n])
             checks.dtype(op, name, x.dtype, allowed if n else [x.dtype])  # `[]` is float64
-    return Meta((n,), INT64), Meta((1,), INT64)
+    return Meta((n,), INT64), Meta((2,), INT64)
 
 
 # ---- On the CPU ----
@@ -132,11 +132,12 @@ def nms_kernel(
     out: tuple[DenseTensor, DenseTensor],
 ) -> None:
     (kept, count), n = out, boxes.shape[0]
+    dev_ctx.clear(kept)
     dev_ctx.clear(count)
     if n == 0:
         return
     # With no scores all boxes tie, and with no categories all are of category 0.
-    zero = dev_ctx.clear(dev_ctx.empty(1, INT64))
+    zero = count.part(1, 1)
     if labels is not None and labels.dtype != INT64:
         labels = convert(dev_ctx, labels, dev_ctx.empty(n, INT64))
     if scores is None:
@@ -199,5 +200,10 @@ def nms(
         raise ValueError(f"{op}: top_k must not be negative, got {top_k}")
     listed = None if category_idxs is None else _categories(op, categories)
     kept, count = NMS(boxes, scores, category_idxs, listed, threshold)
-    length = int(to_numpy(count)[0])
+    try:
+        length = int(to_numpy(count)[0])
+    except (Redispatch, AttributeError):  # it is PyTorch's or JAX's tracer, and has no memory
+        raise TypeError(
+            f"{op}: the length of the result depends on the data, so it cannot be traced or batched"
+        ) from None
     return kept[: length if top_k is None else min(length, top_k)]

@@ -346,6 +346,10 @@ def _counts_on_an_earlier_call(x):
     x[cuda.threadIdx.x] = _remembered(1, True) + _remembered(1, False)
 
 
+def _misaligns_a_view(x):
+    cuda.shared.array(8, int32)[1:5].view(np.float64)[0] = 1
+
+
 def _overruns_a_row(x):
     cuda.shared.array((4, 4), float32)[0, cuda.threadIdx.x] = 0
 
@@ -363,6 +367,7 @@ def _overruns_a_row(x):
         (_races_through_another_dtype, SHARED),
         (_races_in_a_loop_over_an_array, GLOBAL),
         (_counts_on_an_earlier_call, f"local {UNWRITTEN}"),
+        (_misaligns_a_view, "misaligned for float64"),
         (_overruns_a_row, "[0, 4] is out of bounds"),
     ],
 )

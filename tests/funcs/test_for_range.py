@@ -79,3 +79,14 @@ def test_scalars_of_each_kind_and_a_helper(device):
 def test_errors(device, error, message, args):
     with pytest.raises(error, match=f"^count: {message}"):
         count(*args)
+
+
+def test_a_variable_may_be_named_block(device):
+    @phi.ForRange
+    def steps(i, out):
+        block = i // 2
+        for k in range(2):
+            out[i] += block + k
+
+    steps(4, out := device.put(np.zeros(4, int)))
+    assert phi.to_numpy(out).tolist() == [1, 1, 3, 3]

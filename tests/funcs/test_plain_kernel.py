@@ -61,7 +61,8 @@ def warp_functions(x, out):
 
 
 def test_shuffles_and_votes(device):
-    _, got = run(device, warp_functions, (1, (16, 4)), np.arange(64).reshape(4, 16), np.zeros((64, 14), "i8"))  # fmt: skip
+    arrays = np.arange(64).reshape(4, 16), np.zeros((64, 14), "i8")
+    _, got = run(device, warp_functions, (1, (16, 4)), *arrays)
     for warp, own in enumerate([LANES, LANES + 32]):
         ballots = [np.packbits(own % 3 == k, bitorder="little").view("i4")[0] for k in range(3)]
         columns = [

@@ -31,7 +31,7 @@ def _without(kernel, barrier, array, tool="racecheck"):
 FAULTS = {
     "transpose with no barrier": _without("transpose", "the tile is full", "tile"),
     "transpose with a warp's barrier": Fault(
-        "transpose", "syncthreads()  # the tile is full", "syncwarp()", SHARED, "tile", "racecheck"),
+        "transpose", "threads()  # the tile is", "warp()  #", SHARED, "tile", "racecheck"),
     "transpose that reads past the edge": Fault(
         "transpose", "top + k < x.shape[0] and ", "", BOUNDS, r"x\[40, 0\]", "memcheck"),
     "transpose that writes past the edge": Fault(
@@ -47,9 +47,8 @@ FAULTS = {
         "matmul", "cuda.syncthreads()  # the tiles are used", "if row < len(a): cuda.syncthreads()",
         SHARED, "(left|right)"),
     "matmul with no padding": Fault(
-        "matmul", "left[ty, tx] = a[row, start + tx] if row < len(a) and start + tx < len(b) else 0",
-        "if row < len(a) and start + tx < len(b): left[ty, tx] = a[row, start + tx]",
-        UNWRITTEN, r"reads left\["),
+        "matmul", "left[ty, tx] = a[", "if row < len(a): left[ty, tx] = a[", UNWRITTEN,
+        r"reads left\["),
     "reduction with no barrier": _without("reduction", "each warp has a sum", "sums"),
     "reduction in which all lanes write": Fault(
         "reduction", "if lane == 0:\n        sums", "if lane >= 0:\n        sums", SHARED, "sums",
@@ -57,7 +56,8 @@ FAULTS = {
     "reduction of warps that do not exist": Fault(
         "reduction", "lane < cuda.blockDim.x // 32", "lane < 8", UNWRITTEN, r"reads sums\[3\]"),
     "reduction with no atomic": Fault(
-        "reduction", "cuda.atomic.add(out, 0, own)", "out[0] += own", GLOBAL, "block 0(.|\n)*block 1"),
+        "reduction", "cuda.atomic.add(out, 0, own)", "out[0] += own", GLOBAL,
+        "block 0(.|\n)*block 1"),
     "reduction with half a mask": Fault(
         "reduction", "shfl_down_sync(FULL,", "shfl_down_sync(0xFFFF,", "leaves out its own thread",
         "thread 16 .* 0x0000ffff"),
@@ -91,7 +91,8 @@ FAULTS = {
     "histogram with too few bins": Fault(
         "histogram", "x[i] % BINS,", "x[i],", BOUNDS, r"counts\[\d+\]", "memcheck"),
     "histogram with a barrier in its loop": Fault(
-        "histogram", "x[i] % BINS, 1)", "x[i] % BINS, 1); cuda.syncthreads()", MISSED, "syncthreads"),
+        "histogram", "x[i] % BINS, 1)", "x[i] % BINS, 1); cuda.syncthreads()", MISSED,
+        "syncthreads"),
     "stencil with no barrier": _without("stencil", "the window and its halo", "window"),
     "stencil with no halo": Fault(
         "stencil", "t < 2 * RADIUS and", "t < RADIUS and", UNWRITTEN, r"reads window\["),

@@ -153,6 +153,7 @@ def test_any_form_of_array_gives_the_same_boxes(device, form):
     assert_same_bits(got, reference(boxes, 0.2, scores, labels, [0, 1, -1]))
 
 
+@pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
 @pytest.mark.parametrize("library", ["torch", "jax.numpy", "cupy"])
 def test_the_result_is_of_the_boxes_library(library):
     xp = pytest.importorskip(library)
@@ -166,12 +167,14 @@ def test_the_result_is_of_the_boxes_library(library):
     assert fetch(got).tolist() == reference(boxes, 0.3, scores, labels, [0, 1]).tolist()
 
 
-def test_under_torch_compile():
+def test_torch_compile_breaks_its_graph_and_vmap_is_refused():
     torch = pytest.importorskip("torch")
     boxes, scores, _ = detections(20)
     best = torch.compile(lambda b, s: b[phi.nms(b * 2, 0.3, s)], backend="eager")
     got = best(torch.tensor(boxes), torch.tensor(scores))
     assert_same_bits(got.numpy(), boxes[reference(boxes, 0.3, scores)])
+    with pytest.raises(TypeError, match="cannot be traced or batched"):
+        torch.vmap(phi.nms)(torch.tensor(boxes)[None])
 
 
 def test_200000_boxes_take_little_memory(device):

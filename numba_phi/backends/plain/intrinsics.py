@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
+from numba import literal_unroll
 from numba.core import types
 from numba.core.typing.npydecl import parse_dtype, parse_shape
 from numba.np.numpy_support import as_dtype
@@ -87,7 +88,9 @@ def _dim3(name: str, path: str) -> ModuleType:
 
 def _coordinates_type(ndim: NumbaType) -> NumbaType:
     count = getattr(ndim, "literal_value", None)
-    return types.UniTuple(types.int64, count) if count in (2, 3) else {1: types.int64}.get(count)
+    if count in (2, 3):
+        return types.UniTuple(types.int64, count)
+    return types.int64 if count == 1 else None
 
 
 def _grid(ndim: int) -> Interpreted:
@@ -187,7 +190,7 @@ def _counting_barrier(name: str, combine: Callable[[Any], int]) -> Intrinsic:
         return Wait(name, "block", 0, lambda _, values: combine(values.values()), counts)
 
     def result(predicate: NumbaType) -> NumbaType:
-        return types.int32 if isinstance(predicate, types.Integer | types.Boolean) else None
+        return types.int32 if isinstance(predicate, types.Integer) else None
 
     return Intrinsic(result, run, waits=True)
 
@@ -208,7 +211,7 @@ def _shuffle(name: str, source_of: Callable[[int, int], int]) -> Intrinsic:
         if not 0 <= source < WARP_SIZE:
             return own
         # CUDA leaves open what a lane that takes no part gives. All ones shows, as NaN or -1.
-        return values[source][0] if source in values else np.int64([-1]).view(own.dtype)[0]
+        return values[source][0] if source in values else np.full(1, -1).view(own.dtype)[0]
 
     def run(mask: int, value: Interpreted, operand: int) -> Wait:
         return _exchange(name, mask, result, (value, int(operand)))
@@ -327,9 +330,10 @@ _MEMBERS: dict[str, Any] = {
     ),
     "fma": Intrinsic(_float_type, _fma),
     "cbrt": _of_float(np.cbrt),
+    "literal_unroll": staticmethod(literal_unroll),
     "selp": Intrinsic(lambda test, a, b: a, lambda test, a, b: a if test else b),
 }
-CUDA = _namespace("cuda, as the simulator has it", **_MEMBERS)
+CUDA = _namespace("simulated cuda", **_MEMBERS)
 
 
 def _reversed(x: Interpreted) -> int:
@@ -342,7 +346,7 @@ def replacements() -> dict[int, object]:
     found: dict[int, object] = {id(cuda): CUDA}
     for name, own in _MEMBERS.items():
         if (theirs := vars(cuda).get(name)) and not isinstance(own, property):
-            found[id(theirs)] = own
+            found[id(theirs)] = getattr(CUDA, name)
     for name in "floor", "ceil", "trunc":  # which give floats on a GPU, and integers on a CPU
         found[id(getattr(math, name))] = _of_float(getattr(np, name))
     return found

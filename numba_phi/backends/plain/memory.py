@@ -55,6 +55,8 @@ class Checker:
             return
         access = Access(thread, thread.block.grid.time, *what)
         for address, element in elements(array, index):
+            if address % element.dtype.alignment:
+                raise KernelError(f"an address is misaligned for {element.dtype}\n{access}")
             if access.verb in ATOMIC:
                 self._synchronize(thread, address)
             if isinstance(whole, Scratch):

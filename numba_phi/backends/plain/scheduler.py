@@ -61,7 +61,7 @@ def _missed(waiting: Thread, other: str) -> KernelError:
 def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
     """Raise if a thread has already run code that the waiting one is still sure to come to.
 
-    A thread that left the kernel before that code is no longer live, and a GPU does not wait for it.
+    A thread that ended before that code is no longer live, and a GPU does not wait for it.
     """
     for depth, frame in enumerate(waiting.frames()):
         for key in frame.f_globals[".ahead"](frame.f_locals[".block"], depth > 0):

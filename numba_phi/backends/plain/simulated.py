@@ -162,7 +162,7 @@ def _arrays(args: Tree) -> list[np.ndarray]:
 @contextlib.contextmanager
 def checking() -> Iterator[list[Tree]]:
     """Check the accesses of each simulated launch, and list the types of their arguments."""
-    token = _checked.set(launches := [])
+    token = _checked.set(launches := list[Tree]())
     try:
         yield launches
     finally:

@@ -1,8 +1,7 @@
-"""Turn a typed kernel into a Python generator, which yields wherever its thread may have to wait."""
+"""Turn a typed kernel into a Python generator, which yields wherever its thread may wait."""
 
 import ast
 import functools
-import inspect
 import operator
 from collections.abc import Iterator
 from types import FunctionType
@@ -18,6 +17,7 @@ from ..body.pipeline import Node, Pipeline
 from ..body.refusals import origin
 from ..body.scalars import Interpreted, on_the_cpu
 from ..compile_errors import place
+from ..kernel_cache import compiling
 from . import memory
 from .intrinsics import Intrinsic, numpy_dtype
 from .threads import Steps, running
@@ -84,13 +84,14 @@ class ThreadSource(Source):
         super().__init__(pipeline)
         self._original = original
         self._graph = analysis.compute_cfg_from_blocks(pipeline.state.func_ir.blocks)
-        self.ahead = functools.cache(self._ahead)
 
     @functools.cached_property
     def start(self) -> Step:
-        function = self.function(self._original, _ACCESSES)
-        assert inspect.isgeneratorfunction(function)
-        self._scope.update({".function": self._original, ".ahead": self.ahead})
+        """The generator function. The scheduler finds the rest in its frames' globals."""
+        with compiling():
+            function = self.function(self._original, _ACCESSES)
+        ahead = functools.cache(self._ahead)
+        function.__globals__.update({".function": self._original, ".ahead": ahead})
         return function
 
     def _key(self, label: int | None) -> str:
