@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numba import cuda, float32, int32
+from numba import cuda, float32, int32, literal_unroll
 
 import gallery
 import numba_phi as phi
@@ -244,6 +244,11 @@ def _loops_long_over_zeros(x):
             x[0] = 1
 
 
+def _unrolls_a_mixed_tuple(x):
+    for term in literal_unroll((1, 2.5)):
+        x[cuda.threadIdx.x] += term
+
+
 def _starts_with_an_exchange(x):
     cell = cuda.shared.array(1, int32)
     cuda.atomic.exch(cell, 0, 5)
@@ -260,6 +265,7 @@ def _starts_with_an_exchange(x):
         _sets_one_flag,
         _shares_a_word_but_no_byte,
         _loops_long_over_zeros,
+        _unrolls_a_mixed_tuple,
         _starts_with_an_exchange,
     ],
 )

@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import numpy as np
+from numba import literal_unroll
 from numba.core import analysis, types
 
 from ..aliases import NumbaType, Signature
@@ -192,6 +193,8 @@ class ThreadSource(Source):
                 return calling(functools.partial(call.interpret, access))
             return ast.YieldFrom(calling(_entering(call))) if call.function else None
         function: Any = getattr(callee, "typing_key", None)
+        if function is literal_unroll:  # Numba has unrolled the loop by now
+            return calling(lambda items: items)
         if isinstance(callee, types.NumberClass) or any(function is x for x in (int, float, bool)):
             return calling(converter(signature.return_type)) if value.args else None
         method: Node = self._definitions.get(value.func.name)
