@@ -72,6 +72,11 @@ def _namespace(name: str, **members: object) -> ModuleType:
     return module
 
 
+@functools.cache
+def returning(module: ModuleType) -> Intrinsic:
+    return Intrinsic(types.Module(module), lambda: module)
+
+
 # ---- Where a thread is ----
 
 
@@ -302,9 +307,7 @@ _MEMBERS: dict[str, Any] = {
     "threadfence": _fence(whole_grid=True),
     "threadfence_system": _fence(whole_grid=True),
     "nanosleep": Intrinsic(types.none, lambda nanoseconds: None),
-    "cg": _namespace(
-        "cuda.cg", this_grid=Intrinsic(types.Module(_GRID_GROUP), lambda: _GRID_GROUP)
-    ),
+    "cg": _namespace("cuda.cg", this_grid=returning(_GRID_GROUP)),
     "syncthreads": _barrier("syncthreads", "block"),
     "syncthreads_count": _counting_barrier("syncthreads_count", sum),
     "syncthreads_and": _counting_barrier("syncthreads_and", all),

@@ -27,7 +27,7 @@ from ..kernel_cache import compiling
 from ..launch import Tree, leaves, map_leaves
 from ..simulator import bind
 from .arguments import Config, Types, check_shared
-from .intrinsics import replacements
+from .intrinsics import replacements, returning
 from .memory import Checker
 from .scheduler import SHARED_BYTES, Grid
 from .source import ThreadSource
@@ -46,35 +46,25 @@ def _widened(kind: NumbaType) -> NumbaType:
     return types.float32 if kind.name in ("float16", "__nv_bfloat16") else kind
 
 
-def _is_constant(index: object) -> bool:
-    """Numba takes a stub such as `cuda.threadIdx.x` for a constant index too."""
-    parts = (index.start, index.stop, index.step) if isinstance(index, slice) else index
-    if isinstance(parts, tuple):
-        return all(map(_is_constant, parts))
-    return not isinstance(index, property | type)
-
-
 def _use_simulated_cuda(pipeline: Pipeline) -> None:
     """Replace `cuda` and its members, by whatever name a function reaches them."""
     ir, named = pipeline.ir, dict[str, object]()
     for statement in pipeline.rebuilding():
         value: Node = statement.value if isinstance(statement, ir.Assign) else None
-        if getattr(value, "op", None) == "static_getitem" and not _is_constant(value.index):
-            statement.value = ir.Expr.getitem(value.value, value.index_var, value.loc)
         if isinstance(value, ir.Global | ir.FreeVar):
             item, name = value.value, value.name
         elif getattr(value, "op", None) == "getattr" and value.value.name in named:
             item, name = vars(named[value.value.name]).get(value.attr), value.attr
         else:
             continue
-        if id(item) in replacements():
-            statement.value = ir.Global(name, replacements()[id(item)], value.loc)
+        own = replacements().get(id(item))
+        if isinstance(own, ModuleType):  # from a call, or Numba would fold `threadIdx.x` to 0
+            getter = pipeline.assign(ir.Global(name, returning(own), value.loc))
+            statement.value = ir.Expr.call(getter, [], (), value.loc)
+        elif own is not None:
+            statement.value = ir.Global(name, own, value.loc)
         elif isinstance(item, ModuleType):
             named[statement.target.name] = item
-    for block in pipeline.state.func_ir.blocks.values():
-        for k, x in enumerate(block.body):
-            if isinstance(x, ir.StaticSetItem) and not _is_constant(x.index):
-                block.body[k] = ir.SetItem(x.target, x.index_var, x.value, x.loc)
 
 
 class _Typed:
@@ -86,7 +76,7 @@ class _Typed:
         pipeline.state.locals, pipeline.state.return_type = function.pinned, result
         calls.typing_stack.append(self)
         try:
-            pipeline.run("GenericRewrites")
+            pipeline.run("InlineClosureLikes")
             _use_simulated_cuda(pipeline)
             pipeline.run("NopythonTypeInference")
         finally:
