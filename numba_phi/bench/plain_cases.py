@@ -8,6 +8,7 @@ import numba_phi as phi
 
 from ..backends.compilers import cuda
 from ..core.tensor import Array
+from . import references
 from .cases import Case
 from .machines import Machine, library
 
@@ -41,22 +42,6 @@ def plain_launch(m: Machine) -> Case:
     return Case(arrays, ours, 0, lambda got, x, _: (got == x + x).all(), peers, per_call=True)
 
 
-def _greedy(boxes: np.ndarray, scores: np.ndarray) -> list[int]:
-    kept, rest = [], np.argsort(-scores, kind="stable")
-    corners = boxes[rest].T
-    while rest.size:
-        kept.append(rest[0])
-        x1, y1, x2, y2 = corners
-        width, height = (
-            np.maximum(np.minimum(high, high[0]) - np.maximum(low, low[0]), 0)
-            for low, high in ((x1, x2), (y1, y2))
-        )
-        areas, both = (x2 - x1) * (y2 - y1), width * height
-        stays = np.flatnonzero(both / (areas[0] + areas - both) <= _THRESHOLD)
-        rest, corners = rest[stays], corners.take(stays, 1)
-    return kept
-
-
 def nms(count: int, m: Machine) -> Case:
     """Time a whole call, with its wait, on boxes of 20 to 170 pixels in an image of 800."""
     rng = np.random.default_rng(count)
@@ -71,7 +56,7 @@ def nms(count: int, m: Machine) -> Case:
         return library("torchvision").ops.nms(boxes, scores, _THRESHOLD)
 
     def check(got: np.ndarray, boxes: np.ndarray, scores: np.ndarray) -> bool:
-        return got.tolist() == _greedy(boxes, scores)
+        return got.tolist() == references.nms(boxes, scores, _THRESHOLD)
 
     peers = {"torchvision": theirs} if count <= _MAX_PEERS_BOXES else {}
     return Case(arrays, ours, 0, check, peers, per_call=m.on_gpu)

@@ -132,3 +132,20 @@ def psroi_pool_grad(
         if area := grad[here][0].size:
             grad[here] += out_grad[there].astype(np.float64)[:, None, None] / area
     return grad
+
+
+def nms(boxes: np.ndarray, scores: np.ndarray, threshold: float) -> list[int]:
+    """Keep the best box that is left and drop all that overlap it, itself too, and repeat."""
+    kept, rest = [], np.argsort(-scores, kind="stable")
+    corners = boxes[rest].T
+    while rest.size:
+        kept.append(rest[0])
+        x1, y1, x2, y2 = corners
+        width, height = (
+            np.maximum(np.minimum(high, high[0]) - np.maximum(low, low[0]), 0)
+            for low, high in ((x1, x2), (y1, y2))
+        )
+        areas, both = (x2 - x1) * (y2 - y1), width * height
+        stays = np.flatnonzero(both / (areas[0] + areas - both) <= threshold)
+        rest, corners = rest[stays], corners.take(stays, 1)
+    return kept

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,11 @@ from ..core.tensor import Argument, Array, DenseTensor, Meta, contiguous_strides
 from .for_range import as_argument
 from .op import Args
 
-# For each argument: None for an array, the name of a number's dtype, `Records`, or for a tuple its
-# class and then its members' kinds.
+# For each argument: None, `_TRANSPOSED` or `Records` for an array, the name of a number's dtype, or
+# for a tuple its class and then its members' kinds.
 Kinds = tuple[Any, ...]
 
+_TRANSPOSED = ...  # a column-major host array, which so stays column-major on its way to a GPU
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _NUMBERS = [dtype for dtype in dtypes.ALL if dtype != BFLOAT16]
 
@@ -43,6 +44,9 @@ def flatten(op: str, args: Args, arrays: list[Array], numbers: list[Number]) -> 
             if (adapter is NUMPY or adapter is DEVICE) and x.dtype.names:
                 kinds.append(Records(x.dtype))
                 x = numba_arrays.as_bytes(x)
+            elif adapter is NUMPY and x.flags.fnc:
+                kinds.append(_TRANSPOSED)
+                x = x.T
             else:
                 kinds.append(None)
             arrays.append(x)
@@ -79,7 +83,11 @@ def assembled(kinds: Kinds, arrays: Sequence[Meta], numbers: Args) -> Tree:
             return tuple.__new__(kind[0], map(one, kind[1:]))
         if isinstance(kind, str):
             return scalar(numbers[next(positions)], np.dtype(kind))
-        return next(tensors) if kind is None else _RecordArray.of(next(tensors), kind.dtype)
+        x = next(tensors)
+        if kind is _TRANSPOSED:
+            strides = x.strides or contiguous_strides(x.shape)
+            return replace(x, shape=x.shape[::-1], strides=strides[::-1])
+        return x if kind is None else _RecordArray.of(x, kind.dtype)
 
     return tuple(map(one, kinds))
 

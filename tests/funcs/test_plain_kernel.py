@@ -93,7 +93,7 @@ def numbas_types(words, singles, out):
     out[6], out[7], out[8] = math.log(zero), 1 / float32(zero), max(singles[2], singles[0])
     out[9], out[10], out[11] = -big // 2, -big % 5, (zero + 3) ** 2
     out[12], out[13] = cuda.popc(int32(-big)), cuda.clz(big) + 100 * cuda.ffs(zero + 8)
-    out[14], out[15] = cuda.brev(np.uint32(6)), cuda.selp(zero, big, zero)
+    out[14], out[15] = cuda.brev(np.uint32(6)), cuda.selp(zero > 0, big, zero)
     out[16] = cuda.fma(singles[0] * 0.1, 10.0, -3.0)
     out[17] = np.uint64(big) << 33 >> 62
 
@@ -329,7 +329,7 @@ def test_other_mistakes_are_named():
         "a launch needs its size": lambda: scale(x, 2, x),
         "missing a required argument": lambda: scale[1, 1](x, 2),
         "dtype of an array": lambda: scale[1, 1](x, None, x),
-        r"cannot be compiled(.|\n)*x.shape\[1\]": lambda: scale[1, 1](x[0], 2, x),
+        r"cannot be compiled(.|\n)*in scale\n.*x": lambda: scale[1, 1](x[0], 2, x),
     }.items():
         with pytest.raises(TypeError, match=message):
             call()

@@ -97,7 +97,7 @@ FAULTS = {
     "stencil with no halo": Fault(
         "stencil", "t < 2 * RADIUS and", "t < RADIUS and", UNWRITTEN, r"reads window\["),
     "stencil past the end": Fault(
-        "stencil", " and i + 64 < len(x)", "", BOUNDS, r"x\[128\]", "memcheck"),
+        "stencil", " and i + 64 < len(x)", "", BOUNDS, r"x\[128\]"),
     "stencil in place": Fault("stencil", "out[i] = window", "x[i] = window", GLOBAL, r"x\[64\]"),
 }
 # fmt: on

@@ -70,6 +70,8 @@ class Loaded:
         config, stream, rest = tuple(values[:7]), values[7], iter(values[8:])
         if self._overload.debug:
             driver.refuse_capture(self._name, stream, "debug=True makes the host wait for it")
+            self._target.device.order(stream, 0)
+            stream = 0  # Numba reads the error on this stream, whichever one it launched on
         with self._target.device.current():
             args = map_leaves(lambda leaf: self._argument(leaf, rest), self._args)
             compat.launch_as_numba(self._overload, args, config, stream)
