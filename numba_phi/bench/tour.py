@@ -47,7 +47,7 @@ def _steps() -> Iterator[Step]:
     boxes = np.array([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]], np.float32)
     pooled = references.psroi_pool(host, boxes, [2, 1], (2, 2), 1)
     yield "psroi_pool", "NumPy", lambda: phi.psroi_pool(x, put(boxes), [2, 1], 2), pooled
-    scores = np.float32([0.2, 0.9, 0.5])
+    scores = np.array([0.2, 0.9, 0.5], np.float32)
     kept = np.array(references.nms(boxes, scores, 0.15))
     yield "nms", "NumPy", lambda: phi.nms(put(boxes), 0.15, put(scores)), kept
     ids, grads = np.array([7, 2**40, 7, 0, -1, 7]), np.c_[np.ones(6), rows[0][:, 1:]].astype("f4")
