@@ -38,7 +38,7 @@ def check(
     Floats may differ by `ulps` roundings of the element, or of the median magnitude if that is
     larger, and `ulps=math.inf` compares no values. A `ForRange` works on copies, which are compared
     afterwards. A difference raises `AssertionError`. Returns each step, as "passed" or as "skipped"
-    with the reason.
+    with the reason. A kernel's `grad=` must match the derived gradient to half of the digits.
 
     >>> report = phi.testing.check(phi.ElementwiseKernel(lambda x: x * 0.5), np.float32([1, 2]))
     >>> report["cpu"]
@@ -66,7 +66,43 @@ def check(
         kernel.ptx(*args, **options, **named)
     except NoCompilerError as error:
         report["compile"] = f"skipped: {error}"
+    if kernel._gradient:
+        report["gradient"] = _check_gradient(kernel, args, named, ulps)
     return report
+
+
+def _check_gradient(
+    kernel: UserKernel, args: Sequence[Array], named: dict[str, Array], ulps: float
+) -> str:
+    """Compare `grad=` with the derived gradient, an element at a time, so that no sum cancels."""
+    options = {name: kernel._options.get(name) for name in ("like", "grad")}
+    given, derived = (
+        ElementwiseKernel(kernel._function, **options | x) for x in ({}, {"grad": None})
+    )
+    results, rng = _on_copies(derived, args, named, "cpu"), np.random.default_rng(0)
+    grads = [np.asarray(rng.uniform(0.5, 2, x.shape)).astype(x.dtype) for x in results]
+
+    def gradients(body: ElementwiseKernel, /, *args: Array, **named: Array) -> Result:
+        def spread(x: Array) -> Array:
+            return np.broadcast_to(x, grads[0].shape) if isinstance(x, np.ndarray) else x
+
+        out_grad = tuple(grads) if isinstance(body(*args, **named), tuple) else grads[0]
+        return body.grad(
+            *map(spread, args), out_grad=out_grad, **{k: spread(x) for k, x in named.items()}
+        )
+
+    found = _on_copies(functools.partial(gradients, given), args, named, "cpu")
+    try:
+        expected = _on_copies(functools.partial(gradients, derived), args, named, "cpu")
+    except TypeError as error:
+        return f"skipped: {error}"
+    for k, (got, want) in enumerate(zip(found, expected, strict=True)):
+        if want is not None:
+            message = f"{kernel!r}: grad differs from the derived gradient for argument {k}"
+            _compare(
+                got, want, 0.0, max(ulps, float(ml_dtypes.finfo(want.dtype).eps) ** -0.5), message
+            )
+    return "passed"
 
 
 def _check_launch(launch: Configured, args: Sequence[Array], named: object) -> dict[str, str]:

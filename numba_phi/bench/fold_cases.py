@@ -47,7 +47,8 @@ def _is_right(got: np.ndarray, oracle: Callable[..., Array], axes: Axes, *xs: np
         got = got[(slice(None),) * (axis if got.ndim > len(kept) else kept.index(axis)) + (part,)]
     if got.dtype.kind in "iu":
         return np.array_equal(got, oracle(*xs))
-    want, limits = oracle(*(x.astype(np.float64) for x in xs)), ml_dtypes.finfo(got.dtype)
+    wide = np.longdouble if got.itemsize == 8 else np.float64  # NumPy adds columns one by one
+    want, limits = oracle(*(x.astype(wide) for x in xs)), ml_dtypes.finfo(got.dtype)
     error, ulps = abs(got.astype(np.float64) - want), 8 if got.itemsize > 2 else 1
     return bool(np.all(error <= ulps * float(limits.eps) * want + float(limits.smallest_subnormal)))
 

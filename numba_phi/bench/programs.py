@@ -16,6 +16,7 @@ from .machines import Machine, library, to_host
 
 _SHAPES = 3000  # far more than an operator keeps plans for
 _CHAIN = 20
+trigamma = phi.ElementwiseKernel(lambda x: phi.polygamma(x, 1))
 
 
 def _on_new_shapes(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -38,7 +39,7 @@ def new_shape(make: Callable[[Array], Case], m: Machine) -> Case:
     return replace(case, ours=ours, peers=peers, traffic=0, per_call=True, exact=False)
 
 
-def autograd_call(m: Machine) -> Case:
+def autograd_call(our_step: Callable[[Array], Array], m: Machine) -> Case:
     """Time a chain of trigammas and its backward pass, and report it for each link."""
     if "torch" not in m.peers:
         return Case([], list, 0, bool, calls=0)
@@ -51,7 +52,7 @@ def autograd_call(m: Machine) -> Case:
         functools.reduce(lambda y, _: step(y), range(links), x).backward(ones)
         return x.grad
 
-    ours = functools.partial(chain, lambda y: phi.polygamma(y, 1))
+    ours = functools.partial(chain, our_step)
     theirs = functools.partial(chain, lambda y: torch.polygamma(1, y))
 
     def check(got: np.ndarray) -> bool:

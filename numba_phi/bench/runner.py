@@ -50,7 +50,7 @@ def measure(name: str, case: Case, machine: Machine) -> Row:
     if case.per_call and case.arrays and machine.on_gpu:
         for peer in ["numba"] + ["cupy"] * ("cupy" in machine.peers):
             also[f"{peer} arrays"] = _peer_call(peer, case.ours, case, machine)
-    peers: dict[str, Call] = {}
+    peers: dict[str, Call] = dict(case.rivals)
     row: Row = {"name": name, "floor": case.traffic / machine.bytes_per_us, "also": {}, "peers": {}}
     if not case.per_call:
         row["ours"] = machine.time(ours)
@@ -117,7 +117,7 @@ def run(
             print(f"[{number:3}/{len(workloads):3}] ", end="", flush=True)
             if (case := workload(machine)).calls:
                 rows.append(measure(name, case, machine))
-            print(_line(rows[-1], width) if case.calls else f"{name} needs PyTorch on a GPU")
+            print(_line(rows[-1], width) if case.calls else f"{name} needs its peer on a GPU")
             del case
             machine.release_memory()
         if summarise:

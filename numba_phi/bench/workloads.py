@@ -13,7 +13,7 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, fold_cases, plain_cases, programs
+from . import cases, fold_cases, grad_cases, plain_cases, programs
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import sparse
@@ -231,5 +231,12 @@ WORKLOADS: dict[str, Workload] = {
     "new_shape_flip": partial(programs.new_shape, lambda x: cases.flip(x, (0,))),
     "new_shape_tril": partial(programs.new_shape, cases.tril),
     "new_shape_axpy": partial(programs.new_shape, lambda x: cases.axpy(x, x)),
-    "autograd_call": programs.autograd_call,
+    "autograd_call": partial(programs.autograd_call, lambda x: phi.polygamma(x, 1)),
+    "autograd_call_kernel": partial(programs.autograd_call, programs.trigamma),
+    "grad_swiglu_bf16": grad_cases.swiglu,
+    "grad_snake": grad_cases.snake,
+    "grad_bias_gelu": grad_cases.bias_gelu,
+    "grad_negbin_sum": grad_cases.negbin,
+    "jax_jit_small": partial(grad_cases.jax_jit, (32, 32)),
+    "jax_jit_large": partial(grad_cases.jax_jit, (1 << 26,)),
 }

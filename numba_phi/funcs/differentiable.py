@@ -6,7 +6,8 @@ types of that stage's own arguments. The operator `_sums` runs it, and its gradi
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ from .user_kernel import (
 )
 from .vectors import Body
 
+Rule = Callable[..., Any]
+
 
 class Arguments(NamedTuple):
     """A call of a kernel, without the options of its kind."""
@@ -47,11 +50,17 @@ class Arguments(NamedTuple):
 class DifferentiableKernel(ScalarKernel):
     """A subclass gives `_op` a `vjp` that ends in `_pull_back`, and `_batch` as its `batch`."""
 
-    def _make_op(self, *rules: Callable[..., Any], **options: Any) -> None:
-        name, shared = self._function.__name__, {"batch": self._batch, "owner": self}
-        self._op = Op(name, *rules, **options, **shared, broadcasts=True, key="_op")
-        sums = f"{name}_grad", self._sums_infer_meta, self._sums_kernel
-        self._sums = Op(*sums, vjp=self._sums_vjp, key="_sums", **shared)  # type: ignore[arg-type]
+    def _make_op(self, infer_meta: Rule, kernel: Rule, **options: Any) -> None:
+        name = self._function.__name__
+        operator = functools.partial(Op, batch=self._batch, owner=self)
+        self._op = operator(name, infer_meta, kernel, broadcasts=True, key="_op", **options)
+        self._sums = operator(
+            f"{name}_grad",
+            self._sums_infer_meta,
+            self._sums_kernel,
+            vjp=self._sums_vjp,
+            key="_sums",
+        )
 
     def _forget_plans(self) -> None:
         super()._forget_plans()
@@ -125,15 +134,14 @@ class DifferentiableKernel(ScalarKernel):
     # ---- Gradients ----
 
     def _pull_back(
-        self, call: Arguments, wanted: Sequence[bool], added: dict[int, Args], *fold: Any
+        self, call: Arguments, wanted: Sequence[bool], added: Mapping[int, Args], *fold: Any
     ) -> list[list[Array]]:
         """Return what a `vjp` does, given the arguments that `Pullback` takes for each result."""
-        places = {k: place for k, place in array_places(call.types).items() if wanted[place]}
         grads: list[Array] = [None] * len(call.arrays)
+        stage, places = _pullback(call.types, tuple(wanted), tuple(added), *fold)
         if places and added:
-            stage = Pullback(len(given(call.types)), tuple(places), tuple(added), *fold)
             found = self._through(call, stage, [x for each in added.values() for x in each])
-            for place, grad in zip(places.values(), found, strict=True):
+            for place, grad in zip(places, found, strict=True):
                 grads[place] = grad
         return [grads]
 
@@ -146,7 +154,7 @@ class DifferentiableKernel(ScalarKernel):
         sizes: Shape,
         scalars: Args,
     ) -> list[list[Array]]:
-        added = {j: [each] for j, each in enumerate(as_list(grad)) if each is not None}
+        added = {j: [each] for j, each in enumerate(grad) if each is not None}
         return self._pull_back(Arguments(arrays, types, sizes, scalars), wanted, added)
 
     def _grad(self, args: Args, named: dict[str, Array], grad: Result, *how: object) -> Result:
@@ -187,6 +195,13 @@ class DifferentiableKernel(ScalarKernel):
         *how, scalars = rest
         window = lazy.in_window(types, still, (0,) * (1 + len(shape)), (size, *shape))
         return lined, *window, *(each.in_batch(len(shape)) for each in how), scalars
+
+
+@functools.lru_cache(maxsize=1024)
+def _pullback(types: ArgumentTypes, wanted: Sequence[bool], *rest: Any) -> tuple[Pullback, Args]:
+    """Return the stage for the wanted arrays, and their places."""
+    places = {k: place for k, place in array_places(types).items() if wanted[place]}
+    return Pullback(len(given(types)), tuple(places), *rest), tuple(places.values())
 
 
 def _checked(op: str, grad: Array, result: Meta) -> Array:

@@ -74,10 +74,13 @@ class ElementwiseKernel(DifferentiableKernel):
                     break
             else:
                 try:
-                    if (result := shortcut(*args)) is not None:
-                        return result
-                except Redispatch:
-                    pass
+                    result = shortcut(*args)
+                except Redispatch as redispatch:
+                    [binding] = redispatch.args
+                else:
+                    return self._run(args, {}, None) if result is None else result
+                arrays, scalars, types = self._sorted(args)
+                return binding(self._op, (arrays, types, (), scalars), None)
         result = self._run(args, {}, out)
         if classes not in self._shortcuts:  # the call has found the arrays' adapters
             self._shortcuts[classes] = self._shortcut(classes)

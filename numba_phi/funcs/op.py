@@ -41,7 +41,7 @@ class Outputs(tuple):
 class Residuals(NamedTuple):
     """What a gradient needs of a call."""
 
-    arrays: Args  # those that `vjp` reads, and then the results if it reads them
+    arrays: Args  # those that `vjp` reads, which may be None, and then the results if it reads them
     args: Args  # with each array as its shape
 
 
@@ -73,7 +73,7 @@ class Blocks(Protocol):
         """Return one array for each result as the call does: alone, or in a tuple."""
 
     def reverse(self, x: Array, axes: Sequence[int]) -> Array:
-        """Reverse the order of the chunks along some axes."""
+        """Reverse some axes, as views of the chunks."""
 
     def concatenate(self, arrays: Sequence[Array], axis: int) -> Array: ...
 
@@ -120,13 +120,15 @@ class Op:
         _, *declared = inspect.signature(self.infer_meta).parameters.values()
         self.parameters = [_parameter(each) for each in declared]
         self.arrays = [each for each in self.parameters if each.annotation in _ARRAYS]
-        self._names = [each.name for each in self.parameters]
         self.gives_list = self.infer_meta.__annotations__.get("return") == list[Meta]
         self._inputs = len(self.arrays)
         self._fixed = sum(each.annotation not in (PerCall, Generator) for each in self.parameters)
         if not self.recorded:
             self._fixed = self._inputs
         self.is_flat = all(each.annotation is Meta for each in self.arrays)
+        self._is_listed = [each.annotation for each in self.arrays] == [
+            list[Meta]
+        ] and self.recorded
         self._is_unary = self.is_flat and self._inputs == 1 and not self.writes
         self.in_place |= self.pointwise
         self.batch = self.batch or (unchanged if self.pointwise else None)
@@ -150,7 +152,7 @@ class Op:
 
     # ---- Calls ----
 
-    def __call__(self, *args: object, out: Array = None) -> Result:
+    def __call__(self, *args: Any, out: Array = None) -> Result:
         """Run the operator. Attributes must be checked for type, as a plan for 1 would take 1.0."""
         if self.autocast and is_autocasting():
             args = tuple(hooks.torch_ops().autocast(self, args))
@@ -164,6 +166,9 @@ class Op:
             if self.is_flat:
                 n, fixed = self._inputs, self._fixed
                 return self.run(args[:n], args[n:fixed], args[fixed:], out)
+            if self._is_listed:  # `_numbered`, for a user's kernel
+                attrs = range(len(args[0])), *args[1 : self._fixed]
+                return self.run(list(args[0]), attrs, args[self._fixed :], out)
             arrays: list[Array] = []
             attrs = self._numbered(args, arrays)
             return self.run(arrays, attrs, args[self._fixed :], out)
@@ -213,6 +218,8 @@ class Op:
 
     def arrays_in(self, args: Args) -> list[Array]:
         """Return the arrays among the arguments, in order."""
+        if self.is_flat or self._is_listed:
+            return list(args[: self._inputs] if self.is_flat else args[0])
         found: list[Array] = []
         self.map_arrays(lambda _, x: found.append(x), args)
         return found
@@ -235,33 +242,36 @@ class Op:
     # ---- The gradient ----
 
     @functools.cached_property
-    def _read(self) -> tuple[str, ...]:
-        """The names that `vjp` takes."""
-        return tuple(inspect.signature(self.vjp).parameters) if self.vjp else ()
+    def _vjp_reads(self) -> tuple[list[int], list[int]]:
+        """The array parameters that `vjp` reads, and the places of all its arguments."""
+        names = list(inspect.signature(self.vjp).parameters) if self.vjp else []
+        known = [*(each.name for each in self.parameters), "grad", "wanted", "xp", "result"]
+        read = [k for k, each in enumerate(self.arrays) if each.name in names]
+        return read, [known.index(name.removesuffix("_shape")) for name in names]
 
     def residuals(self, args: Args, result: Result) -> Residuals:
+        read, shapes = self._vjp_reads[0], list(args)
         kept: list[Array] = []
-
-        def keep(parameter: Parameter, x: Array) -> Shape:
-            if parameter.name in self._read:
-                kept.append(x)
-            return x.shape
-
-        shapes = self.map_arrays(keep, args)
+        for k, each in enumerate(self.arrays):
+            items = args[k] if each.is_list else [args[k]]
+            own = [None if x is None else x.shape for x in items]
+            shapes[k] = own if each.is_list else own[0]
+            if k in read:
+                kept += items
         return Residuals(kept + as_list(result) if self.keeps_result else kept, shapes)
 
     def gradients(
         self, grads: Args, residuals: Residuals, wanted: Sequence[bool], xp: ModuleType
     ) -> list[Array]:
         """Return a gradient or None for each array in the call, from one for each result."""
-        assert self.vjp is not None
         self.check_gradient()
-        names, arrays, shapes = self._read, iter(residuals.arrays), residuals.args
-        args = self.map_arrays(lambda each, x: next(arrays) if each.name in names else x, shapes)
-        known = dict(zip(self._names, args, strict=True))
-        known.update(grad=list(grads) if self.owner or self.gives_list else grads[0], wanted=wanted)
-        known.update(xp=xp, result=list(arrays))
-        each_grad = self.vjp(*[known[name.removesuffix("_shape")] for name in names])
+        (read, places), (kept, shapes) = self._vjp_reads, residuals
+        known = list(shapes)
+        for k in read:
+            count = len(shapes[k]) if self.arrays[k].is_list else 1
+            known[k], kept = kept[:count] if self.arrays[k].is_list else kept[0], kept[count:]
+        known += list(grads) if self.owner or self.gives_list else grads[0], wanted, xp, list(kept)
+        each_grad = self.vjp(*[known[place] for place in places])  # type: ignore[misc]
         found: list[Array] = []
         for k, each in enumerate(self.arrays):
             own = each_grad[k] if k < len(each_grad) else None

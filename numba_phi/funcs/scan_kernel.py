@@ -274,7 +274,7 @@ class _Shift(ScanKernel):
         return ""
 
     def _vjp(self, grad: Result, how: How) -> Result:  # type: ignore[override]
-        return [[self(grad, **how.backwards(True))]]
+        return [[self(grad[0], **how.backwards(True))]]
 
 
 _SUM: Any = ScanKernel("sum")(lambda x: x)

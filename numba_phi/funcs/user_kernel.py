@@ -76,7 +76,7 @@ class UserKernel:
     """A user's function as an operator. A subclass makes the `Op`."""
 
     _op: Op
-    _gradient: FunctionType | None = None  # which replaces the function's derivative
+    _gradient: Any = None  # which replaces the function's derivative
     _CALL_OPTIONS: Sequence[str] = ()  # the keywords of a call that are not the function's
     __call__: Callable[..., Result]
     ptx: Callable[..., str]

@@ -12,27 +12,31 @@ from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
 from ..core.dtypes import native
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
+from ..funcs.lazy import among
 from ..funcs.op import Args, Op, Parameter, Result
+from .transforms import Call
+
+_UNKNOWN = 2**40 + 1  # stands for a length that only computing would tell
 
 
-def _lazy(op: str, x: Array) -> da.Array:
+def _lazy(op: str, x: Array, takes_unknown: bool = False) -> da.Array:
     """Make a Dask array with no chunks of length 0, which Dask would take for a broadcast."""
     if not isinstance(x, da.Array):
         x = adapters.as_array(op, x)
         if not hasattr(x, "__array_function__"):
             raise TypeError(f"{op}: beside Dask's, arrays must be NumPy's or CuPy's, got {type(x)}")
         x = da.from_array(x, chunks=-1, asarray=False)
-    if np.isnan(x.shape).any():
-        raise ValueError(f"{op}: the chunk sizes must be known: call x.compute_chunk_sizes()")
     adapters.check_array(op, x.shape, x.dtype)
-    for axis, lengths in enumerate(x.chunks):
-        if 0 in lengths and len(lengths) > 1:
-            x = x.blocks[(slice(None),) * axis + (np.flatnonzero(lengths).tolist() or [0],)]
+    if np.isnan(x.shape).any():
+        if not takes_unknown:
+            raise ValueError(f"{op}: the chunk sizes must be known: call x.compute_chunk_sizes()")
+    elif any(0 in lengths[1:] or 0 in lengths[:-1] for lengths in x.chunks):
+        x = x.rechunk(tuple(tuple(filter(None, lengths)) or (0,) for lengths in x.chunks))
     return x
 
 
 def _reshaped(x: da.Array, shape: Shape) -> da.Array:
-    return x.reshape(shape) if x.size else da.empty_like(x, shape=shape)
+    return da.reshape(x, shape) if x.size else da.empty_like(x, shape=shape)
 
 
 def _with_origin(function: Callable[..., Result], rank: int, *arrays: Array) -> Result:
@@ -95,7 +99,9 @@ class _Blocks:
         dtypes: Sequence[np.dtype] = (),
         beside: Sequence[da.Array] = (),
     ) -> list[da.Array]:
-        aligned = [da.broadcast_to(x, shape) for x in da.broadcast_arrays(*arrays)]
+        aligned = arrays
+        if any((x.shape, x.chunks) != (shape, arrays[0].chunks) for x in arrays):
+            aligned = [da.broadcast_to(x, shape) for x in da.broadcast_arrays(*arrays)]
         lazy = self._at_origins(function, [*aligned, *beside], collapsed)
         return self.members(lazy, dtypes or self.dtypes)
 
@@ -104,7 +110,7 @@ class _Blocks:
 
     def reverse(self, x: da.Array, axes: Sequence[int]) -> da.Array:
         steps = [-1 if k in axes or k - x.ndim in axes else 1 for k in range(x.ndim)]
-        return x.blocks[tuple(slice(None, None, step) for step in steps)] if steps else x
+        return x[tuple(slice(None, None, step) for step in steps)] if steps else x
 
     def concatenate(self, arrays: Sequence[da.Array], axis: int) -> da.Array:
         return da.concatenate(arrays, axis)
@@ -113,27 +119,28 @@ class _Blocks:
         return _reshaped(x, self._shape)
 
 
-def _of_chunks(op: Op, args: Args, *chunks: Array) -> Result:
-    remaining = iter(chunks)
-    return op(*op.map_arrays(lambda *_: next(remaining), args))
+def _of_chunks(call: Call, *chunks: Array) -> Result:
+    return call.op(*call.args(chunks))
 
 
 def _call(op: Op, args: Args, out: Array) -> Result:
     def meta(parameter: Parameter, x: da.Array) -> Meta:
-        return Meta(x.shape, native(x.dtype))
+        return Meta(tuple(_UNKNOWN if n != n else n for n in x.shape), native(x.dtype))
 
     if out is not None:
         raise TypeError(f"{op.name}: out must be None beside a Dask array, whose result is lazy")
     if not (op.pointwise or op.chunks):
         raise TypeError(f"{op.name}: does not take Dask arrays: compute them, or use map_blocks")
     op = copy.deepcopy(op)  # a user's kernel keeps a notebook's globals as they are now
-    args = op.map_arrays(lambda _, x: _lazy(op.name, x), args)
+    is_local = op.pointwise and not (
+        op.owner and among(args[1])
+    )  # so that no chunk needs its place
+    args = op.map_arrays(lambda _, x: _lazy(op.name, x, is_local), args)
     arrays, results = op.arrays_in(args), op.infer_meta(op.name, *op.map_arrays(meta, args))
     blocks = _Blocks(op.name, arrays[0], results)
     if op.chunks and (lazy := op.chunks(blocks, *args)) is not None:
         return lazy
-    blanks = op.map_arrays(lambda *_: 0, args)
-    lazy = blocks.map(functools.partial(_of_chunks, op, blanks), *arrays)
+    lazy = blocks.map(functools.partial(_of_chunks, Call.of(op, args)), *arrays)
     return tuple(blocks.members(lazy, blocks.dtypes)) if isinstance(results, tuple) else lazy
 
 

@@ -96,6 +96,7 @@ class _Linear:
 
     op: Op
     shapes: Args
+    are_given: Sequence[bool]  # for each residual
     wanted: Sequence[bool]
     results: Sequence[ShapedArray]
 
@@ -103,7 +104,8 @@ class _Linear:
         return self.op.name
 
     def split(self, arrays: Args) -> tuple[Args, Args]:
-        return arrays[: -sum(self.wanted)], arrays[-sum(self.wanted) :]
+        rest = iter(arrays)
+        return [next(rest) if is_given else None for is_given in self.are_given], list(rest)
 
     def pull_back(self, kept: Args, grads: Args) -> list[Array]:
         """Return the wanted gradients. JAX's complex ones are the conjugates of the operator's."""
@@ -130,7 +132,8 @@ def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list
     op.check_gradient()
     kept, shapes = op.residuals(call.args(arrays), results)
     live = (t for t, is_wanted in zip(tangents, wanted, strict=True) if is_wanted)
-    pushed = iter(_tangent_p.bind(*kept, *live, linear=_Linear(op, shapes, wanted, avals)))
+    linear = _Linear(op, shapes, [x is not None for x in kept], wanted, avals)
+    pushed = iter(_tangent_p.bind(*(x for x in kept if x is not None), *live, linear=linear))
     return results, [
         next(pushed) if _is_inexact(x) else ad.Zero(x.to_tangent_aval()) for x in avals
     ]
@@ -139,7 +142,9 @@ def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list
 def _transpose(grads: Args, *arrays: Array, linear: _Linear) -> list[Array]:
     kept, tangents = linear.split(arrays)
     pairs = zip(linear.pull_back(kept, grads), tangents, strict=True)
-    return [None] * len(kept) + [x if ad.is_undefined_primal(t) else None for x, t in pairs]
+    return [None] * sum(linear.are_given) + [
+        x if ad.is_undefined_primal(t) else None for x, t in pairs
+    ]
 
 
 def _push_forward(*arrays: Array, linear: _Linear) -> list[Array]:

@@ -40,7 +40,7 @@ def _record(op: Op, args: Args, out: Array) -> Result:
 
 
 def _differentiate(op: Op, args: Args, out: Array) -> Result:
-    return hooks.torch_ops().differentiate(op, args, out)
+    return hooks.interop("torch_ops").differentiate(op, args, out)
 
 
 def mode_is_tracing() -> bool:

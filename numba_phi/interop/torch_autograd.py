@@ -122,7 +122,7 @@ class _Transformed(torch.autograd.Function):
         wanted = [t is not None and _is_inexact(t.dtype) for t in tangents]
         if ctx.op.stops_gradient or not zeros:
             return (None,) * len(ctx.results)
-        primals = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+        primals = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
         residuals = Residuals(primals, ctx.shapes)
 
         def pull_back(grads: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -70,7 +70,7 @@ def _setup_context(ctx: Context, inputs: Args, output: list[Tensor]) -> None:
 
 def _backward(ctx: Context, grads: list[Tensor]) -> Args:
     sizes, numbers, states = ctx.inputs
-    others = None if sizes else [], None if numbers else [], [None] * states
+    others: Args = None if sizes else [], None if numbers else [], [None] * states
     return None, gradients(ctx.op, ctx, grads, ctx.wanted), *others
 
 

@@ -77,9 +77,9 @@ def draw(handle: Tensor, increment: int) -> Tensor:
     """Advance a generator. A compiled checkpoint must save the state, and not draw another."""
     state, mode = _draw(handle, increment), get_proxy_mode()
     for node in reversed(mode.tracer.graph.nodes) if mode else ():
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         if torch.ops.numba_phi.draw.default in (node.target, *node.args[:1]):
             break
-        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return state
 
 

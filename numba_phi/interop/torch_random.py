@@ -60,10 +60,8 @@ def advance(generator: Generator, k: int) -> State:
     recording, state = [], None
     for region, replay in _regions():
         if replay is not None:
-            source, before = next(
-                region.replays.setdefault(replay, iter(region.drawn)), (type, None)
-            )
-            state = before if before and source() is generator else None
+            logged = next(region.replays.setdefault(replay, iter(region.drawn)), None)
+            state = logged[1] if logged and logged[0]() is generator else None
             break
         recording.append(region)
     state = state or generator._advance(k)

@@ -81,7 +81,9 @@ def pooled_meta(
 
 def batch(size: int, first: Array, boxes: Array, boxes_num: Array) -> Args:
     """Take a batch that shares its counts as more images and more boxes."""
-    counts = [boxes.shape[1]] * size if boxes_num is None else boxes_num.tile((size,))
+    counts: Array = [boxes.shape[1]] * size
+    if boxes_num is not None:
+        counts = boxes_num[np.tile(np.arange(len(boxes_num)), size)]
     return as_rows(first), as_rows(boxes), counts
 
 

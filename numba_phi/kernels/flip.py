@@ -29,7 +29,7 @@ def flip_kernel(dev_ctx: DeviceContext, x: DenseTensor, axis: Axes, out: DenseTe
 
 
 def _chunks(blocks: Blocks, x: Array, axis: Axes) -> Array:
-    return blocks.map(functools.partial(flip, axis=axis), blocks.reverse(x, axis))
+    return blocks.map(functools.partial(flip, axis=()), blocks.reverse(x, axis))
 
 
 FLIP = Op(

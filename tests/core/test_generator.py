@@ -98,3 +98,25 @@ def test_a_forked_child_draws_its_own_samples_on_its_own_threads():
     )
     child, parent = printed.splitlines()
     assert child != parent
+
+
+def test_spawned_generators_are_new_repeatable_and_independent():
+    parent = phi.Generator(7)
+    children = parent.spawn(2) + pickle.loads(pickle.dumps(parent)).spawn(2)
+    children += [*children[0].spawn(1), *phi.Generator(7, 4).spawn(1)]
+    assert parent.get_state() == (7, 0)
+    assert [x.seed for x in phi.Generator(7).spawn(4)] == [x.seed for x in children[:4]]
+    samples = [phi.poisson(np.full(400, 1e3), generator=x) for x in (parent, *children)]
+    assert abs(np.corrcoef(samples) - np.eye(7)).max() < 0.2
+    with pytest.raises(ValueError, match="must not be negative"):
+        parent.spawn(-1)
+
+
+def test_paddles_names_for_arguments():
+    x = np.arange(8.0).reshape(2, 2, 2)
+    assert phi.flatten(input=x, start_dim=0, end_dim=1, name="f").shape == (4, 2)
+    assert phi.tril(input=x, name="t").tolist() == np.tril(x).tolist()
+    assert phi.flip(x, 0, "name").tolist() == x[::-1].tolist()
+    for call in lambda: phi.triu(x, input=x), lambda: phi.triu(), lambda: phi.digamma(x, x):
+        with pytest.raises(TypeError, match=r"x and input|name must be a string"):
+            call()

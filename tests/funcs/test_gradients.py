@@ -222,3 +222,15 @@ def test_what_has_no_derivative_is_refused_by_name():
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+def test_check_compares_a_given_gradient_with_the_derived_one():
+    def body(x, a):
+        return a * math.tanh(x)
+
+    xs = np.float32(X), np.float32([[1], [3]])
+    right = E(body, grad=lambda x, a, g: (g * a / math.cosh(x) ** 2, g * math.tanh(x)))
+    assert phi.testing.check(right, *xs)["gradient"] == "passed"
+    wrong = phi.ReduceKernel("sum", grad=lambda x, a, g: (g * a / math.cosh(x) ** 2, None))(body)
+    with pytest.raises(AssertionError, match="differs from the derived gradient for argument 1"):
+        phi.testing.check(wrong, *xs)

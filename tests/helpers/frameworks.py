@@ -81,7 +81,9 @@ class Paddle(Framework):
         return [x.detach() * 0 if x.grad is None else x.grad for x in xs]
 
     def compile(self, f):
-        return self.xp.jit.to_static(f)
+        dynamic = self.xp.jit.marker.force_dynamic(lambda xs: f(*xs))
+        static = self.xp.jit.to_static(lambda xs: dynamic(xs))
+        return lambda *xs: static(xs)
 
 
 FRAMEWORKS = {"torch": Torch, "jax": Jax, "paddle": Paddle}

@@ -15,7 +15,7 @@ import numba_phi as phi
 from fold_table import composed, compositions, reduction, samples, scan
 from numba_phi.backends import thread_pool
 from operator_table import TABLE
-from support import BFLOAT16, assert_same_bits, fetch, listed, sample
+from support import BFLOAT16, assert_same_bits, fetch, listed, run_python, sample
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -227,3 +227,24 @@ def test_an_exclusive_scan_never_combines_the_identity(put, reverse):
     for chunks in 2, -1:
         check(previous(da.from_array(x, chunks, asarray=False), **options), previous(x, **options))
     check(previous(da.from_array(x[:0], asarray=False), **options), x[:0])
+
+
+def test_a_pointwise_operator_takes_chunks_of_unknown_size():
+    x = da.arange(-3.0, 5.0, chunks=2)
+    positive, product = x[x > 0], phi.ElementwiseKernel(lambda a, b: a * b)
+    with phi.backend("cpu"):
+        assert_same_bits(phi.digamma(positive).compute(), phi.digamma(np.arange(1.0, 5)))
+        assert product(positive, positive).compute().tolist() == [1, 4, 9, 16]
+
+
+def test_with_query_planning():
+    run_python(
+        """
+        import dask.array as da, numpy as np, numba_phi as phi
+        x = np.arange(12.0).reshape(3, 4)
+        lazy, total = da.from_array(x, chunks=2), phi.ReduceKernel("sum")(lambda x: x)
+        np.testing.assert_array_equal(phi.flip(lazy, 0).compute(), x[::-1])
+        np.testing.assert_array_equal(total(lazy, axis=0).compute(), x.sum(0))
+        """,
+        **{"DASK_ARRAY__QUERY_PLANNING": "True", "NUMBA_PHI_BACKEND": "cpu"},
+    )

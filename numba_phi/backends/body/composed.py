@@ -141,7 +141,7 @@ class _Staged(Callee):
         program = calls.typing_stack[-1].program
 
         def rule(caller: Caller, *values: Scalar) -> Scalars:
-            body: Callable[..., Scalars] = Root(caller, program.snapshot.root, self._omitted)
+            body: Any = Root(caller, program.snapshot.root, self._omitted)
             for stage in self._stages:
                 body = functools.partial(stage, body)
             return body(*values)
@@ -157,4 +157,5 @@ def staged(stages: Sequence[Stage], omitted: Mapping[int, NumbaType]) -> Functio
         return callee(*args)  # type: ignore[operator]
 
     number = hashlib.sha256(repr((stages, list(omitted))).encode()).hexdigest()[:16]
-    return Function(derivative, derivative, number, narrows=False)
+    function: Any = derivative
+    return Function(function, function, number, narrows=False)

@@ -60,8 +60,8 @@ class _Typing:
         dtypes = [dtype_of(getattr(kind, "number", kind)) for kind in (first, second)]
         if first == second or dtypes[0] is None or dtypes[1] is None:
             return type(self._context).unify_pairs(self, first, second)
-        examples = map(calls.example_of, (first, second))
-        return calls.type_of(duals.union(*examples, dtype=arithmetic.join(*dtypes)))
+        a, b = map(calls.example_of, (first, second))
+        return calls.type_of(duals.union(a, b, arithmetic.join(*dtypes)))
 
 
 class Program:
