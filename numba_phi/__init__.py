@@ -117,7 +117,8 @@ def _torch_ops() -> _Any:
 
 
 _adapters.loaders["torch", "Tensor"] = _adapter("torch_arrays")
-_adapters.loaders["jaxlib", "ArrayImpl"] = _adapters.loaders["jax", "Tracer"] = _adapter("jax_ops")
+_adapters.loaders["jaxlib", "ArrayImpl"] = _adapter("jax_arrays")
+_adapters.loaders["jax", "Tracer"] = _adapter("jax_arrays")
 _adapters.loaders["paddle", "Tensor"] = _adapter("paddle_ops")
 _adapters.loaders["xarray", "DataArray"] = _adapter("xarray_arrays")
 _adapters.loaders["cupy", "ndarray"] = _adapter("cupy_arrays")

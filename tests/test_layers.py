@@ -20,7 +20,7 @@ LAYERS = [
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 ONLY_IN_BACKENDS = {"numba", "numba_cuda", "llvmlite", "cuda"}
-OPTIONAL = {"torch", "cupy", "jax", "dask", "paddle", "pandas"}
+OPTIONAL = {"torch", "cupy", "jax", "dask", "paddle", "pandas", "xarray"}
 
 
 def imports():

@@ -16,7 +16,7 @@ from .cases import Case, is_close, nbytes, positions
 from .machines import Machine, library, to_host
 
 _NEEDS_A_GPU = Case([], list, 0, bool, calls=0)
-_JAX_CALLS = 100
+_JAX_CALLS = 20
 
 _swiglu = phi.ElementwiseKernel(lambda a, b: a / (1 + math.exp(-a)) * b)
 _snake = phi.ElementwiseKernel(lambda x, a: x + math.sin(a * x) ** 2 / a)

@@ -147,12 +147,12 @@ def draw(op: str, generator: AnyGenerator, k: int) -> State | Key:
     generator = default_generator if generator is None else generator
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if jax and isinstance(generator, jax.Array):
-        return hooks.interop("jax_ops").words_of(op, generator)
+        return hooks.interop("jax_arrays").words_of(op, generator)
     if not (isinstance(generator, Generator) or (torch and isinstance(generator, torch.Generator))):
         kinds = "a numba_phi.Generator, a torch.Generator or a JAX key"
         raise TypeError(f"{op}: generator must be {kinds}, got {generator!r}")
     if jax:
-        hooks.interop("jax_ops").refuse_stateful(op)
+        hooks.interop("jax_arrays").refuse_stateful(op)
     if torch:
         return hooks.interop("torch_random").for_operand(op, generator, k)
     return generator._advance(k)

@@ -127,9 +127,8 @@ class DifferentiableKernel(ScalarKernel):
 
     def _through(self, call: Arguments, stage: Pullback | Tally, added: Args) -> Result:
         """Run a call through one more stage, which takes these arguments."""
-        arrays, scalars, types = self._sorted(added)
-        joined = (*call.types, stage, *types), call.sizes, (*call.scalars, *scalars)
-        return self._sums([*call.arrays, *arrays], *joined)
+        (arrays, types, sizes, scalars), (more, numbers, kinds) = call, self._sorted(added)
+        return self._sums([*arrays, *more], (*types, stage, *kinds), sizes, (*scalars, *numbers))
 
     # ---- Gradients ----
 
@@ -154,6 +153,10 @@ class DifferentiableKernel(ScalarKernel):
         sizes: Shape,
         scalars: Args,
     ) -> list[list[Array]]:
+        if len(grad) == 1 and type(grad[0]) in adapters.by_type and all(wanted):  # the usual case
+            stage, places = _pullback(types, tuple(wanted), (0,))
+            if len(places) == len(arrays):
+                return [self._sums([*arrays, *grad], (*types, stage, ARRAY), sizes, scalars)]
         added = {j: [each] for j, each in enumerate(grad) if each is not None}
         return self._pull_back(Arguments(arrays, types, sizes, scalars), wanted, added)
 

@@ -137,6 +137,8 @@ class Ends(NamedTuple):
 
 def _unroll(source: Source, rows: int, lanes: int) -> int:
     """Keep 32 to 64 bytes of an input in flight in each thread, if a chain has that many."""
+    if source.stores:  # such a body is long, and has several inputs in flight already
+        return 1 if lanes > 1 else 4
     leader = source.leader()
     is_narrow = leader is not None and leader.dtype.itemsize < 4
     unroll = min(4, 32 // lanes) if lanes > 1 else 16 if is_narrow else 8

@@ -1,11 +1,10 @@
-"""JAX's memory: its arrays outside a trace, and XLA's buffers inside a compiled function.
+"""Run a call on XLA's buffers, inside a function that JAX has compiled.
 
 XLA calls Python back with the addresses of its buffers and with its stream, so the kernels run in
 its order, and nothing passes through the host.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,30 +21,8 @@ from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
 from ..funcs.elementwise import ElementwiseKernel
 from ..funcs.op import Outputs, as_list
-from ..funcs.transfer import clone
 from . import dlpack
-from .foreign_arrays import ALIGNMENT, Borrowed, given_back
 from .transforms import Call
-
-
-def warn_if_narrowed(dtype: np.dtype) -> None:
-    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        message = f"a result of {dtype} is cut to {narrow}, since jax_enable_x64 is off"
-        warnings.warn(f"numba_phi: {message}", stacklevel=1)
-
-
-def _imported(device: Any, x: Borrowed) -> Array:
-    if x.memory.address % ALIGNMENT:
-        return given_back(clone(x))
-    warn_if_narrowed(x.memory.dtype)
-    result = jax.dlpack.from_dlpack(x)
-    return result if result.device == device else jax.device_put(result, device)
-
-
-def borrowed(x: Array) -> Borrowed:
-    """Borrow an array, which is immutable whatever it reports. Results go to its device."""
-    memory = dlpack.borrow(x)._replace(writable=False)
-    return Borrowed(memory, functools.partial(_imported, *x.devices()), x)
 
 
 @dataclass(slots=True)

@@ -14,21 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
-from jax.extend.core import Primitive, find_top_trace
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..core import adapters
-from ..core.adapters import Adapter, ViewRule
-from ..core.generator import Generator, Key
-from ..core.tensor import Array, Meta, Shape, contiguous_strides
+from ..core.tensor import Array, Meta
 from ..funcs.op import Args, Op, Residuals, Result, as_list
 from . import jax_buffers
-from .foreign_arrays import ForeignAdapter
+from .jax_arrays import ADAPTER, warn_if_narrowed
 from .transforms import Call, batched, packed
 
 _call_p, _tangent_p = Primitive("numba_phi"), Primitive("numba_phi_tangent")
 _call_p.multiple_results = _tangent_p.multiple_results = True
-_RUN_AT_ONCE = "EvalTrace", "JVPTrace", "LinearizeTrace"
 
 # A `vjp` may ask for an array's device, which a tracer does not have.
 _xp: Any = SimpleNamespace(**vars(jnp), device_of=lambda x: None)
@@ -39,7 +36,7 @@ def _is_inexact(x: Array) -> bool:
 
 
 def _metas(op: Op, arrays: Sequence[Array]) -> list[Meta]:
-    return [_ADAPTER.meta(op.name, x) for x in arrays]
+    return [ADAPTER.meta(op.name, x) for x in arrays]
 
 
 # ---- A call ----
@@ -105,7 +102,8 @@ class _Linear:
 
     def split(self, arrays: Args) -> tuple[Args, Args]:
         rest = iter(arrays)
-        return [next(rest) if is_given else None for is_given in self.are_given], list(rest)
+        kept = [jnp.asarray(next(rest)) if is_given else None for is_given in self.are_given]
+        return kept, list(rest)
 
     def pull_back(self, kept: Args, grads: Args) -> list[Array]:
         """Return the wanted gradients. JAX's complex ones are the conjugates of the operator's."""
@@ -116,9 +114,10 @@ class _Linear:
 
 
 def _conjugate(x: Array, op: Op | None = None) -> Array:
-    if type(x) is ad.Zero:  # a user's kernel skips a result that is not used
-        return None if op and op.owner else ad.instantiate_zeros(x)
-    return jnp.conj(x) if x is not None and jnp.iscomplexobj(x) else x
+    if x is None or (type(x) is ad.Zero and op and op.owner):  # which skips an unused result
+        return None
+    x = jnp.asarray(ad.instantiate_zeros(x))
+    return jnp.conj(x) if jnp.iscomplexobj(x) else x
 
 
 def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list[Array]]:
@@ -183,31 +182,7 @@ ad.primitive_transposes[_tangent_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch
 batching.primitive_batchers[_tangent_p] = _tangent_batch
 
-# ---- Random state ----
-
-
-def refuse_stateful(op: str) -> None:
-    """Refuse to advance a generator in a function that JAX will run again, or for a batch."""
-    trace = find_top_trace(())
-    while trace is not None:
-        if type(trace).__name__ not in _RUN_AT_ONCE:
-            raise TypeError(
-                f"{op}: under jax.jit, jax.vmap or a loop of JAX's, every run would repeat the "
-                "samples: pass a JAX key as generator="
-            )
-        trace = getattr(trace, "parent_trace", None)
-
-
-def words_of(op: str, key: Array) -> Key:
-    """Return a key's two words. Another kind of key draws them."""
-    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if key.shape != (() if is_typed else (2,)) or not (is_typed or key.dtype == np.uint32):
-        raise TypeError(f"{op}: generator must be one JAX key, got {jax.typeof(key)}")
-    words = jax.random.key_data(key)
-    return Key(*(words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)))
-
-
-# ---- The arrays ----
+# ---- The binding ----
 
 
 def _as_jax(op: str, x: Array) -> Array:
@@ -220,48 +195,16 @@ def _as_jax(op: str, x: Array) -> Array:
     return jnp.asarray(narrow)
 
 
-class _JaxAdapter(ForeignAdapter):
-    def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
-        if op.random and isinstance(args[-1], Generator):
-            refuse_stateful(op.name)
-        if not any(isinstance(x, Tracer) for x in op.arrays_in(args)):
-            return super().binding(op, args, out)
-        if out is not None or op.writes or op.target:
-            raise TypeError(f"{op.name}: cannot write to an array or use a table while JAX traces")
-        arrays = [_as_jax(op.name, x) for x in op.arrays_in(args)]
-        if op.owner:  # a Python number that JAX has made an array of stays weak
-            are_weak = [isinstance(x, Tracer) and x.weak_type and not x.shape for x in arrays]
-            args = op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
-        call = Call.of(op, args)
-        like = call.infer_meta(_metas(op, arrays))
-        for each in as_list(like):
-            jax_buffers.warn_if_narrowed(each.dtype)
-        return packed(_run(call, arrays), like)
-
-    def meta(self, op: str, x: Array) -> Meta:
-        if not isinstance(x.dtype, np.dtype):
-            raise TypeError(f"{op}: arrays of {x.dtype} are not supported")
-        adapters.check_array(op, x.shape, x.dtype)
-        return Meta(x.shape, x.dtype)
-
-    def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
-        if not isinstance(x, Tracer):
-            return super().view(op, x, rule)
-        layout = rule(x.shape, contiguous_strides(x.shape))
-        return layout and x.reshape(layout[0])
-
-    def split(self, joined: Array, shapes: Sequence[Shape]) -> list[Array]:
-        if not isinstance(joined, Tracer):
-            return super().split(joined, shapes)
-        parts = jax.lax.split(joined, [int(np.prod(shape[:-1])) for shape in shapes])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-    def borrowed(self, x: Array) -> Any:
-        return jax_buffers.borrowed(x)
-
-
-_ADAPTER = _JaxAdapter()
-
-
-def adapter_for(cls: type) -> Adapter:
-    return _ADAPTER
+def traced(op: Op, args: Args, out: Array) -> Result:
+    """Run a call that has a tracer among its arrays."""
+    if out is not None or op.writes or op.target:
+        raise TypeError(f"{op.name}: cannot write to an array or use a table while JAX traces")
+    arrays = [_as_jax(op.name, x) for x in op.arrays_in(args)]
+    if op.owner:  # a Python number that JAX has made an array of stays weak
+        are_weak = [isinstance(x, Tracer) and x.weak_type and not x.shape for x in arrays]
+        args = op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
+    call = Call.of(op, args)
+    like = call.infer_meta(_metas(op, arrays))
+    for each in as_list(like):
+        warn_if_narrowed(each.dtype)
+    return packed(_run(call, arrays), like)

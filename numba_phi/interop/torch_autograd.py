@@ -42,7 +42,7 @@ def save(op: Op, ctx: Context, args: Args, result: Result) -> Residuals:
     residuals = op.residuals(args, result)
     ctx.save_for_backward(*residuals.arrays)
     ctx.shapes = residuals.args
-    if op.owner:
+    if op.owner and not isinstance(result, Tensor):
         ctx.set_materialize_grads(False)
     return residuals
 

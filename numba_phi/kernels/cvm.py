@@ -116,7 +116,7 @@ CVM_GRAD: Op = Op(
 def cvm(x: Array, use_cvm: bool = True, *, cvm: Array = None, out: Array = None) -> Array:
     """Replace `[show, click]` in each row with `[ln(show + 1), ln(click + 1) - ln(show + 1)]`.
 
-    Without `use_cvm`, those two columns are dropped. Only PyTorch's backward pass reads `cvm`,
+    Without `use_cvm`, those two columns are dropped. Only a backward pass reads `cvm`,
     each row's `(show, click)` for `cvm_grad`, which is by default `(1, 0)`.
 
     >>> phi.cvm([[3.0, 1.0, 0.5]])

@@ -292,7 +292,7 @@ def fused_seqpool_cvm(
 
     `offsets` has B + 1 row numbers for each slot, and may stay on the host. None makes each row a
     sample. Each result is `[B, E]`, or without `use_cvm` drops the first `cvm_offset` columns.
-    Only PyTorch's backward pass reads `cvm`, each sample's counts, by default `(1, 0)`.
+    Only a backward pass reads `cvm`, each sample's counts, by default `(1, 0)`.
 
     >>> phi.fused_seqpool_cvm([np.ones((3, 3))], [[0, 2, 2, 3]], use_cvm=False)
     [array([[2.],

@@ -38,7 +38,8 @@ def _calls_on_floats():
     real, other, z = np.float64(0.6), np.float64(0.25), np.complex128(0.6 + 0.3j)
     choices = [real], [real + 1], [z], [real, other], [z, z / 2], [real, np.int64(3)]
     for function, rule in rules.RULES.items():
-        for args in *choices, [real, other, real + 1], [(real, other)]:
+        in_a_tuple = [[(real, other)]] * (function in (max, min, sum))
+        for args in *choices, [real, other, real + 1], *in_a_tuple:
             try:
                 with scalars.rehearsing([]):
                     rule.function(*args)

@@ -33,12 +33,13 @@ class Torch(Framework):
         return self.xp.tensor(x, device="cuda" if HAS_GPU else "cpu")
 
     def vjp(self, f, xs, grads):
+        again = any(x.requires_grad for x in (*xs, *grads))
         xs = [x if x.requires_grad else x.detach().requires_grad_() for x in xs]
         pairs = [pair for pair in zip(listed(f(*xs)), grads, strict=True) if pair[0].requires_grad]
         if not pairs:
             return [x * 0 for x in xs]
         ys, grads = zip(*pairs, strict=True)
-        return self.xp.autograd.grad(ys, xs, grads, create_graph=True, materialize_grads=True)
+        return self.xp.autograd.grad(ys, xs, grads, create_graph=again, materialize_grads=True)
 
     def jvp(self, f, xs, tangents):
         return self.xp.func.jvp(lambda *xs: listed(f(*xs)), tuple(xs), tuple(tangents))[1]
