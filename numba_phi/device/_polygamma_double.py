@@ -53,10 +53,22 @@ def _positive(x: Float, n: int) -> Float:
 
 
 @jitable
+def _bounds(n: int) -> tuple[Float, Float]:
+    """Between these, no product in the formula leaves the range of float64."""
+    return power_of_two(-(900 // (n + 1))), power_of_two(1000 // (n + 2))
+
+
+@jitable
+def low_order_polygamma_positive(x: Float, n: int, factor: Float) -> tuple[Float, bool]:
+    """Do as `low_order_polygamma_fast` does for x > 0, with no branch, which a CPU vectorises."""
+    (smallest, largest), sign = _bounds(n), 1.0 if n & 1 else -1.0
+    return _positive(x, n) * (sign * factor), not (x <= smallest) | (x >= largest)
+
+
+@jitable
 def low_order_polygamma_fast(x: Float, n: int, factor: Float) -> tuple[Float, bool]:
     """Return `factor * polygamma(x, n)` for 0 < n <= `FAST_ORDERS`, and whether it holds at x."""
-    # Between these bounds no product in the formula leaves the range of float64.
-    smallest, largest = power_of_two(-(900 // (n + 1))), power_of_two(1000 // (n + 2))
+    smallest, largest = _bounds(n)
     is_exact = is_plain = not (x <= smallest) | (x >= largest)  # a NaN stays a NaN in the formula
     sign, size = 1.0 if n & 1 else -1.0, _positive(x if is_plain else 1 - x, n)
     if not is_plain:

@@ -18,6 +18,7 @@ from ..device._polygamma_double import (
     high_order_polygamma,
     low_order_polygamma,
     low_order_polygamma_fast,
+    low_order_polygamma_positive,
 )
 from ..device._polygamma_single import single_polygamma
 from ..funcs.mapping import map_elements
@@ -60,7 +61,8 @@ def polygamma_kernel(
     elif not is_double:
         run(single_polygamma, registers=32 if n <= _COMPILED_ORDERS else 64)
     elif n <= FAST_ORDERS:
-        run(low_order_polygamma, fast_path=low_order_polygamma_fast, registers=32)
+        fast = low_order_polygamma_fast if dev_ctx.target.is_cuda else low_order_polygamma_positive
+        run(low_order_polygamma, fast_path=fast, registers=32)
     else:
         run(high_order_polygamma, registers=64)
 
