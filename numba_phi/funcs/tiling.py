@@ -21,6 +21,7 @@ _CPU_ROWS = 32  # that a CPU's tile should have, however many columns there are
 _MAX_STEPS = 16  # that are added one after another, as in NumPy's pairwise sum
 _FEW_STEPS = 8
 _ENOUGH_BLOCKS = 4096
+_ENOUGH_THREADS = 1 << 17  # below which a step costs the whole latency of memory
 
 
 class Extents(NamedTuple):
@@ -137,7 +138,8 @@ def _reduce_on_gpu(sizes: tuple[int, ...], threads: int, unroll: int, lanes: int
     """A warp reads adjacent memory, and then each thread gets a few steps before the tree."""
     extents, least_width = Extents(*sizes), threads // (8 if lanes > 1 else 4)
     loads = ceil_div(extents.rows, unroll)
-    height = max(min(loads, WARP // extents.columns), ceil_div(loads, _FEW_STEPS))
+    few = min(max(loads * extents.outer * extents.columns // _ENOUGH_THREADS, 1), _FEW_STEPS)
+    height = max(min(loads, WARP // extents.columns), ceil_div(loads, few))
     if extents.columns == 1 and height > WARP:
         height = ceil_div(height, WARP) * WARP
     depth, height, width = _filled(extents, threads, height, least_width)
