@@ -11,7 +11,7 @@ import numba_phi as phi
 from frameworks import FRAMEWORKS, along
 from kernel_table import KERNELS
 from operator_table import TABLE, Op
-from support import FLOATS, listed, sample
+from support import FLOATS, HAS_GPU, listed, sample
 
 pytestmark = [
     pytest.mark.unsanitized,
@@ -40,11 +40,15 @@ derivable = pytest.mark.parametrize(
 )
 
 
+def _label(name):
+    return f"{name}-gpu" if HAS_GPU else name
+
+
 def only(*names):
-    return pytest.mark.parametrize("fw", names, indirect=True)
+    return pytest.mark.parametrize("fw", names, indirect=True, ids=_label)
 
 
-@pytest.fixture(params=list(FRAMEWORKS))
+@pytest.fixture(params=list(FRAMEWORKS), ids=_label)
 def fw(request):
     framework = FRAMEWORKS[request.param]()
     with phi.backend("cpu"), framework.context():
