@@ -90,14 +90,15 @@ class Kernel:
         """Return the kernel for a GPU or else the simulator, and the types that it takes."""
         kinds, args = arguments.signature(self._kernel, args)
         on_gpu = target if isinstance(target, Gpu) else None
+        key = on_gpu, kinds, args  # with no GPU compiler, both half types have one kind
         with compiling():
-            if (on_gpu, kinds) not in self._made:
-                self._made[on_gpu, kinds] = (
+            if key not in self._made:
+                self._made[key] = (
                     Loaded(on_gpu, self._kernel, kinds, args)
                     if on_gpu
                     else Simulated(self._kernel.py_func, kinds, args)
                 )
-        return self._made[on_gpu, kinds], args
+        return self._made[key], args
 
     def _prepared(
         self, dev_ctx: DeviceContext, config: Config, args: Tree, is_guarded: bool = False
