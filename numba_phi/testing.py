@@ -75,10 +75,14 @@ def _check_launch(launch: Configured, args: Sequence[Array], named: object) -> d
     arrays: list[Array] = []
     numbers: list[complex] = []
     kinds = flatten(launch.kernel._name, args, arrays, numbers)
-    with simulated.checking() as types:
-        _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
+    for is_backwards in False, True:
+        with simulated.checking(is_backwards) as launches:
+            _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
+        [(types, checker)] = launches
+        if not checker.depends_on_the_run:
+            break
     try:
-        compiled.ptx(launch.kernel._kernel, *types)
+        compiled.ptx(launch.kernel._kernel, types)
     except NoCompilerError as error:
         return {"simulator": "passed", "compile": f"skipped: {error}"}
     return {"simulator": "passed", "compile": "passed"}

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numba import cuda, float32, int32, literal_unroll
+from numba import cuda, float32, from_dtype, int32, literal_unroll
 
 import gallery
 import numba_phi as phi
@@ -152,13 +152,16 @@ def test_the_verdict_depends_only_on_the_accesses_and_the_barriers(seed):
 # ---- Right kernels beside their wrong twins ----
 
 
-@pytest.mark.parametrize("fence", ["device", "block", None])
+@pytest.mark.parametrize("fence", ["device", "each thread's", "block", None])
 def test_the_last_block_may_read_what_the_others_wrote_before_a_fence(fence):
     is_device, is_block = fence == "device", fence == "block"
+    is_early = fence == "each thread's"
 
     def total(parts, tickets, out):
         is_last = cuda.shared.array(1, int32)
         parts[cuda.grid(1)] = cuda.grid(1)
+        if is_early:
+            cuda.threadfence()
         cuda.syncthreads()
         if cuda.threadIdx.x == 0:
             if is_device:
@@ -171,7 +174,49 @@ def test_the_last_block_may_read_what_the_others_wrote_before_a_fence(fence):
             out[cuda.threadIdx.x] = parts.sum()
 
     found = verdict(total, (3, 4), np.zeros(12), np.zeros(1, "i4"), np.zeros(4))
-    assert not found if is_device else found.startswith(GLOBAL)
+    assert not found if is_device or is_early else found.startswith(GLOBAL)
+
+
+@pytest.mark.parametrize("config", [(3, 1), (1, 3)])
+def test_the_highest_index_need_not_come_last(config):
+    def total(parts, tickets):
+        parts[cuda.grid(1)] = 1
+        cuda.threadfence()
+        cuda.atomic.add(tickets, 0, 1)
+        if cuda.grid(1) == 2:
+            parts[3] = parts[0]
+
+    assert verdict(total, config, np.zeros(4), np.zeros(1, "i4")).startswith(GLOBAL)
+
+
+def test_a_grid_waits_for_a_block_that_has_ended():
+    def meet(x):
+        if cuda.grid(1) < len(x):
+            cuda.cg.this_grid().sync()
+
+    assert verdict(meet, (3, 2), np.zeros(4)).endswith("block 2 has ended")
+
+
+PADDED = np.dtype([("flag", "i1"), ("pair", "f8", (2,))], align=True)
+Padded = from_dtype(PADDED)
+
+
+def test_each_field_of_a_record_is_an_element():
+    def reverse(x, fields):
+        tile, t = cuda.shared.array(2, Padded), cuda.threadIdx.x
+        tile[t].pair[:] = t
+        if fields > 1:
+            tile[t]["flag"] = t
+        cuda.syncthreads()
+        x[t] = tile[1 - t]
+
+    def count(x):
+        x[0].flag += 1
+
+    x = np.zeros(2, PADDED)
+    assert not verdict(reverse, (1, 2), x, 2)
+    assert UNWRITTEN in verdict(reverse, (1, 2), x, 1)
+    assert "writes x[...].flag" in verdict(count, (1, 2), x)
 
 
 @pytest.mark.parametrize("has_fence", [True, False])
@@ -228,6 +273,16 @@ def _shuffles_among_some_lanes(x):
     x[t] += 1
 
 
+def _skips_work_in_turns_with_no_barrier(x):
+    t = cuda.threadIdx.x
+    for k in range(4):
+        if k % 2:
+            cuda.syncthreads()
+        elif t % 2:
+            continue
+        x[t] += 1
+
+
 def _sets_one_flag(x):
     x[0] = 1
 
@@ -262,6 +317,7 @@ def _starts_with_an_exchange(x):
         _returns_in_a_loop,
         _has_nothing_more_to_do,
         _shuffles_among_some_lanes,
+        _skips_work_in_turns_with_no_barrier,
         _sets_one_flag,
         _shares_a_word_but_no_byte,
         _loops_long_over_zeros,
@@ -340,6 +396,15 @@ def _races_in_a_loop_over_an_array(x):
             return
 
 
+def _races_in_a_copy_of_a_slice(x):
+    t = cuda.threadIdx.x
+    x[t : t + 1] = x[7 - t : 8 - t]
+
+
+def _races_in_an_operator_on_an_array(x):
+    x += 1
+
+
 @cuda.jit(device=True)
 def _remembered(value, stores):
     cell = cuda.local.array(1, float32)
@@ -372,6 +437,8 @@ def _overruns_a_row(x):
         (_trusts_a_shuffle_to_order_memory, GLOBAL),
         (_races_through_another_dtype, SHARED),
         (_races_in_a_loop_over_an_array, GLOBAL),
+        (_races_in_a_copy_of_a_slice, GLOBAL),
+        (_races_in_an_operator_on_an_array, GLOBAL),
         (_counts_on_an_earlier_call, f"local {UNWRITTEN}"),
         (_misaligns_a_view, "misaligned for float64"),
         (_overruns_a_row, "[0, 4] is out of bounds"),

@@ -106,6 +106,18 @@ def test_a_kernel_has_numbas_types(device):
     assert got.tolist() == [2 * big, -2, 4 * big, *floats, -big // 2, -big % 5, 9, *bits, 3]
 
 
+def test_the_maths_that_only_a_gpus_compiler_has(device):
+    @phi.Kernel
+    @cuda.jit
+    def parts(x, out):
+        out[0], out[1] = math.modf(x[0])
+        out[2], out[3] = math.fmod(x[0], x[1]), math.remainder(x[0], x[1])
+        out[4] = math.pow(x[1], int32(200))
+
+    _, got = run(device, parts, (1, 1), np.float32([-3.5, 2]), np.zeros(5))
+    assert got.tolist() == [-0.5, -3, -1.5, 0.5, np.inf]
+
+
 TABLE = np.float32([1, 10, 100])
 Pair = collections.namedtuple("Pair", "array number")
 
@@ -234,15 +246,14 @@ def test_lists_overlapping_arrays_and_numbers(device):
     phi.Kernel(cuda.jit(lambda: None))[1, 1]()
 
 
-@pytest.mark.parametrize("dtype", [np.dtype("f2"), BFLOAT16], ids=str)
-def test_half_types(device, dtype):
+def test_one_kernel_takes_both_half_types(device):
     @phi.Kernel
     @cuda.jit
     def square(x):
         x[cuda.threadIdx.x] = x[cuda.threadIdx.x] * x[cuda.threadIdx.x]
 
-    x = sample(4, dtype)
-    assert_same_bits(run(device, square, (1, 4), x.copy())[0], x * x)
+    for x in sample(4, "f2"), sample(4, BFLOAT16):
+        assert_same_bits(run(device, square, (1, 4), x.copy())[0], x * x)
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])

@@ -47,7 +47,10 @@ def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.n
     parts = index if isinstance(index, tuple) else (index,)
     view = np.asarray(array)[parts if ... in parts else (*parts, ...)]
     for element in (view[(*at, ...)] for at in np.ndindex(view.shape)) if view.ndim else [view]:
-        yield element.ctypes.data, element
+        if not element.dtype.names:
+            yield element.ctypes.data, element
+        for name in element.dtype.names or ():  # which leaves out a record's padding
+            yield from elements(element[name], ...)
 
 
 class History:

@@ -46,7 +46,7 @@ class Accesses:
                 shape = getattr(array, "shape", len(array))
                 where = f"{name}[{_text(index)}] is out of bounds"
                 raise OutOfBounds(f"{where}: {name} has the shape {shape}\n{place}") from None
-            if self.watch and not isinstance(result, np.ndarray):  # a view reads nothing yet
+            if self.watch and not isinstance(result, np.ndarray | np.void):  # these are views
                 self.watch(array, index, verb, f"{name}[{_text(index)}]\n{place}")
             return result
 

@@ -163,7 +163,8 @@ def _fence(whole_grid: bool) -> Intrinsic:
     def run() -> None:
         thread = running.thread
         block, clock = thread.block, {**thread.clock, thread: thread.block.grid.tick()}
-        thread.released.update(dict.fromkeys([block, block.grid][: 1 + whole_grid], clock))
+        scopes = [block, block.grid] if whole_grid else [block]
+        thread.released = {**thread.released, **dict.fromkeys(scopes, clock)}
 
     return Intrinsic(types.none, run)
 
@@ -275,8 +276,19 @@ def _float_type(*kinds: NumbaType) -> NumbaType:
     return types.float32 if set(kinds) == {types.float32} else types.float64
 
 
-def _of_float(function: Callable[[Any], Any]) -> Intrinsic:
-    return Intrinsic(_float_type, lambda x: function(x if x.dtype.kind == "f" else np.float64(x)))
+def _of_floats(function: Callable[..., Any], result: Any = _float_type) -> Intrinsic:
+    def run(*args: Interpreted) -> Interpreted:
+        return function(*(x if x.dtype.kind == "f" else np.float64(x) for x in args))
+
+    return Intrinsic(result, run)
+
+
+def _power_type(base: NumbaType, exponent: NumbaType) -> NumbaType:
+    return _float_type(base) if exponent == types.int32 else _float_type(base, exponent)
+
+
+def _remainder(x: Interpreted, y: Interpreted) -> float:
+    return math.remainder(x, y) if y and math.isfinite(x) else math.nan
 
 
 def _fma(a: Interpreted, b: Interpreted, c: Interpreted) -> Interpreted:
@@ -332,11 +344,18 @@ _MEMBERS: dict[str, Any] = {
         lambda x: _reversed(x if x.dtype == np.uint32 else x.astype(np.uint64)),
     ),
     "fma": Intrinsic(_float_type, _fma),
-    "cbrt": _of_float(np.cbrt),
+    "cbrt": _of_floats(np.cbrt),
     "literal_unroll": staticmethod(literal_unroll),
     "selp": Intrinsic(lambda test, a, b: a, lambda test, a, b: a if test else b),
 }
 CUDA = _namespace("simulated cuda", **_MEMBERS)
+# The CPU's compiler lacks these, or gives their results other types than a GPU's does.
+_MATH = {
+    **{name: _of_floats(getattr(np, name)) for name in ("floor", "ceil", "trunc", "fmod")},
+    "modf": _of_floats(np.modf, lambda x: _float_type(x) and types.UniTuple(_float_type(x), 2)),
+    "pow": _of_floats(np.power, _power_type),
+    "remainder": _of_floats(_remainder),
+}
 
 
 def _reversed(x: Interpreted) -> int:
@@ -350,6 +369,4 @@ def replacements() -> dict[int, object]:
     for name, own in _MEMBERS.items():
         if (theirs := vars(cuda).get(name)) and not isinstance(own, property):
             found[id(theirs)] = getattr(CUDA, name)
-    for name in "floor", "ceil", "trunc":  # which give floats on a GPU, and integers on a CPU
-        found[id(getattr(math, name))] = _of_float(getattr(np, name))
-    return found
+    return found | {id(getattr(math, name)): own for name, own in _MATH.items()}

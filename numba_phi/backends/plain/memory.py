@@ -36,18 +36,33 @@ def allocate(space: str, size: int) -> Scratch:
     return memory
 
 
+def as_array(x: Interpreted) -> Interpreted:
+    """View a record as an array of no axes, which stays in its `Region`. Leave all else alone."""
+    if not isinstance(x, np.void):
+        return x
+    view = np.asarray(x).view(Scratch if isinstance(x.base, Scratch) else np.ndarray)
+    view.__array_finalize__(x.base)
+    return view
+
+
 class Checker:
     """Watches the accesses of one launch.
 
     An atomic passes on what its thread knew at its last fence, to each thread that later applies an
     atomic to the same element. That is how locks and counters of finished blocks order memory.
+    Which thread is later depends on the run, so a launch can also run its threads backwards.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_backwards: bool) -> None:
+        self.is_backwards = is_backwards
         self._global = History("a race in global memory: nothing orders these accesses")
         self._passed: dict[tuple[int, object], Clock] = {}  # by address and scope
         # This is raised a little later, since the cause may turn out to be a race with the write.
         self.unwritten: KernelError | None = None
+
+    @property
+    def depends_on_the_run(self) -> bool:
+        return bool(self._passed)
 
     def note(self, thread: Thread, array: Interpreted, index: Interpreted, *what: str) -> None:
         whole = array.base if isinstance(array, np.flatiter) else array
@@ -84,4 +99,4 @@ def watch(array: Interpreted, index: Interpreted, verb: str, label: str) -> None
     """Tell the running launch's checker, if it has one, of an access."""
     thread = running.thread
     if checker := thread.block.grid.checker:
-        checker.note(thread, array, index, verb, label)
+        checker.note(thread, as_array(array), index, verb, label)

@@ -63,14 +63,26 @@ def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
 
     A thread that ended before that code is no longer live, and a GPU does not wait for it.
     """
-    for depth, frame in enumerate(waiting.frames()):
-        for key in frame.f_globals[".ahead"](frame.f_locals[".block"], depth > 0):
+    places = [(frame.f_globals[".source"], frame.f_locals[".block"]) for frame in waiting.frames()]
+    # A live thread is at the same barrier, so it can only have gone around in an earlier turn.
+    turns = {key: waiting.visits[key] for source, label in places for key in source.loops(label)}
+    others = [x for x in others if not x.steps or any(x.visits[k] != turns[k] for k in turns)]
+    for depth, (source, label) in enumerate(places if others else ()):
+        for key in source.ahead(label, depth > 0):
             visits = waiting.visits[key]
             for other in others:
                 if other.visits[key] > visits:
                     raise _missed(waiting, f"{other.name} went around it")
                 if other.visits[key] < visits and other.steps:
                     raise _missed(other, f"{waiting.name} went around it")
+
+
+def _share_fences(threads: Sequence[Thread]) -> None:
+    """After a barrier, any thread's atomic passes on what the others' fences have covered."""
+    scopes = {scope for each in threads for scope in each.released}
+    released = {scope: joined(x.released.get(scope, {}) for x in threads) for scope in scopes}
+    for each in threads:
+        each.released = released
 
 
 def _meet_at_barrier(threads: Sequence[Thread], group: "Block | Grid") -> None:
@@ -81,6 +93,7 @@ def _meet_at_barrier(threads: Sequence[Thread], group: "Block | Grid") -> None:
         if _where(each) != where:
             raise _missed(live[0], _doing(each))
     _check_none_went_around(live[0], threads)
+    _share_fences(threads)
     clock = joined(each.clock for each in threads)
     clock = {key: time for key, time in clock.items() if group not in getattr(key, "keys", ())}
     clock[group] = live[0].block.grid.tick()
@@ -117,6 +130,7 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
                 _check_none_went_around(group[0], ended)
         values = {each.lane: _wait_of(each).value for each in group}
         if wait.orders:
+            _share_fences(named)
             clock = joined(each.clock for each in named)
             clock.update(dict.fromkeys(named, group[0].block.grid.tick()))
         for each in group:
@@ -138,7 +152,7 @@ class Block:
     def advance(self) -> None:
         """Run until the block ends, waits for the grid, or has had its turns."""
         for _ in range(_MEETINGS):
-            for each in self.threads:
+            for each in self.threads[:: self.grid.direction]:
                 if each.steps and not each.wait:
                     _advance(each, each.steps)
             live = self.live()
@@ -173,7 +187,7 @@ class Grid:
     ) -> None:
         self.name, self.checker, self._written = name, checker, written
         self.grid_dim, self.block_dim, self.dynamic_bytes = config[:3], config[3:6], config[6]
-        self.time = 0
+        self.time, self.direction = 0, -1 if checker and checker.is_backwards else 1
 
     def tick(self) -> int:
         """Return a time that is later than all accesses so far, and no later than any to come."""
@@ -195,18 +209,22 @@ class Grid:
             running.thread = outer
 
     def _rounds(self, start: Callable[[], Steps]) -> Iterator[None]:
-        numbers, states = iter(range(math.prod(self.grid_dim))), set()
+        numbers, states = iter(range(math.prod(self.grid_dim))[:: self.direction]), set()
         blocks: list[Block] = []
+        ended = None
         while blocks or operator.length_hint(numbers):
             blocks += [Block(self, k, start) for k in itertools.islice(numbers, 1)]
             for block in blocks:
                 block.advance()
                 yield
+            ended = ended or next((block for block in blocks if not block.live()), None)
             blocks = [block for block in blocks if block.live()]
             if not blocks or operator.length_hint(numbers):
                 continue
             live = [each for block in blocks for each in block.live()]
             if all(each.wait and each.wait.scope == "grid" for each in live):
+                if ended:  # a GPU counts the blocks that arrive, and so would wait for ever
+                    raise _missed(live[0], f"{ended.name} has ended")
                 _meet_at_barrier([each for block in blocks for each in block.threads], self)
             elif (state := hash(tuple(self._state(blocks)))) in states:
                 raise _stuck(live)

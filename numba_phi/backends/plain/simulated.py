@@ -33,7 +33,8 @@ from .scheduler import SHARED_BYTES, Grid
 from .source import ThreadSource
 from .threads import Steps
 
-_checked: ContextVar[list[Tree] | None] = ContextVar("numba_phi_checked", default=None)
+Checked = list[tuple[Tree, Checker]]  # for each launch, the types of its arguments and its checker
+_checking: ContextVar[tuple[Checked, bool]] = ContextVar("numba_phi_checking")
 
 
 def _widened(kind: NumbaType) -> NumbaType:
@@ -139,10 +140,11 @@ class Simulated:
         given.apply_defaults()
         pairs = zip(self._call.args, given.arguments.values(), strict=True)
         converted = [converter(kind)(value) for kind, value in pairs]
-        if (checked := _checked.get()) is not None:
-            checked.append(self._args)
-        grid = Grid(self._name, config, written, None if checked is None else Checker())
-        grid.run(lambda: self._call.interpret(*converted))
+        checker = None
+        if checking := _checking.get(None):
+            launches, is_backwards = checking
+            launches.append((self._args, checker := Checker(is_backwards)))
+        Grid(self._name, config, written, checker).run(lambda: self._call.interpret(*converted))
 
 
 def _arrays(args: Tree) -> list[np.ndarray]:
@@ -150,10 +152,11 @@ def _arrays(args: Tree) -> list[np.ndarray]:
 
 
 @contextlib.contextmanager
-def checking() -> Iterator[list[Tree]]:
-    """Check the accesses of each simulated launch, and list the types of their arguments."""
-    token = _checked.set(launches := list[Tree]())
+def checking(is_backwards: bool = False) -> Iterator[Checked]:
+    """Check the accesses of each simulated launch, and list the launches."""
+    launches: Checked = []
+    token = _checking.set((launches, is_backwards))
     try:
         yield launches
     finally:
-        _checked.reset(token)
+        _checking.reset(token)

@@ -58,6 +58,16 @@ def _whole(verb: str, label: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
+def _field(label: str, name: str, record: np.void, *value: Interpreted) -> Interpreted:
+    """Read or write a record's field. One that is an array or a record is only viewed."""
+    view = memory.as_array(record)[name]
+    if value:
+        view[...] = np.asarray(value[0]).astype(view.dtype)
+    if value or not (view.ndim or view.dtype.names):
+        memory.watch(view, ..., "writes" if value else "reads", label)
+    return view[()]
+
+
 def _entering(call: Call) -> Step:
     """Return what starts a device function's generator."""
     start, parameters = _converting(call.interpret, call.args), call.parameters
@@ -85,19 +95,23 @@ class ThreadSource(Source):
         super().__init__(pipeline)
         self._original = original
         self._graph = analysis.compute_cfg_from_blocks(pipeline.state.func_ir.blocks)
+        self.ahead = functools.cache(self._ahead)
 
     @functools.cached_property
     def start(self) -> Step:
         """The generator function. The scheduler finds the rest in its frames' globals."""
         with compiling():
             function = self.function(self._original, _ACCESSES)
-        ahead = functools.cache(self._ahead)
-        function.__globals__.update({".function": self._original, ".ahead": ahead})
+        function.__globals__.update({".function": self._original, ".source": self})
         return function
 
     def _key(self, label: int | None) -> str:
         """Name a basic block in a thread's `visits`. None stands for all that return."""
         return f"{id(self)}:{label}"
+
+    def loops(self, label: int) -> list[str]:
+        """List the first blocks of the loops that this one is in."""
+        return [self._key(loop.header) for loop in self._graph.in_loops(label)]
 
     def _ahead(self, label: int, is_called: bool) -> list[str]:
         """List the blocks with work in them that each thread in this one will come to, once."""
@@ -138,12 +152,24 @@ class ThreadSource(Source):
         if isinstance(statement, ir.StaticRaise):
             kind, args = self._known(statement.exc_class), self._known(statement.exc_args)
             return [ast.Expr(self._apply(_raise, kind, args))]
-        if isinstance(statement, ir.SetAttr):  # of a record
-            field = ast.Constant(statement.attr)
-            return [
-                ast.Expr(self._apply(operator.setitem, statement.target, field, statement.value))
-            ]
-        return super()._statement(statement)
+        if not isinstance(statement, ir.SetAttr | ir.SetItem | ir.StaticSetItem):
+            return super()._statement(statement)
+        read = ast.Expr(self._used("reads", statement.value, statement.loc.line))
+        write = self._of_record(statement.target, statement, statement.value)
+        return [read, *([ast.Expr(write)] if write else super()._statement(statement))]
+
+    def _of_record(self, variable: Node, access: Node, *value: Node) -> ast.expr | None:
+        """Return a read or a write of a field, or None if the variable is not a record."""
+        if not isinstance(kind := self._types[variable.name], types.Record):
+            return None
+        is_attribute = (
+            isinstance(access, self._ir.SetAttr) or getattr(access, "op", "") == "getattr"
+        )
+        name = access.attr if is_attribute else access.index
+        name = self._types[name.name].literal_value if isinstance(name, self._ir.Var) else name
+        name = name if isinstance(name, str) else list(kind.fields)[name]
+        label = f"{self._label(variable)}.{name}\n{place(self._original, access.loc.line)}"
+        return self._apply(functools.partial(_field, label, name), variable, *value)
 
     def _is_array(self, variable: Node) -> bool:
         return isinstance(self._types[variable.name], types.Array | types.NumpyFlatType)
@@ -154,11 +180,17 @@ class ThreadSource(Source):
         return self._apply(_items, self._known(self._access("reads", variable, line)), variable)
 
     def _used(self, verb: str, variable: Node, line: int) -> Node:
-        """Return a variable as an operand that, if it is an array, is read or written in full."""
-        if not self._is_array(variable):
-            return variable
+        """Return a variable as an operand. An array or a record is then read or written in full."""
+        if not (self._is_array(variable) or isinstance(self._types[variable.name], types.Record)):
+            return ast.Name(f"${variable.name}", ast.Load())
         label = f"{self._label(variable)}[...]\n{place(self._original, line)}"
         return self._apply(_whole, ast.Constant(verb), ast.Constant(label), variable)
+
+    def _using(self, read: list[Node], result: ast.expr, written: list[Node], line: int) -> Node:
+        """Return an expression that reads and writes whole arrays."""
+        before = [self._used("reads", x, line) for x in read]
+        after = [self._used("writes", x, line) for x in written]
+        return self._apply(lambda *steps: steps[len(before)], *before, result, *after)
 
     def _value(self, value: Node, kind: NumbaType, line: int) -> ast.expr:
         ir, op = self._ir, getattr(value, "op", None)
@@ -166,7 +198,14 @@ class ThreadSource(Source):
             return self._known(converter(kind)(value.value))
         if op in ("binop", "inplace_binop", "unary"):
             operands = [value.value] if op == "unary" else [value.lhs, value.rhs]
-            return self._apply(_operator(value.fn, self._signatures[value]), *operands)
+            result = self._apply(_operator(value.fn, self._signatures[value]), *operands)
+            if value.fn in (operator.is_, operator.is_not) or not any(
+                map(self._is_array, operands)
+            ):
+                return result
+            return self._using(operands, result, [value.lhs] if op == "inplace_binop" else [], line)
+        if op in ("getattr", "getitem", "static_getitem"):
+            return self._of_record(value.value, value) or super()._value(value, kind, line)
         if op == "getiter":
             return self._apply(iter, self._iterated(value.value, line))
         if op == "exhaust_iter" and self._is_array(value.value):
@@ -221,10 +260,9 @@ class ThreadSource(Source):
         if name in _ITERATORS:
             args = [self._iterated(x, line) for x in value.args]
             return self._call(self._known(callee.typing_key), args, value.vararg, value.kws)
-        before = [self._used("reads", x, line) for x in (*owner, *value.args[:inputs])]
-        after = [self._used("writes", x, line) for x in value.args[inputs:]]  # a ufunc's `out`
         result = super()._value(value, self._signatures[value].return_type, line)
-        return self._apply(lambda *steps: steps[len(before)], *before, result, *after)
+        outs = value.args[inputs:]  # of a ufunc
+        return self._using([*owner, *value.args[:inputs]], result, outs, line)
 
 
 def _view(array: np.ndarray, dtype: Any) -> np.ndarray:

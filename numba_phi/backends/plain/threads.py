@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -65,7 +65,7 @@ class Thread(Accessor):
         self.visits: Counter[str] = Counter()  # how often it has entered each basic block
         self.items = 0  # how many items its loops have taken from arrays
         self.locals: dict[object, np.ndarray] = {}
-        self.released: dict[object, Clock] = {}  # its clock at its last fence, for each scope
+        self.released: Mapping[object, Clock] = {}  # what fences have covered, for each scope
 
     def frames(self) -> Iterator[FrameType]:
         """Yield the frame of the kernel, and those of the device functions that it is in."""
