@@ -172,6 +172,7 @@ def test_the_last_block_may_read_what_the_others_wrote_before_a_fence(fence):
         cuda.syncthreads()
         if is_last[0]:
             out[cuda.threadIdx.x] = parts.sum()
+            tickets[0] = 0
 
     found = verdict(total, (3, 4), np.zeros(12), np.zeros(1, "i4"), np.zeros(4))
     assert not found if is_device or is_early else found.startswith(GLOBAL)
@@ -187,6 +188,19 @@ def test_the_highest_index_need_not_come_last(config):
             parts[3] = parts[0]
 
     assert verdict(total, config, np.zeros(4), np.zeros(1, "i4")).startswith(GLOBAL)
+
+
+@pytest.mark.parametrize("reads_the_result", [False, True])
+def test_a_plain_read_may_guess_for_a_swap(reads_the_result):
+    def maximum(x, out):
+        own, old = x[cuda.grid(1)], out[0]
+        while old < own:
+            old = cuda.atomic.cas(out, 0, old, own)
+        if reads_the_result:
+            x[cuda.grid(1)] = out[0]
+
+    found = verdict(maximum, (2, 2), np.arange(4), np.zeros(1, int))
+    assert found.startswith(GLOBAL) if reads_the_result else not found
 
 
 def test_a_grid_waits_for_a_block_that_has_ended():

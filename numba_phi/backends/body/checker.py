@@ -33,7 +33,7 @@ class Accessor:
 class Access(NamedTuple):
     by: Accessor
     time: int
-    verb: str  # "reads", "writes", or one of `ATOMIC`
+    verb: str  # "reads", "writes", one of `ATOMIC`, or "guesses", a read that a swap will verify
     label: str  # the element and the line
 
     def __str__(self) -> str:
@@ -64,7 +64,8 @@ class History:
         self._complaint = complaint
         self._words: dict[int, dict[tuple[int, int, str, bytes], dict[Accessor, Access]]] = {}
 
-    def note(self, access: Access, start: int, element: np.ndarray) -> None:
+    def note(self, access: Access, start: int, element: np.ndarray, is_last: bool = False) -> None:
+        """Check an access and keep it. If it `is_last`, it follows all others of its kind."""
         by, end = access.by, start + element.itemsize
         verb = "updates" if access.verb in ATOMIC else access.verb
         own = start, end, verb, element.tobytes() if verb == "writes" else b""
@@ -77,13 +78,16 @@ class History:
                             raise Race(f"{self._complaint}\n{earlier}\n{access}")
             # Two values are enough to keep, since a later write differs from one of them.
             accesses = kinds.pop(own, {})
+            if is_last:
+                accesses.clear()
             for kind in [x for x in kinds if x[:3] == own[:3]][:-1]:
                 del kinds[kind]
             kinds[own], accesses[by] = accesses, access
 
 
 def _commute(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
-    return first[2] == second[2] != "writes"
+    verbs = {first[2], second[2]}
+    return "writes" not in verbs and verbs != {"reads", "updates"}
 
 
 def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:

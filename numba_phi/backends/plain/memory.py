@@ -72,13 +72,12 @@ class Checker:
         for address, element in elements(array, index):
             if address % element.dtype.alignment:
                 raise KernelError(f"an address is misaligned for {element.dtype}\n{access}")
-            if access.verb in ATOMIC:
-                self._synchronize(thread, address)
+            is_last = access.verb in ATOMIC and self._synchronize(thread, address)
             if isinstance(whole, Scratch):
-                whole.region.history.note(access, address, element)
+                whole.region.history.note(access, address, element, is_last)
                 self._check_written(access, whole.region, address - whole.start, element.itemsize)
             else:
-                self._global.note(access, address, element)
+                self._global.note(access, address, element, is_last)
 
     def _check_written(self, access: Access, region: Region, start: int, size: int) -> None:
         if access.verb in ("writes", "exchanges"):
@@ -86,13 +85,16 @@ class Checker:
         elif 0 in region.is_written[start : start + size] and not self.unwritten:
             self.unwritten = KernelError(f"{region.space} memory was never written\n{access}")
 
-    def _synchronize(self, thread: Thread, address: int) -> None:
-        for scope in thread.block, thread.block.grid:
+    def _synchronize(self, thread: Thread, address: int) -> bool:
+        """Trade clocks with an element, and tell whether it passes any on."""
+        scopes = thread.block, thread.block.grid
+        for scope in scopes:
             passed = self._passed.get((address, scope))
             if passed:
                 thread.clock = joined([thread.clock, passed])
             if released := thread.released.get(scope):
                 self._passed[address, scope] = joined([passed or {}, released])
+        return any((address, scope) in self._passed for scope in scopes)
 
 
 def watch(array: Interpreted, index: Interpreted, verb: str, label: str) -> None:

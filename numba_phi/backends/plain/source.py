@@ -17,6 +17,7 @@ from ..body.interpreter import Accesses, Source, Step, converter, unpacked
 from ..body.pipeline import Node, Pipeline
 from ..body.refusals import origin
 from ..body.scalars import Interpreted, on_the_cpu
+from ..body.writes import updated_array
 from ..compile_errors import place
 from ..kernel_cache import compiling
 from . import memory
@@ -27,6 +28,7 @@ _ACCESSES = Accesses()
 _ACCESSES.watch = memory.watch
 _VIEWS = {"len", "view", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
 _ITERATORS = {"iter", "enumerate", "zip"}
+_SWAPS = {"cuda.atomic.cas", "cuda.atomic.compare_and_swap"}
 
 
 def _converting(function: Step, kinds: Any) -> Step:
@@ -171,6 +173,25 @@ class ThreadSource(Source):
         label = f"{self._label(variable)}.{name}\n{place(self._original, access.loc.line)}"
         return self._apply(functools.partial(_field, label, name), variable, *value)
 
+    @functools.cached_property
+    def _guesses(self) -> set[Node]:
+        """The reads of an array that come before a compare-and-swap on it, on every path there."""
+        reads: list[tuple[int, Node]] = []
+        found = set()
+        for label in self._graph.topo_order():
+            for value in (getattr(x, "value", None) for x in self._blocks[label]):
+                op = getattr(value, "op", None)
+                callee = callee_of(self._types[value.func.name]) if op == "call" else None
+                if op in ("getitem", "static_getitem") and self._is_array(value.value):
+                    reads.append((label, value))
+                elif callee and callee.name in _SWAPS:
+                    name, before = (
+                        self._label(updated_array(value)),
+                        self._graph.dominators()[label],
+                    )
+                    found |= {x for at, x in reads if at in before and self._label(x.value) == name}
+        return found
+
     def _is_array(self, variable: Node) -> bool:
         return isinstance(self._types[variable.name], types.Array | types.NumpyFlatType)
 
@@ -204,6 +225,9 @@ class ThreadSource(Source):
             ):
                 return result
             return self._using(operands, result, [value.lhs] if op == "inplace_binop" else [], line)
+        if op and value in self._guesses:
+            index = self._known(value.index) if op == "static_getitem" else value.index
+            return self._apply(self._access("guesses", value.value, line), value.value, index)
         if op in ("getattr", "getitem", "static_getitem"):
             return self._of_record(value.value, value) or super()._value(value, kind, line)
         if op == "getiter":
