@@ -75,14 +75,10 @@ def _check_launch(launch: Configured, args: Sequence[Array], named: object) -> d
     arrays: list[Array] = []
     numbers: list[complex] = []
     kinds = flatten(launch.kernel._name, args, arrays, numbers)
-    for is_backwards in False, True:
-        with simulated.checking(is_backwards) as launches:
-            _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
-        [(types, checker)] = launches
-        if not checker.depends_on_the_run:
-            break
+    with simulated.checking() as types:
+        _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
     try:
-        compiled.ptx(launch.kernel._kernel, types)
+        compiled.ptx(launch.kernel._kernel, *types)
     except NoCompilerError as error:
         return {"simulator": "passed", "compile": f"skipped: {error}"}
     return {"simulator": "passed", "compile": "passed"}
@@ -130,12 +126,17 @@ def _copied(arrays: list[np.ndarray]) -> list[np.ndarray]:
         if not groups or spans[k][0] >= max(spans[j][1] for j in groups[-1]):
             groups.append([])
         groups[-1].append(k)
-    for group in (each for each in groups if len(each) > 1):
-        low = spans[group[0]][0] // 16 * 16
+    for group in groups:
+        start, end = spans[group[0]]
+        if len(group) == 1 and end - start >= arrays[group[0]].nbytes:  # or it overlaps itself
+            continue
+        low = start // 16 * 16
         block = np.zeros(max(spans[k][1] for k in group) - low, np.uint8)
         for k, x in ((k, arrays[k]) for k in group):
             copies[k] = np.ndarray(x.shape, x.dtype, block, x.ctypes.data - low, x.strides)
             copies[k][...] = x
+    for copy, x in zip(copies, arrays, strict=True):
+        copy.flags.writeable = x.flags.writeable
     return copies
 
 

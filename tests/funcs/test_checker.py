@@ -395,6 +395,11 @@ def _trusts_a_shuffle_to_order_memory(x):
         x[t] = x[0]
 
 
+def _adds_up_lanes_that_have_ended(x):
+    if cuda.threadIdx.x < 5:
+        x[cuda.threadIdx.x] += cuda.shfl_down_sync(FULL, 1, 4)
+
+
 def _races_through_another_dtype(x):
     memory = cuda.shared.array(2, np.float64)
     if cuda.threadIdx.x == 0:
@@ -449,6 +454,7 @@ def _overruns_a_row(x):
         (_spins_for_ever, "never ends"),
         (_names_lanes_that_go_around, MISSED),
         (_trusts_a_shuffle_to_order_memory, GLOBAL),
+        (_adds_up_lanes_that_have_ended, "such as lane 5\nthread 1 of block 0"),
         (_races_through_another_dtype, SHARED),
         (_races_in_a_loop_over_an_array, GLOBAL),
         (_races_in_a_copy_of_a_slice, GLOBAL),
@@ -469,6 +475,13 @@ def test_arguments_that_overlap_race():
     x = np.zeros(5)
     assert not verdict(shift, (2, 2), x, x)
     assert verdict(shift, (2, 2), x[1:], x[:-1]).startswith(GLOBAL)
+    repeated = np.lib.stride_tricks.as_strided(x, (4,), (0,))
+    assert verdict(shift, (2, 2), np.arange(4.0), repeated).startswith(GLOBAL)
+
+
+def test_a_write_to_a_list_is_refused_as_in_a_launch():
+    with pytest.raises(TypeError, match="must be a writable array"):
+        verdict(_sets_one_flag, (1, 1), [0.0])
 
 
 @pytest.mark.gpu

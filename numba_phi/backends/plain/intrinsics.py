@@ -25,7 +25,7 @@ from ..body.scalars import Interpreted
 from ..compilers import cuda
 from . import memory
 from .arguments import MAX_STATIC_BYTES, check_shared
-from .scheduler import SHARED_BYTES
+from .scheduler import SHARED_BYTES, from_absent_lane
 from .threads import WARP_SIZE, Lanes, Wait, running
 
 Site: TypeAlias = Any  # stands for one call in the source, and gives the accesses made there
@@ -58,7 +58,8 @@ class Intrinsic(Callee):
         except TypeError:
             result = None
         if result is None:
-            raise TypeError(f"there is no {self.name}({', '.join(map(str, args))})")
+            name = self.name.removeprefix("simulated ")
+            raise TypeError(f"Numba has no {name} for the types ({', '.join(map(str, args))})")
         kinds = [*args, *keywords.values()]
         return Call(kinds, types.unliteral(result), self.run, self.run, is_atomic=self._writes)
 
@@ -216,8 +217,7 @@ def _shuffle(name: str, source_of: Callable[[int, int], int]) -> Intrinsic:
         source = source_of(lane, operand % WARP_SIZE)
         if not 0 <= source < WARP_SIZE:
             return own
-        # CUDA leaves open what a lane that takes no part gives. All ones shows, as NaN or -1.
-        return values[source][0] if source in values else np.full(1, -1).view(own.dtype)[0]
+        return values[source][0] if source in values else from_absent_lane(source, own.dtype)
 
     def run(mask: int, value: Interpreted, operand: int) -> Wait:
         return _exchange(name, mask, result, (value, int(operand)))

@@ -9,6 +9,8 @@ from ..body.scalars import Interpreted
 from ..faults import KernelError
 from .threads import Thread, joined, running
 
+FILLER = 0xFF  # for bytes that CUDA leaves open. It shows, as NaN in a float and -1 in an integer.
+
 
 class Region:
     """One allocation of shared or local memory."""
@@ -30,8 +32,7 @@ class Scratch(np.ndarray):
 
 
 def allocate(space: str, size: int) -> Scratch:
-    """Return bytes that are all ones, which is NaN as a float, so that reading them shows."""
-    memory = np.full(size, 0xFF, np.uint8).view(Scratch)
+    memory = np.full(size, FILLER, np.uint8).view(Scratch)
     memory.region, memory.start = Region(space, size), memory.ctypes.data
     return memory
 
@@ -53,15 +54,17 @@ class Checker:
     Which thread is later depends on the run, so a launch can also run its threads backwards.
     """
 
-    def __init__(self, is_backwards: bool) -> None:
-        self.is_backwards = is_backwards
+    def __init__(self, is_backwards: bool = False, filler: int = FILLER) -> None:
+        self.is_backwards, self.filler = is_backwards, filler
+        # This is raised if the results change with the bytes that such a shuffle reads.
+        self.absent_lane: KernelError | None = None
         self._global = History("a race in global memory: nothing orders these accesses")
         self._passed: dict[tuple[int, object], Clock] = {}  # by address and scope
         # This is raised a little later, since the cause may turn out to be a race with the write.
         self.unwritten: KernelError | None = None
 
     @property
-    def depends_on_the_run(self) -> bool:
+    def depends_on_the_order(self) -> bool:
         return bool(self._passed)
 
     def note(self, thread: Thread, array: Interpreted, index: Interpreted, *what: str) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from ..compile_errors import place
 from ..faults import KernelError, OutOfBounds, Race
 from .arguments import Config
-from .memory import Checker, Scratch, allocate
+from .memory import FILLER, Checker, Scratch, allocate
 from .threads import WARP_SIZE, Steps, Thread, Wait, describe, joined, position, running
 
 SHARED_BYTES = 227 << 10  # as on an H100
@@ -56,6 +56,17 @@ def _doing(thread: Thread) -> str:
 
 def _missed(waiting: Thread, other: str) -> KernelError:
     return KernelError(f"some live threads do not reach a barrier\n{_doing(waiting)}\n{other}")
+
+
+def from_absent_lane(lane: int, dtype: np.dtype) -> np.generic:
+    """Return what the running thread's shuffle reads from a lane that takes no part."""
+    checker = running.thread.block.grid.checker
+    if checker and not checker.absent_lane:
+        checker.absent_lane = KernelError(
+            f"the results depend on shuffles from lanes that take no part, such as lane {lane}\n"
+            + _doing(running.thread)
+        )
+    return np.full(8, checker.filler if checker else FILLER, np.uint8).view(dtype)[0]
 
 
 def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
@@ -134,6 +145,7 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
             clock = joined(each.clock for each in named)
             clock.update(dict.fromkeys(named, group[0].block.grid.tick()))
         for each in group:
+            running.thread = each
             each.reply = wait.result and wait.result(each.lane, values)
             each.wait, each.clock = None, clock if wait.orders else each.clock
 

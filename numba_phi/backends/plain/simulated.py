@@ -7,7 +7,7 @@ takes turns in a fixed order, and so it needs neither NUMBA_ENABLE_CUDASIM nor n
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
@@ -33,8 +33,7 @@ from .scheduler import SHARED_BYTES, Grid
 from .source import ThreadSource
 from .threads import Steps
 
-Checked = list[tuple[Tree, Checker]]  # for each launch, the types of its arguments and its checker
-_checking: ContextVar[tuple[Checked, bool]] = ContextVar("numba_phi_checking")
+_checked: ContextVar[list[Tree] | None] = ContextVar("numba_phi_checked", default=None)
 
 
 def _widened(kind: NumbaType) -> NumbaType:
@@ -140,11 +139,31 @@ class Simulated:
         given.apply_defaults()
         pairs = zip(self._call.args, given.arguments.values(), strict=True)
         converted = [converter(kind)(value) for kind, value in pairs]
-        checker = None
-        if checking := _checking.get(None):
-            launches, is_backwards = checking
-            launches.append((self._args, checker := Checker(is_backwards)))
-        Grid(self._name, config, written, checker).run(lambda: self._call.interpret(*converted))
+
+        def run(checker: Checker | None) -> None:
+            Grid(self._name, config, written, checker).run(lambda: self._call.interpret(*converted))
+
+        if (checked := _checked.get()) is None:
+            return run(None)
+        checked.append(self._args)
+        _check(run, written)
+
+
+def _check(run: Callable[[Checker], None], written: Sequence[np.ndarray]) -> None:
+    """Run a launch, and run it again for each choice that CUDA leaves open and that it met."""
+    originals = [x.copy() for x in written]
+
+    def results(checker: Checker) -> list[bytes]:
+        for x, original in zip(written, originals, strict=True):
+            x[...] = original
+        run(checker)
+        return [x.tobytes() for x in written]
+
+    expected = results(first := Checker())
+    if first.absent_lane and results(Checker(filler=0x7F)) != expected:
+        raise first.absent_lane
+    if first.depends_on_the_order:
+        results(Checker(is_backwards=True))
 
 
 def _arrays(args: Tree) -> list[np.ndarray]:
@@ -152,11 +171,10 @@ def _arrays(args: Tree) -> list[np.ndarray]:
 
 
 @contextlib.contextmanager
-def checking(is_backwards: bool = False) -> Iterator[Checked]:
-    """Check the accesses of each simulated launch, and list the launches."""
-    launches: Checked = []
-    token = _checking.set((launches, is_backwards))
+def checking() -> Iterator[list[Tree]]:
+    """Check the accesses of each simulated launch, and list the types of their arguments."""
+    token = _checked.set(launches := list[Tree]())
     try:
         yield launches
     finally:
-        _checking.reset(token)
+        _checked.reset(token)
