@@ -14,7 +14,7 @@ import numpy as np
 from ..compile_errors import place
 from ..faults import KernelError, OutOfBounds, Race
 from .arguments import Config
-from .memory import Checker, Scratch, allocate
+from .memory import FILLER, Checker, Scratch, allocate
 from .threads import WARP_SIZE, Steps, Thread, Wait, describe, joined, position, running
 
 SHARED_BYTES = 227 << 10  # as on an H100
@@ -58,19 +58,42 @@ def _missed(waiting: Thread, other: str) -> KernelError:
     return KernelError(f"some live threads do not reach a barrier\n{_doing(waiting)}\n{other}")
 
 
+def from_absent_lane(lane: int, dtype: np.dtype) -> np.generic:
+    """Return what the running thread's shuffle reads from a lane that takes no part."""
+    checker = running.thread.block.grid.checker
+    if checker and not checker.absent_lane:
+        checker.absent_lane = KernelError(
+            f"the results depend on shuffles from lanes that take no part, such as lane {lane}\n"
+            + _doing(running.thread)
+        )
+    return np.full(8, checker.filler if checker else FILLER, np.uint8).view(dtype)[0]
+
+
 def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
     """Raise if a thread has already run code that the waiting one is still sure to come to.
 
     A thread that ended before that code is no longer live, and a GPU does not wait for it.
     """
-    for depth, frame in enumerate(waiting.frames()):
-        for key in frame.f_globals[".ahead"](frame.f_locals[".block"], depth > 0):
+    places = [(frame.f_globals[".source"], frame.f_locals[".block"]) for frame in waiting.frames()]
+    # A live thread is at the same barrier, so it can only have gone around in an earlier turn.
+    turns = {key: waiting.visits[key] for source, label in places for key in source.loops(label)}
+    others = [x for x in others if not x.steps or any(x.visits[k] != turns[k] for k in turns)]
+    for depth, (source, label) in enumerate(places if others else ()):
+        for key in source.ahead(label, depth > 0):
             visits = waiting.visits[key]
             for other in others:
                 if other.visits[key] > visits:
                     raise _missed(waiting, f"{other.name} went around it")
                 if other.visits[key] < visits and other.steps:
                     raise _missed(other, f"{waiting.name} went around it")
+
+
+def _share_fences(threads: Sequence[Thread]) -> None:
+    """After a barrier, any thread's atomic passes on what the others' fences have covered."""
+    scopes = {scope for each in threads for scope in each.released}
+    released = {scope: joined(x.released.get(scope, {}) for x in threads) for scope in scopes}
+    for each in threads:
+        each.released = released
 
 
 def _meet_at_barrier(threads: Sequence[Thread], group: "Block | Grid") -> None:
@@ -81,6 +104,7 @@ def _meet_at_barrier(threads: Sequence[Thread], group: "Block | Grid") -> None:
         if _where(each) != where:
             raise _missed(live[0], _doing(each))
     _check_none_went_around(live[0], threads)
+    _share_fences(threads)
     clock = joined(each.clock for each in threads)
     clock = {key: time for key, time in clock.items() if group not in getattr(key, "keys", ())}
     clock[group] = live[0].block.grid.tick()
@@ -117,9 +141,11 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
                 _check_none_went_around(group[0], ended)
         values = {each.lane: _wait_of(each).value for each in group}
         if wait.orders:
+            _share_fences(named)
             clock = joined(each.clock for each in named)
             clock.update(dict.fromkeys(named, group[0].block.grid.tick()))
         for each in group:
+            running.thread = each
             each.reply = wait.result and wait.result(each.lane, values)
             each.wait, each.clock = None, clock if wait.orders else each.clock
 
@@ -138,7 +164,7 @@ class Block:
     def advance(self) -> None:
         """Run until the block ends, waits for the grid, or has had its turns."""
         for _ in range(_MEETINGS):
-            for each in self.threads:
+            for each in self.threads[:: self.grid.direction]:
                 if each.steps and not each.wait:
                     _advance(each, each.steps)
             live = self.live()
@@ -173,7 +199,7 @@ class Grid:
     ) -> None:
         self.name, self.checker, self._written = name, checker, written
         self.grid_dim, self.block_dim, self.dynamic_bytes = config[:3], config[3:6], config[6]
-        self.time = 0
+        self.time, self.direction = 0, -1 if checker and checker.is_backwards else 1
 
     def tick(self) -> int:
         """Return a time that is later than all accesses so far, and no later than any to come."""
@@ -195,18 +221,22 @@ class Grid:
             running.thread = outer
 
     def _rounds(self, start: Callable[[], Steps]) -> Iterator[None]:
-        numbers, states = iter(range(math.prod(self.grid_dim))), set()
+        numbers, states = iter(range(math.prod(self.grid_dim))[:: self.direction]), set()
         blocks: list[Block] = []
+        ended = None
         while blocks or operator.length_hint(numbers):
             blocks += [Block(self, k, start) for k in itertools.islice(numbers, 1)]
             for block in blocks:
                 block.advance()
                 yield
+            ended = ended or next((block for block in blocks if not block.live()), None)
             blocks = [block for block in blocks if block.live()]
             if not blocks or operator.length_hint(numbers):
                 continue
             live = [each for block in blocks for each in block.live()]
             if all(each.wait and each.wait.scope == "grid" for each in live):
+                if ended:  # a GPU counts the blocks that arrive, and so would wait for ever
+                    raise _missed(live[0], f"{ended.name} has ended")
                 _meet_at_barrier([each for block in blocks for each in block.threads], self)
             elif (state := hash(tuple(self._state(blocks)))) in states:
                 raise _stuck(live)
