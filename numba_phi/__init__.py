@@ -32,7 +32,7 @@ from .sparse.optimizers import SparseAdagrad, SparseAdam
 from .sparse.table import SparseTable
 
 if _TYPE_CHECKING:
-    from . import distributed, nn, testing  # noqa: F401
+    from . import distributed, nn, optim, testing  # noqa: F401
 
 __version__ = "0.1.0"
 
@@ -85,8 +85,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """Import `nn`, `distributed` or `testing` when it is first used, since two load PyTorch."""
-    if name not in ("distributed", "nn", "testing"):
+    """Import `nn`, `optim`, `distributed` or `testing` at first use, since three load PyTorch."""
+    if name not in ("distributed", "nn", "optim", "testing"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         return _importlib.import_module(f"{__name__}.{name}")

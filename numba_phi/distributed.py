@@ -1,52 +1,28 @@
 """`ShardedTable`: a sparse table spread over the ranks of a `torch.distributed` group."""
 
 import contextlib
-import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import IO, Any, NamedTuple, Self, TypeVar
+import functools
+from typing import Any, Self
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .backends import driver, gpu
 from .core.context import DeviceContext
-from .core.dtypes import FLOAT32, INT32, INT64
-from .core.tensor import DenseTensor, vector_at
-from .sparse import checkpoints, routing
-from .sparse.files import PathLike, Progress, Settings
-from .sparse.optimizers import EMBED_W
-from .sparse.pull import gather
+from .core.dtypes import FLOAT32, INT64
+from .core.tensor import DenseTensor
+from .interop import torch_bags
+from .interop.torch_bags import TensorBags
+from .interop.torch_memory import TorchContext, dense, device_of
+from .interop.torch_shards import Route, Sharded
+from .sparse import routing
+from .sparse.files import PathLike, Progress
+from .sparse.optimizers import EMBED_W, Batch
 from .sparse.slots import MAX_POSITIONS, Slots
 from .sparse.table import SparseTable
 
 __all__ = ["ShardedTable"]
-
-T = TypeVar("T")
-_DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
-_PULL = -1  # in place of a batch size
-
-
-class _Traffic(NamedTuple):
-    """What one call exchanges with each rank."""
-
-    route: routing.Route
-    send: list[int]  # numbers of keys
-    receive: list[int]
-    batch_sizes: list[int]
-
-
-def _wire(config: str, device: torch.device) -> torch.device:
-    """Choose where tensors are exchanged, for a group with backends like "cpu:gloo,cuda:nccl"."""
-    if device.type == "cuda" and "cuda:nccl" in config:
-        return device
-    return torch.device("cpu" if "cpu:" in config else "cuda")
-
-
-def _buffer(tensor: Tensor) -> DenseTensor:
-    return vector_at(tensor.data_ptr(), tensor.numel(), _DTYPES[tensor.dtype], tensor)
 
 
 def _one_slot(dev_ctx: DeviceContext, keys: Tensor, grads: Tensor | None = None) -> Slots:
@@ -57,7 +33,7 @@ def _one_slot(dev_ctx: DeviceContext, keys: Tensor, grads: Tensor | None = None)
     return Slots(dev_ctx.upload(np.array(fields, np.int64)), 1, len(keys))
 
 
-class ShardedTable(SparseTable):
+class ShardedTable(Sharded, SparseTable):
     """A `SparseTable` in which each rank of `group` keeps the keys that hash to it.
 
     It takes the same settings. Every call is collective: all ranks make it, in the same order,
@@ -72,8 +48,6 @@ class ShardedTable(SparseTable):
     >>> dist.destroy_process_group()
     """
 
-    _is_collective = True
-
     def __init__(
         self,
         size: int,
@@ -82,125 +56,54 @@ class ShardedTable(SparseTable):
         device: str | None = None,
         **settings: Any,
     ) -> None:
-        if not dist.is_initialized() or dist.get_rank(group) < 0:
-            raise RuntimeError(
-                "ShardedTable: this process must be in the group: start it with torchrun, and "
-                "call torch.distributed.init_process_group first"
-            )
-        self._group, self._rank = group, dist.get_rank(group)
-        self._ranks, self._pid = dist.get_world_size(group), os.getpid()
-        if device is None and torch.cuda.is_available() and not gpu.why_unusable():
-            device = f"cuda:{torch.cuda.current_device()}"
-
-        def create() -> Settings:
-            SparseTable.__init__(self, size, device=device, **settings)
-            return self._settings()
-
-        everyone = self._on_each_shard(create)
-        if any(each != everyone[0] for each in everyone):
-            raise ValueError("ShardedTable: all ranks must give the same size and settings")
-        self._device = torch.device(self._target.name if self._store.dev_ctx.gpu else "cpu")
-        # `get_backend` says only "undefined" if PyTorch chose the backend.
-        self._wire = _wire(dist.get_backend_config(group), self._device)
+        create = functools.partial(SparseTable.__init__, self, size, **settings)
+        self._join("ShardedTable", group, device, lambda place: create(device=place))
 
     def __repr__(self) -> str:
         place = f"{self._target.name}, rank {self._rank} of {self._ranks}"
         return f"<ShardedTable of size {self.size} on {place}>"
 
-    def _refuse_forked_child(self) -> None:
-        if os.getpid() != self._pid:
-            raise RuntimeError(
-                "ShardedTable: a forked child is no rank, so it cannot use the table"
-            )
-
-    # ---- Pull and push ----
-
-    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self._device)
-
     def _on_stream(self, dev_ctx: DeviceContext) -> contextlib.AbstractContextManager[None]:
         """Make our stream PyTorch's current one, which its collectives follow."""
-        self._refuse_forked_child()
-        driver.refuse_capture("ShardedTable", dev_ctx.stream, "the host has to see the counts")
+        self._refuse_exchange(dev_ctx.stream)
         if dev_ctx.gpu is None:
             return contextlib.nullcontext()
         if dev_ctx.stream:
-            return torch.cuda.stream(torch.cuda.ExternalStream(dev_ctx.stream, self._device))
-        return torch.cuda.stream(torch.cuda.default_stream(self._device))
-
-    def _exchange(
-        self, sent: Tensor, send: list[int], receive: list[int], into: Tensor | None = None
-    ) -> Tensor:
-        """Send and receive so many rows for each rank."""
-        into = sent.new_empty(sum(receive), *sent.shape[1:]) if into is None else into
-        landing = into if self._wire == self._device else torch.empty_like(into, device=self._wire)
-        dist.all_to_all_single(landing, sent.to(self._wire), receive, send, self._group)
-        return into if landing is into else into.copy_(landing)
-
-    def _route(self, dev_ctx: DeviceContext, slots: Slots, batch_size: int) -> _Traffic:
-        """Count the keys for each rank, and exchange those counts and the batch sizes."""
-        row, ones = np.array([0, batch_size], np.int64).view(np.int32), [1] * self._ranks
-        own = torch.from_numpy(np.tile(row, (self._ranks, 1))).to(self._device)
-        route = routing.Route(dev_ctx, slots, self._ranks, _buffer(own))
-        both = torch.stack([own, self._exchange(own, ones, ones)]).view(torch.int64)
-        (send, _), (receive, batch_sizes) = both.mT.tolist()
-        if min(batch_sizes) == _PULL < max(batch_sizes):
-            raise RuntimeError("ShardedTable: some ranks called pull while others called push")
-        return _Traffic(route, send, receive, batch_sizes)
+            return torch.cuda.stream(
+                torch.cuda.ExternalStream(dev_ctx.stream, device_of(self._target))
+            )
+        return torch.cuda.stream(torch.cuda.default_stream(device_of(self._target)))
 
     def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
-        with self._on_stream(dev_ctx):
-            route, send, receive, _ = self._route(dev_ctx, slots, _PULL)
-            keys = self._empty(sum(send), dtype=torch.int64)
-            route.sort(send, _buffer(keys))
-            asked = self._exchange(keys, send, receive)
-            found = self._empty(len(asked), self.size)
-            super()._pull(dev_ctx, _one_slot(dev_ctx, asked), _buffer(found))
-            rows = self._empty(1 + len(keys), self.size)
-            rows[0] = 0  # for padding
-            self._exchange(found, receive, send, rows[1:])
-            gather(dev_ctx, _buffer(rows), self.size, route.places, self.size, out)
+        def look_up(keys: Tensor) -> Tensor:
+            rows = ctx.tensor((len(keys), self.size), FLOAT32)
+            SparseTable._pull(self, ctx, _one_slot(ctx, keys), dense(rows))
+            return rows
 
-    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch_size: int) -> None:
         with self._on_stream(dev_ctx):
-            route, send, receive, batch_sizes = self._route(dev_ctx, slots, batch_size)
-            keys = self._empty(sum(send), dtype=torch.int64)
-            grads = self._empty(sum(send), self.size)
-            route.sort(send, _buffer(keys), _buffer(grads))
-            keys, grads = (self._exchange(each, send, receive) for each in (keys, grads))
-            largest = max(batch_sizes)
-            for part, own in zip(grads.split(receive), batch_sizes, strict=True):
+            ctx = TorchContext(self._target)
+            ids = ctx.tensor((slots.positions,), INT64)
+            routing.join(ctx, slots, dense(ids))
+            self._pool_from_owners(
+                ctx, TensorBags(ids, len(ids), padding=0), self.size, look_up, out
+            )
+
+    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch: Batch) -> None:
+        with self._on_stream(dev_ctx):
+            ctx, n = TorchContext(self._target), slots.positions
+            ids, grads = ctx.tensor((n,), INT64), ctx.tensor((n, self.size), FLOAT32)
+            routing.join(ctx, slots, dense(ids), dense(grads))
+            merged = torch_bags.merge(ctx, TensorBags(ids, n, padding=0), grads)
+            route = Route(self, ctx, merged.keys, min(int(batch.samples), 2**63 - 1))
+            keys, grads = (
+                route.keys_to_owners(False),
+                route.to_owners(merged.values[:, : self.size]),
+            )
+            largest = max(route.notes)
+            for part, own in zip(grads.split(route.receive), route.notes, strict=True):
                 if own != largest:  # each is the gradient of a mean over its own rank's batch
                     part[:, EMBED_W:] *= own / largest
-            super()._push(dev_ctx, _one_slot(dev_ctx, keys, grads), largest)
-
-    # ---- Upkeep and files, where `SparseTable` does the work ----
-
-    def _on_each_shard(self, work: Callable[[], T]) -> list[T]:
-        """Do some work on every rank, and return all results. If one rank fails, all raise."""
-        self._refuse_forked_child()
-        own: tuple[T | None, Exception | None]
-        try:
-            own = work(), None
-        except Exception as error:
-            error.add_note(f"This happened on rank {self._rank}.")
-            own = None, error
-        outcomes: list[Any] = [None] * self._ranks
-        dist.all_gather_object(outcomes, own, self._group)
-        for _, failure in own, *outcomes:
-            if failure is not None:
-                raise failure
-        return [result for result, _ in outcomes]
-
-    def _owns(self, keys: np.ndarray) -> np.ndarray:
-        return routing.owners_of(keys, self._ranks) == self._rank
-
-    def _write(self, path: Path, write: Callable[[IO[bytes]], None]) -> None:
-        self._on_each_shard(lambda: None if self._rank else checkpoints.remove_unused_shards(path))
-        with contextlib.ExitStack() as locks:
-            args = locks, path, self._rank, write
-            names = self._on_each_shard(lambda: checkpoints.write_shard(*args))
-            self._on_each_shard(lambda: None if self._rank else checkpoints.commit(path, names))
+            super()._push(ctx, _one_slot(ctx, keys, grads), batch._replace(samples=float(largest)))
 
     @classmethod
     def load(
@@ -209,6 +112,7 @@ class ShardedTable(SparseTable):
         *,
         group: dist.ProcessGroup | None = None,
         device: str | None = None,
+        max_device_bytes: int | None = None,
         progress: Progress = False,
     ) -> Self:
         """Load the table that any number of ranks, or a plain `SparseTable`, saved.
@@ -220,4 +124,6 @@ class ShardedTable(SparseTable):
         <ShardedTable of size 11 on cpu, rank 0 of 1>
         >>> dist.destroy_process_group()
         """
-        return cls._load(path, progress, group=group, device=device)
+        return cls._load(
+            path, progress, group=group, device=device, max_device_bytes=max_device_bytes
+        )

@@ -17,20 +17,32 @@ NEEDS = {
     " in count.ptx": "numba_cuda",
     ").ptx(": "numba_cuda",
 }
-FOR_PYTORCH = "extra_repr", "get_extra_state", "set_extra_state"
+FOR_PYTORCH = (
+    "extra_repr",
+    "get_extra_state",
+    "set_extra_state",
+    "add_param_group",
+    "step",
+    "zero_grad",
+)
+
+
+def is_ours(method):
+    return (getattr(method, "__module__", None) or "").startswith("numba_phi")
 
 
 def texts():
     modules = [phi, phi.device, phi.lazy, phi.testing]
-    modules += [phi.nn, phi.distributed] if importlib.util.find_spec("torch") else []
+    modules += [phi.nn, phi.optim, phi.distributed] if importlib.util.find_spec("torch") else []
     for module in modules:
         for name in module.__all__:
             item = getattr(module, name)
             yield f"{module.__name__}.{name}", item.__doc__
-            for member in vars(item) if inspect.isclass(item) else ():
+            for member in dir(item) if inspect.isclass(item) else ():
                 is_public = not member.startswith("_") and member not in FOR_PYTORCH
-                if is_public and inspect.isroutine(method := getattr(item, member)):
-                    yield f"{name}.{member}", method.__doc__
+                method = getattr(item, member) if is_public else None
+                if inspect.isroutine(method) and is_ours(method):
+                    yield method.__qualname__, method.__doc__
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         if ">>>" in (text := page.read_text(encoding="utf-8")):
             yield page.name, text.replace("```", "")

@@ -15,7 +15,7 @@ LAYERS = [
     {"kernels", "lazy"},
     {"sparse"},
     {"__init__"},  # which gathers the layers below, and names those above only in lazy loaders
-    {"interop", "nn", "distributed"},
+    {"interop", "nn", "optim", "distributed"},
     {"bench", "__main__", "testing"},
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}

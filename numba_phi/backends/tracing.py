@@ -156,6 +156,11 @@ def pair_type(pointer: NumbaType, *others: NumbaType) -> NumbaType:
     return types.UniTuple(pointer.dtype, 2)
 
 
+def quad_type(pointer: NumbaType, *others: NumbaType) -> NumbaType:
+    """Tell `for_bodies` that the result is four of the first argument's elements."""
+    return types.UniTuple(pointer.dtype, 4)
+
+
 def one_index_more(index: NumbaType, items: NumbaType) -> NumbaType:
     """Tell `for_bodies` that the result is an int64 for each of the items, and one more."""
     return types.UniTuple(types.int64, len(items) + 1)

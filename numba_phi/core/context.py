@@ -116,7 +116,7 @@ class DeviceContext:
         """Run a kernel, whose arguments are tensors, numbers, constants and tuples of those."""
         if grid.size > 0:
             values = list(self.target.header(launch, grid, self.stream))
-            types = _flatten(launch.args, values, self.target is SIMULATOR)
+            types = flatten(launch.args, values, self.target is SIMULATOR)
             typed = Launch(launch.name, launch.body, types, launch.shared, launch.registers)
             if self._tape and isinstance(self.target, Gpu):
                 self.call(*_prepacked(self.target, typed, values))
@@ -125,7 +125,7 @@ class DeviceContext:
                 self.call(prepare(self.target, typed), tuple(values))
 
 
-def _flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
+def flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
     """Return the tree of the arguments' types, and append their values to `values`."""
     types: list[Tree] = []
     for item in tree:
@@ -137,7 +137,7 @@ def _flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
             values += item.values
             item = item.type
         elif isinstance(item, tuple):
-            item = _flatten(item, values, with_bounds)
+            item = flatten(item, values, with_bounds)
         elif cls is not Constant:
             values.append(item)
             item = _type_of(cls)

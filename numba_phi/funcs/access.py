@@ -2,12 +2,22 @@
 
 import functools
 import operator
+from typing import Any
 
 from ..backends.aliases import Int, Number, Ptr
 from ..backends.jit import jitable
 from ..backends.primitives import memory
 from ..backends.primitives.memory import barrier, start_copy
-from ..backends.tracing import call, element_type, for_bodies, no_result, pair_type, same_type, when
+from ..backends.tracing import (
+    call,
+    element_type,
+    for_bodies,
+    no_result,
+    pair_type,
+    quad_type,
+    same_type,
+    when,
+)
 
 STRIP = 4
 
@@ -16,6 +26,12 @@ STRIP = 4
 def load_pair(pointer: Ptr, index: int) -> tuple[Number, ...]:
     """Read elements `2 * index` and the next, in one access."""
     return memory.load_vector(pointer, 2 * index, 2)
+
+
+@for_bodies(quad_type)
+def load_quad(pointer: Ptr, offset: Int) -> Any:
+    """Read four adjacent elements, which start on 16 bytes, in one access."""
+    return memory.load_vector(pointer, offset, 4)
 
 
 @for_bodies(no_result)

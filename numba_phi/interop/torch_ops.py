@@ -11,7 +11,7 @@ from ..core import adapters, checks
 from ..core.adapters import Adapter
 from ..core.tensor import Array, Meta, Shape, Size
 from ..funcs.op import Args, Op, Parameter, Result, registry
-from . import torch_library, torch_table
+from . import torch_counts, torch_library, torch_table
 from .torch_arrays import ADAPTER
 from .torch_library import Context, as_tensor
 
@@ -63,8 +63,12 @@ def differentiate(op: Op, args: Args, out: Array) -> Result:
     """Run a call in which an ordinary tensor requires grad."""
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return record(op, args, out)
-    args = _as_tensors(op, args, out)
-    return op(*args) if op.stops_gradient else _function(op)(args, *op.arrays_in(args))
+
+    def run(args: Args) -> Result:
+        args = _as_tensors(op, args, out)
+        return op(*args) if op.stops_gradient else _function(op)(args, *op.arrays_in(args))
+
+    return torch_counts.on_pulled_rows(op, args, run) if out is None else run(args)
 
 
 def record(op: Op, args: Args, out: Array) -> Result:

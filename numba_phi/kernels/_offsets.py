@@ -11,6 +11,14 @@ from ..core import checks
 from ..core.dtypes import INTEGERS
 from ..core.tensor import Array, Meta
 
+# How often a gradient with counts has been made. A `SparseEmbedding` reads it, since in a compiled
+# graph nothing else tells whether the first columns of its gradient hold counts.
+gradient_calls = [0]
+
+
+def note_gradient_call() -> None:
+    gradient_calls[0] += 1
+
 
 @jitable
 def log_counts(value: Float, show: Float, column: int) -> Float:

@@ -200,12 +200,59 @@ def fused_seqpool_cvm_grad_kernel(
     out: DenseTensor,
 ) -> None:
     space, counts = (len(rows), cvm.shape[0], columns), [cvm]
+    if cvm_offset >= 2:
+        _offsets.note_gradient_call()
     with _table_and_output(dev_ctx, out_grad, offsets, rows, out) as (table, result):
         if out.size:
             [address], [stride] = ragged.locate(dev_ctx, counts, [result.dtype], rows=True)
             n = _Sizes(divisors(space), *space[1:], cvm_offset * (not use_cvm))
             args = result, table, n, address, stride, cvm_offset
             for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * columns, *args, cost=4)
+
+
+class Parts(NamedTuple):
+    """Float32 slots that lie one after the other in a matrix, with counts in two columns.
+
+    The host then has no array to check or to locate for each of them.
+    """
+
+    rows: list[int]  # of each
+    samples: int
+    columns: int
+    offsets: DenseTensor  # contiguous int64, slot after slot
+    use_cvm: bool
+
+
+def _table_of_parts(
+    dev_ctx: DeviceContext, parts: Parts, matrix: DenseTensor, is_pooled: bool
+) -> DenseTensor:
+    """Upload the table for a matrix that has the slots' rows, or else their samples."""
+    rows, samples, columns, offsets, use_cvm = parts
+    stride, earlier = 4 * (columns - 2 * (is_pooled and not use_cvm)), 0
+    table: list[int] = []
+    for k, count in enumerate(rows):
+        start = matrix.address + stride * (k * samples if is_pooled else earlier)
+        table += start, stride, offsets.address + 8 * k * (samples + 1), 8, count, earlier
+        earlier += count
+    return dev_ctx.upload(np.array(table, INT64))
+
+
+def pool_parts(
+    dev_ctx: DeviceContext, parts: Parts, input: DenseTensor, pad_value: float, out: DenseTensor
+) -> None:
+    dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, input, False)
+    space = len(parts.rows), parts.samples, parts.columns - dropped
+    args = _Sizes(divisors(space), *space[1:], dropped), np.float32(pad_value), parts.use_cvm
+    for_range(dev_ctx, _seqpool_cvm, out.size, out, table, *args, cost=4)
+
+
+def pool_parts_grad(
+    dev_ctx: DeviceContext, parts: Parts, out_grad: DenseTensor, cvm: DenseTensor, out: DenseTensor
+) -> None:
+    dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, out_grad, True)
+    space = len(parts.rows), parts.samples, parts.columns
+    args = out, table, _Sizes(divisors(space), *space[1:], dropped), cvm.address, 8, 2
+    for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * space[2], *args, cost=4)
 
 
 def _split(joined: Array, rows: Sequence[int]) -> list[Array]:

@@ -14,6 +14,7 @@ from ..core.dtypes import FLOAT32, FLOATS, INT64, UINT64
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ..funcs import ragged
 from ..funcs.op import Op, PerCall
+from .optimizers import Batch
 from .slots import MAX_POSITIONS, Slots
 from .table import SparseTable
 
@@ -30,7 +31,7 @@ def as_slots(op: str, table: SparseTable, ids: Array) -> tuple[list[Array], bool
         raise TypeError(f"{op}: table must be a SparseTable, got {type(table).__name__}")
     is_list = isinstance(ids, list | tuple) and not (ids and isinstance(ids[0], numbers.Number))
     slots = (ids or [[]]) if is_list else [ids]
-    return [_as_keys(op, slot) if type(slot) is list else slot for slot in slots], is_list
+    return [as_keys(op, slot) if type(slot) is list else slot for slot in slots], is_list
 
 
 def as_batch_size(value: int, keys: int) -> int:
@@ -41,7 +42,7 @@ def as_batch_size(value: int, keys: int) -> int:
     return size
 
 
-def _as_keys(op: str, slot: list[Array]) -> np.ndarray:
+def as_keys(op: str, slot: Array) -> np.ndarray:
     """Make an array of keys. NumPy would turn a list that holds both -1 and 2**63 into floats."""
     items = np.array(slot, object)
     keys = [checks.integer(op, "each id", key) for key in items.flat]
@@ -81,7 +82,13 @@ def pull_infer_meta(op: str, ids: list[Meta], size: int, table: PerCall) -> Meta
 
 
 def push_infer_meta(
-    op: str, ids: list[Meta], grads: list[Meta], size: int, batch_size: Size, table: PerCall
+    op: str,
+    ids: list[Meta],
+    grads: list[Meta],
+    size: int,
+    batch_size: Size,
+    options: PerCall,
+    table: PerCall,
 ) -> None:
     as_batch_size(batch_size, _count_keys(op, tuple(ids), tuple(grads), size))
 
@@ -110,9 +117,12 @@ def push_kernel(
     grads: list[DenseTensor],
     size: int,
     batch_size: int,
+    options: tuple[Any, ...],
     table: SparseTable,
 ) -> None:
-    table._guard.run(PUSH.name, table._push, dev_ctx, _slots(dev_ctx, ids, grads), batch_size)
+    """`options` are the later fields of a `Batch`, if any."""
+    batch = Batch(float(batch_size), *options)
+    table._guard.run(PUSH.name, table._push, dev_ctx, _slots(dev_ctx, ids, grads), batch)
     table._warn_of_skipped_keys(_TO_THE_CALLER)
 
 
@@ -157,4 +167,4 @@ def push_box_sparse(table: SparseTable, ids: Array, grads: Array, *, batch_size:
     if is_list and not (isinstance(grads, list | tuple) and len(grads) == len(ids)):
         raise ValueError(f"{op}: grads must be a list of {len(ids)} arrays, one for each slot")
     grads = (grads or [np.empty((0, table.size), FLOAT32)]) if is_list else [grads]
-    PUSH(slots, grads, table.size, as_batch_size(batch_size, 0), table)
+    PUSH(slots, grads, table.size, as_batch_size(batch_size, 0), (), table)

@@ -83,16 +83,22 @@ class Saved:
 
     def __init__(self, op: str, path: PathLike, opened: Sequence[IO[bytes]]) -> None:
         self._readers = [files.Reader(op, path, file) for file in opened]
-        self.header = self._readers[0].header
-        if any(reader.header != self.header for reader in self._readers):
+        self.header, self.version = self._readers[0].header, self._readers[0].version
+        if any(
+            (each.header, each.version) != (self.header, self.version) for each in self._readers
+        ):
             raise ValueError(f"{op}: {path} is corrupt: its shards are from different saves")
 
     def keep(self, wanted: KeyFilter) -> None:
         """Read `evicted`, and those `keys` that are wanted. `chunks` then gives their rows."""
         keys = [reader.keys("keys") for reader in self._readers]
         self._masks = list(map(wanted, keys))
-        self.keys = np.concatenate(list(map(np.compress, self._masks, keys)))
-        self.evicted = np.concatenate([reader.keys("evicted") for reader in self._readers])
+        pairs = zip(keys, self._masks, strict=True)
+        self.keys = np.concatenate([some if mask.all() else some[mask] for some, mask in pairs])
+        self.evicted = self.joined("evicted")
+
+    def joined(self, name: str) -> np.ndarray:
+        return np.concatenate([reader.keys(name) for reader in self._readers])
 
     def chunks(self, columns: int, length: int) -> Iterator[np.ndarray]:
         """Read the rows, at most `length` at a time."""

@@ -18,12 +18,12 @@ from numpy.lib import format as npy
 
 from ..core.tensor import Shape
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # an embedding layer's table needs it, and a `SparseTable` still writes 1
 _KEYS, _VALUES = np.dtype("<u8"), np.dtype("<f4")
 
 PathLike = str | os.PathLike[str]
 Progress = bool | Callable[[int, int], None]
-Settings = dict[str, Any]  # the arguments of `SparseTable`, as JSON
+Settings = dict[str, Any]  # the arguments of the table, as JSON
 
 
 class DamageError(ValueError):
@@ -57,19 +57,23 @@ def write(
     keys: np.ndarray,
     columns: int,
     chunks: Iterable[np.ndarray],
+    candidates: np.ndarray | None,
 ) -> None:
+    """Write a file of version 1, or with the `candidates` for admission one of version 2."""
     whole = {
-        "format_version": np.array(FORMAT_VERSION, "<i8"),
+        "format_version": np.array(1 if candidates is None else FORMAT_VERSION, "<i8"),
         "header": np.array(json.dumps(header._asdict())),
         "evicted": evicted.view(_KEYS),
         "keys": keys.view(_KEYS),
     }
+    if candidates is not None:
+        whole["candidates"] = candidates.view(_KEYS)
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in whole.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 npy.write_array(member, array, allow_pickle=False)
         with archive.open("rows.npy", "w", force_zip64=True) as member:
-            shape = keys.size, columns
+            shape = len(keys), columns
             npy.write_array_header_1_0(
                 member, {"descr": _VALUES.str, "fortran_order": False, "shape": shape}
             )
@@ -103,8 +107,8 @@ class Reader:
         self._expecting_damage = functools.partial(expecting_damage, op, path)
         with self._expecting_damage():
             self._archive = zipfile.ZipFile(file)
-            version = int(self._whole("format_version", "i", 0))
-        check_version(op, path, version, FORMAT_VERSION)
+            self.version = int(self._whole("format_version", "i", 0))
+        check_version(op, path, self.version, FORMAT_VERSION)
         with self._expecting_damage():
             self.header = Header(**json.loads(str(self._whole("header", "U", 0))))
 
@@ -130,10 +134,11 @@ class Reader:
             return np.frombuffer(member.read(), dtype).reshape(shape)
 
     def keys(self, name: str) -> np.ndarray:
-        """Read "keys" or "evicted", as int64."""
+        """Read "keys", "evicted" or "candidates", as int64: `[N]`, or in version 2 `[N, 2]`."""
         with self._expecting_damage():
-            keys = self._whole(name, "u", 1)
-            if keys.dtype != _KEYS or not keys.all():
+            keys = self._whole(name, "u", 2 if self.version > 1 else 1)
+            firsts = keys[:, :1] if self.version > 1 else keys
+            if keys.dtype != _KEYS or keys.shape[1:] not in ((), (2,)) or not firsts.all():
                 raise ValueError(f"{name} must be of uint64 and not 0")
         return keys.view(np.int64)
 

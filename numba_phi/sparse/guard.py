@@ -20,6 +20,7 @@ class Guard:
     def __init__(self) -> None:
         self._call_lock, self._change_lock = threading.RLock(), threading.RLock()
         self._running, self._is_changing, self._pauses_gc = "", False, False
+        self.is_nested = False  # the present call runs inside another, so it must move no row
         with _fork_lock:
             _guards.add(self)
 
@@ -38,7 +39,7 @@ class Guard:
             with self._call_lock:
                 if self._running:
                     if only_reads and not self._is_changing:
-                        return work(*args)
+                        return self._run_nested(work, args)
                     raise RuntimeError(
                         f"{op}: the table is in the middle of {self._running}, which has to return "
                         "first"
@@ -54,8 +55,15 @@ class Guard:
             if held:
                 held.release()
 
+    def _run_nested(self, work: Callable[..., T], args: tuple[object, ...]) -> T:
+        was_nested, self.is_nested = self.is_nested, True
+        try:
+            return work(*args)
+        finally:
+            self.is_nested = was_nested
+
     def _end_call(self) -> None:
-        self._running = ""
+        self._running, self.is_nested = "", False
         if self._pauses_gc:
             self._pauses_gc = False
             gc.enable()

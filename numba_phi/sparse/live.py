@@ -1,23 +1,18 @@
-"""`LiveTable`: pull and push on a `Store`, in the order of the calls and without waiting."""
+"""`LiveTable`: a `Store` whose calls take effect in their order, mostly without waiting."""
 
 import contextlib
 import functools
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ..backends import driver
-from ..backends.launch import Target
 from ..core import handles
 from ..core.context import DeviceContext
 from ..core.dtypes import INT64
 from ..core.tensor import DenseTensor
 from .guard import Guard
-from .merge import merge
-from .optimizers import Rule
-from .pull import pull, pull_latest
-from .push import ALARM, UNUSED, Report, step_rows
-from .slots import Slots
+from .push import UNUSED, Report
 from .store import Store
+from .tiers import TieredStore
 
 # The spare rows that a table on a GPU may keep: so many for each key, or else so many bytes. The
 # larger figure is for a table whose last push had to do without.
@@ -29,29 +24,32 @@ class LiveTable:
 
     _handle: handles.Handle
 
-    def __init__(self, target: Target, rule: Rule, columns: int) -> None:
-        self._target, self._rule, self._store = target, rule, Store(target, columns)
-        dev_ctx = self._store.dev_ctx
-        self._skipped = dev_ctx.clear(dev_ctx.empty(3, INT64))
-        self._pinned_status, status = dev_ctx.pinned(2)
-        self._status = status.data
-        self._pushed, self._has_warned, self._guard = 0, False, Guard()
-        self._is_modified = False  # since the last save or load
-        self._runs_ahead, self._spare_bytes = dev_ctx.gpu is not None, SPARE_BYTES
-        self._store.count()  # waits for the memory to be ready
-        self._last_use = driver.Event(dev_ctx.gpu) if dev_ctx.gpu else None
+    def __init__(self, store: Store) -> None:
+        self._guard, self._is_modified = Guard(), False  # since the last save or load
+        self._settle(store)
         handles.register(self)
+
+    def _settle(self, store: Store) -> None:
+        """Use a store from now on, which may be on another device than the last."""
+        dev_ctx = store.dev_ctx
+        skipped, (pinned, status) = dev_ctx.clear(dev_ctx.empty(3, INT64)), dev_ctx.pinned(2)
+        self._pushed = store.count()  # which waits for the memory to be ready
+        self._store, self._target, self._skipped = store, dev_ctx.target, skipped
+        self._pinned_status, self._status = pinned, status.data
+        self._runs_ahead = dev_ctx.gpu is not None and store.budget is None
+        self._spare_bytes = SPARE_BYTES
+        self._last_use = driver.Event(dev_ctx.gpu) if dev_ctx.gpu else None
 
     @contextlib.contextmanager
     def _in_order(self, dev_ctx: DeviceContext, is_captured: bool = False) -> Iterator[None]:
         """Put a stream's work after the table's earlier calls, and before its later ones."""
-        if self._last_use:
-            self._last_use.block(dev_ctx.stream, is_captured)
+        if last_use := self._last_use:
+            last_use.block(dev_ctx.stream, is_captured)
         try:
             yield
         finally:
-            if self._last_use:
-                self._last_use.record(dev_ctx.stream, is_captured)
+            if last_use:
+                last_use.record(dev_ctx.stream, is_captured)
 
     @contextlib.contextmanager
     def _synchronized(self) -> Iterator[Store]:
@@ -62,56 +60,42 @@ class LiveTable:
         finally:
             self._status[UNUSED] = self._pushed - self._store.count()
 
-    def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
-        is_captured = driver.is_capturing(dev_ctx.stream)
-        with self._in_order(dev_ctx, is_captured):
-            store, size = self._store, self._rule.size
-            if is_captured:
-                pull_latest(dev_ctx, slots, store.descriptor, store.width, size, out)
-            else:
-                pull(dev_ctx, slots, store.index, store.rows, store.width, size, out)
+    def _promote(self, dev_ctx: DeviceContext, look_up: Callable[[], DenseTensor]) -> None:
+        """Bring the rows that a call is about to read to the device, if the table has two tiers."""
+        store = self._store
+        if isinstance(store, TieredStore) and store.has_cold_rows and not self._guard.is_nested:
+            with self._guard.changing():
+                store.promote(dev_ctx, look_up())
 
-    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch_size: int) -> None:
-        store, positions = self._store, slots.positions
-        driver.refuse_capture(
-            "push_box_sparse", dev_ctx.stream, "a replay could not grow the table"
-        )
-        if not positions:
-            return
-        with self._guard.changing():
-            fits = self._pushed - self._status[UNUSED] + positions <= store.capacity
-            if self._runs_ahead and not fits:
-                with self._synchronized():
-                    fits = store.count() + _room_to_run_ahead(positions) <= store.capacity
-            make_room = None if fits else functools.partial(self._make_room, positions)
-            with self._in_order(dev_ctx):
-                distinct = merge(dev_ctx, slots, store, self._rule.size, make_room)
-                self._pushed, self._is_modified = self._pushed + positions, True
-                report = Report(self._skipped, self._pinned_status, self._pushed, store.index.count)
-                step_rows(dev_ctx, distinct, store, batch_size, self._rule, report)
+    # ---- Room for new keys ----
 
-    def _make_room(self, positions: int, distinct: int) -> None:
-        """Grow for a push's distinct keys, and on a GPU so that the next pushes need not wait."""
+    def _room_maker(self, positions: int) -> Callable[[int], None] | None:
+        """Return None if each position may become a row, and else what makes room for the keys."""
+        store = self._store
+        fits = self._pushed - self._status[UNUSED] + positions <= store.capacity
+        if self._runs_ahead and not fits:
+            with self._synchronized():
+                fits = store.count() + _room_to_run_ahead(positions) <= store.capacity
+        return None if fits else functools.partial(self._make_room, positions)
+
+    def _make_room(self, positions: int, keys: int) -> None:
+        """Grow for some keys, and on a GPU so that the next pushes need not wait."""
         with self._synchronized() as store:
             count, spare = store.count(), 0
             if self._runs_ahead:
-                limit = max(
-                    SPARE_PER_KEY * (count + distinct), self._spare_bytes // store.row_bytes
-                )
+                limit = max(SPARE_PER_KEY * (count + keys), self._spare_bytes // store.row_bytes)
                 spare = min(_room_to_run_ahead(positions), limit) if limit >= positions else 0
                 self._spare_bytes = self._spare_bytes if spare else MOST_SPARE_BYTES
-            store.reserve(count + distinct, count + spare)
+            store.reserve(count + keys, count + spare)
 
-    def _warn_of_skipped_keys(self, stacklevel: int) -> None:
-        if self._status[ALARM] and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "push_box_sparse skipped keys whose merged show was not positive or whose gradient "
-                "was not finite; table.stats() counts them. Columns 0 and 1 of a gradient must be "
-                "the show and click counts, which the gradient of cvm puts there.",
-                RuntimeWarning,
-                stacklevel=1 + stacklevel,
-            )
+    def _report(self, positions: int) -> Report:
+        """Return where the last kernel of a change by so many positions reports."""
+        pushed = self._pushed + positions
+        return Report(self._skipped, self._pinned_status, pushed, self._store.index.count)
+
+    def _note_change(self, positions: int) -> None:
+        """Note that such a change has been launched, and so has not failed for want of memory."""
+        self._pushed, self._is_modified = self._pushed + positions, True
 
 
 def _room_to_run_ahead(positions: int) -> int:

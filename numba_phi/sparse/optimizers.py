@@ -57,6 +57,12 @@ class Rule(NamedTuple):
     seed: Int
 
 
+class Batch(NamedTuple):
+    samples: float
+    is_new: bool = True  # or else an earlier push has counted its shows
+    rate: float = 1.0  # which multiplies the learning rates
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Optimizer:
     moments: ClassVar[int] = 0
@@ -184,25 +190,27 @@ def _create_embedx(data: Ptr, embedx: int, key: Int, rule: Rule) -> None:
 
 
 @jitable
-def step(data: Ptr, row: int, grad: int, key: Int, batch_size: float, rule: Rule) -> int:
+def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: Rule) -> int:
     """Update the row at `data[row:]` from the merged gradient at `data[grad:]`, which is used up.
 
     Returns `STEPPED`, or the reason for leaving the row as it was.
     """
     size, show, click = rule.size, data[grad + SHOW], data[grad + CLICK]
-    scale = np.float32(-batch_size) / show if show > 0 else np.float32(1)
+    scale = np.float32(-batch.samples) / show if show > 0 else np.float32(1)
     is_finite = (abs(show) <= _LARGEST) & (abs(click) <= _LARGEST)
     for at in range(grad + EMBED_W, grad + size):
         data[at] *= scale
         is_finite &= abs(data[at]) <= _LARGEST
     if not (is_finite and show > 0):
         return NO_SHOW if is_finite else NOT_FINITE
-    data[row + SHOW] += show
+    if batch.is_new:
+        data[row + SHOW] += show
     data[row + CLICK] += click
     state = row + size
     has_embedx = data[state + CREATED] != 0
     for k in range(2 if has_embedx else 1):
         block, count = (rule.embedx, size - EMBEDX) if k else (rule.embed_w, 1)
+        block = BlockRule(block.learning_rate * batch.rate, block[1], block[2], block[3])
         weights, v, own_state = row + EMBED_W + k, grad + EMBED_W + k, state + BLOCK_STATE + k
         if rule.is_adam:
             _adam(data, weights, v, count, own_state, state + MOMENTS + 2 * k, block, rule.adam)

@@ -6,18 +6,20 @@ side. There one thread steps each row, and then all copy the rows back.
 
 from typing import NamedTuple
 
-import numpy as np
-
-from ..backends.aliases import Int, Ptr
+from ..backends.aliases import Ptr
 from ..backends.jit import jitable
+from ..backends.launch import Tree
 from ..backends.primitives.atomics import atomic_add
 from ..backends.primitives.memory import barrier, pointer_at, start_copy
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32
-from ..funcs.loops import for_blocks
-from .merge import Distinct
-from .optimizers import STEPPED, Rule, step
-from .store import Store
+from ..core.replay import Replay
+from ..funcs.loops import for_blocks, for_range
+from .hash_index import HashIndex, find_or_insert
+from .merge import Distinct, merge
+from .optimizers import STEPPED, Batch, Rule, step
+from .rows import Rows, row_at
+from .slots import Slots
 
 UNUSED, ALARM = range(2)
 _TEAM = 8  # threads that copy one row, a sector at a time
@@ -35,8 +37,13 @@ class Report(NamedTuple):
 class _Tile(NamedTuple):
     together: int  # the keys of one block
     pitch: int  # floats of shared memory for each: its row, and then its gradient
-    width: int
-    columns: int
+    mark: int  # the column that says that a row has changed
+
+
+@jitable
+def _find_rows(j: int, distinct: Distinct, index: HashIndex) -> None:
+    if j < distinct.totals[0]:
+        distinct.numbers[j] = find_or_insert(index, distinct.keys[j], 0, 0)
 
 
 @jitable
@@ -48,9 +55,9 @@ def _teams(thread: int, threads: int) -> tuple[int, int, int, int]:
 
 
 @jitable
-def _copy_in(shared: Ptr, to: int, source: Ptr, at: Int, count: int, lane: int, lanes: int) -> None:
+def _copy_in(shared: Ptr, to: int, source: Ptr, count: int, lane: int, lanes: int) -> None:
     while lane < count:
-        start_copy(shared, to + lane, source, at + lane)
+        start_copy(shared, to + lane, source, lane)
         lane += lanes
 
 
@@ -61,13 +68,13 @@ def _step_rows(
     threads: int,
     shared: Ptr,
     distinct: Distinct,
-    rows: Ptr,
+    rows: Rows,
     tile: _Tile,
-    batch_size: float,
+    batch: Batch,
     rule: Rule,
     report: Report,
 ) -> None:
-    together, pitch, width, columns = tile
+    (together, pitch, mark), width = tile, rows.width
     first, size = block * together, rule.size
     count = min(together, distinct.totals[0] - first)
     if block == 0 and thread == 0:
@@ -77,16 +84,16 @@ def _step_rows(
     team, teams, lane, lanes = _teams(thread, threads)
     k = team
     while k < count:
-        number, address = np.int64(distinct.numbers[first + k]), distinct.gradients[first + k]
-        _copy_in(shared, k * pitch, rows, number * width, width, lane, lanes)
-        _copy_in(shared, k * pitch + width, pointer_at(address, rows, size), 0, size, lane, lanes)
+        row, address = row_at(rows, distinct.numbers[first + k]), distinct.gradients[first + k]
+        _copy_in(shared, k * pitch, row, width, lane, lanes)
+        _copy_in(shared, k * pitch + width, pointer_at(address, rows.hot, size), size, lane, lanes)
         k += teams
     barrier()
     k = thread
     while k < count:
-        row = k * pitch
-        outcome = step(shared, row, row + width, distinct.keys[first + k], batch_size, rule)
-        shared[row + columns] = 1
+        at = k * pitch
+        outcome = step(shared, at, at + width, distinct.keys[first + k], batch, rule)
+        shared[at + mark] = 1
         if outcome != STEPPED:
             atomic_add(report.skipped, outcome, 1)
             report.status[ALARM] = 1
@@ -94,9 +101,9 @@ def _step_rows(
     barrier()
     k = team
     while k < count:
-        number, column = np.int64(distinct.numbers[first + k]), lane
+        row, column = row_at(rows, distinct.numbers[first + k]), lane
         while column < width:
-            rows[number * width + column] = shared[k * pitch + column]
+            row[column] = shared[k * pitch + column]
             column += lanes
         k += teams
 
@@ -104,13 +111,25 @@ def _step_rows(
 def step_rows(
     dev_ctx: DeviceContext,
     keys: Distinct,
-    store: Store,
-    batch_size: int,
+    layout: tuple[int, int, int],
+    index: HashIndex,
+    rows: Rows,
+    batch: Batch,
     rule: Rule,
     report: Report,
 ) -> None:
-    pitch = (store.width + rule.size) | 1  # odd, so that the threads' rows start in all banks
+    """Find or insert each key, and step its row. `layout` is a row's size, columns and width."""
+    (size, columns, width), n = layout, keys.numbers.size
+    pitch = (width + size) | 1  # odd, so that the threads' rows start in all banks
     together = max(min((18 << 10) // (4 * pitch), 128), 1)  # so that a dozen blocks share an SM
-    args = keys, store.rows, _Tile(together, pitch, *store.layout), float(batch_size)
-    blocks, shared = -(-keys.numbers.size // together), (together * pitch, FLOAT32)
-    for_blocks(dev_ctx, _step_rows, blocks, *args, rule, report, shared=shared)
+    args = keys, rows, _Tile(together, pitch, columns), batch, rule, report
+    for_range(dev_ctx, _find_rows, n, keys, index, cost=8)
+    for_blocks(dev_ctx, _step_rows, -(-n // together), *args, shared=(together * pitch, FLOAT32))
+
+
+@Replay
+def push(
+    dev_ctx: DeviceContext, n: int, layout: tuple[int, int, int], slots: Slots, *others: Tree
+) -> None:
+    """Do both halves of a push for which there is room. The other arguments are `step_rows`'s."""
+    step_rows(dev_ctx, merge(dev_ctx, n, layout[0], slots), layout, *others)

@@ -16,11 +16,12 @@ from ..backends import interrupts
 from . import checkpoints, drafts, files
 from .checkpoints import Saved
 from .files import Header, PathLike, Progress, Settings
+from .hash_index import has_duplicates
 from .live import LiveTable
+from .store import Store, chunk_rows
 
 T = TypeVar("T")
 EMPTY = "empty"  # the state of a table that no file holds
-NO_KEYS = np.empty(0, np.int64)
 
 
 class _Rows(NamedTuple):
@@ -33,14 +34,35 @@ class _Rows(NamedTuple):
 
 
 class SavableTable(LiveTable, abc.ABC):
-    _state, _evicted = EMPTY, NO_KEYS  # as of the last save or load, and since then
+    _state = EMPTY  # as of the last save or load
     _base: Path | None = None  # the whole table that the next delta builds on
     _bases: tuple[str, ...] = ()  # the states of the whole tables saved or loaded, ending with it
     _deltas: tuple[str, ...] = ()  # the states of the deltas since
 
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._evicted = store.no_keys  # since the last save or load
+
+    # ---- What each kind of table does in its own way ----
+
     @abc.abstractmethod
     def _settings(self) -> Settings:
         """Return the settings as a file holds them."""
+
+    @abc.abstractmethod
+    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+        """Return the columns of a file's rows, and refuse a file that this table cannot take."""
+
+    def _prepare_for(self, saved: Saved, rows: int) -> None:
+        """Make room for so many rows, like those of a file that has been checked."""
+        self._store.reserve(rows)
+
+    def _take_all_but_rows(self, saved: Saved) -> None:
+        """Take what a file holds beside its rows."""
+
+    def _candidates(self) -> np.ndarray | None:
+        """Return this shard's counts of keys that wait for a row, if its files hold those."""
+        return None
 
     # ---- What a sharded table does in its own way ----
 
@@ -51,7 +73,7 @@ class SavableTable(LiveTable, abc.ABC):
         return [work()]
 
     def _owns(self, keys: np.ndarray) -> np.ndarray:
-        return np.ones(keys.size, bool)
+        return np.ones(len(keys), bool)
 
     def _write(self, path: Path, write: Callable[[IO[bytes]], None]) -> None:
         checkpoints.refuse_part_of_folder(path)
@@ -75,8 +97,8 @@ class SavableTable(LiveTable, abc.ABC):
 
     def _now_equals(self, header: Header, path: Path | None) -> None:
         """Note that the table equals a file, so that the next delta starts from there."""
-        self._store.unmark()
-        self._state, self._is_modified, self._evicted = header.state, False, NO_KEYS
+        self._store.mark(0)
+        self._state, self._is_modified, self._evicted = header.state, False, self._store.no_keys
         if header.parent is None:
             self._base, self._bases, self._deltas = path, (*self._bases, header.state), ()
         else:
@@ -116,9 +138,9 @@ class SavableTable(LiveTable, abc.ABC):
 
         def write(file: IO[bytes]) -> None:
             keys, chunks = store.read(not is_delta, store.columns)
-            chunks = files.with_progress(op, chunks, keys.size, progress)
-            evicted = self._evicted if is_delta else NO_KEYS
-            files.write(file, header, evicted, keys, store.columns, chunks)
+            chunks = files.with_progress(op, chunks, len(keys), progress)
+            evicted = self._evicted if is_delta else store.no_keys
+            files.write(file, header, evicted, keys, store.columns, chunks, self._candidates())
             if is_delta:
                 self._check_place_of_delta(path)  # another process may have saved there meanwhile
             to_the_end.enter_context(interrupts.deferred())
@@ -132,26 +154,46 @@ class SavableTable(LiveTable, abc.ABC):
             with self._guard.changing():
                 self._now_equals(header, path)
 
-    def _apply(self, op: str, path: PathLike, saved: Saved, progress: Progress) -> None:
-        """Apply a delta or a whole table. Nothing changes until every shard has read all of it."""
-        store, is_whole = self._store, saved.header.parent is None
-        chunks: list[np.ndarray] = []
+    def _read_keys(self, op: str, path: PathLike, saved: Saved) -> None:
+        saved.keep(self._owns)
+        if has_duplicates(saved.keys) or has_duplicates(saved.evicted):
+            raise ValueError(f"{op}: {path} is corrupt: it holds a key twice")
+
+    def _apply(
+        self, op: str, path: PathLike, saved: Saved, progress: Progress, base: Path | None = None
+    ) -> None:
+        """Apply a delta or a whole table. Nothing changes until every shard has read all of it.
+
+        A table with a budget may be too large to hold twice, so it reads the rows a second time.
+        """
+        columns, is_whole = self._columns_in(op, path, saved), saved.header.parent is None
+        length, is_streamed = chunk_rows(columns), self._store.budget is not None
+        kept: list[np.ndarray] = []
 
         def read() -> None:
-            saved.keep(self._owns)
-            if any(np.unique(each).size < each.size for each in (saved.keys, saved.evicted)):
-                raise ValueError(f"{op}: {path} is corrupt: it holds a key twice")
-            rows = saved.chunks(store.columns, store.chunk_rows)
-            chunks.extend(files.with_progress(op, rows, saved.keys.size, progress))
+            self._read_keys(op, path, saved)
+            chunks = saved.chunks(columns, length)
+            for chunk in files.with_progress(op, chunks, len(saved.keys), progress):
+                kept.extend([] if is_streamed else [chunk])
+
+        def prepare() -> None:
+            store, keys = self._store, saved.keys
             with self._guard.changing():
-                store.reserve(saved.keys.size + (0 if is_whole else store.count()))
+                self._prepare_for(
+                    saved, len(keys) if is_whole else store.count() + store.count_new(keys)
+                )
 
         with self._synchronized():
             self._on_each_shard(read)
+            self._on_each_shard(prepare)
             with self._guard.changing():
+                store = self._store
                 evicted = store.read(True, 0)[0] if is_whole else saved.evicted
-                store.write(evicted, saved.keys, chunks)
-                self._now_equals(saved.header, None)
+                store.write(
+                    evicted, saved.keys, saved.chunks(columns, length) if is_streamed else kept
+                )
+                self._take_all_but_rows(saved)
+                self._now_equals(saved.header, base)
                 if evicted.size:
                     store.trim()
 
@@ -160,15 +202,14 @@ class SavableTable(LiveTable, abc.ABC):
         with self._synchronized() as store:
             file, header = io.BytesIO(), self._header(is_delta=False)
             keys, chunks = self._everything(store.columns)
-            files.write(file, header, NO_KEYS, keys, store.columns, chunks)
+            found = [each for each in self._on_each_shard(self._candidates) if each is not None]
+            candidates = np.concatenate(found) if found else None
+            files.write(file, header, store.no_keys, keys, store.columns, chunks, candidates)
         return file.getbuffer()
 
     def _from_bytes(self, op: str, content: memoryview) -> None:
-        """Replace the rows. The table keeps its own settings, such as its learning rates."""
-        saved, own = Saved(op, "the state", [io.BytesIO(content)]), self._settings()
-        with files.expecting_damage(op, "the state"):
-            theirs = saved.header.settings
-            wanted, got = ((each["size"], each["optimizer"][0]) for each in (own, theirs))
-        if got != wanted or saved.header.parent is not None:
-            raise ValueError(f"{op}: needs a whole table of size and optimizer {wanted}, got {got}")
+        """Replace the rows with those from `_to_bytes`."""
+        saved = Saved(op, "the state", [io.BytesIO(content)])
+        if saved.header.parent is not None:
+            raise ValueError(f"{op}: needs a whole table, got a delta")
         self._apply(op, "the state", saved, False)

@@ -21,7 +21,7 @@ from ..funcs.loops import for_range
 from .slots import matrix_axes
 
 CHUNK = 32  # the members of a group that one thread sums
-_INFINITY_BITS = 0x7F800000
+INFINITY_BITS = 0x7F800000
 
 
 class Groups(NamedTuple):
@@ -63,22 +63,22 @@ def _largest(groups: Groups, first: Int, count: Int, column: int) -> Int:
 
 
 @jitable
-def _unit(top: Int, terms: Int) -> int:
+def unit_of(top: Int, terms: Int) -> int:
     """Return the exponent of a unit in which so many terms, none above `top`, stay under 2**62."""
     return int(top >> 23) - 126 + frexp(np.float64(terms))[1] - 62
 
 
 @jitable
 def _total(groups: Groups, first: Int, count: Int, column: int, top: Int, terms: Int) -> Int:
-    total, scale = np.int64(0), power_of_two(-_unit(top, terms))
-    for member in range(first, first + (count if top < _INFINITY_BITS else 0)):
+    total, scale = np.int64(0), power_of_two(-unit_of(top, terms))
+    for member in range(first, first + (count if top < INFINITY_BITS else 0)):
         total += np.int64(rint(np.float64(_term(groups, member, column)) * scale))
     return total
 
 
 @jitable
-def _rounded(total: Int, top: Int, terms: Int) -> Float:
-    return np.float64(total) * power_of_two(_unit(top, terms)) if top < _INFINITY_BITS else np.nan
+def rounded(total: Int, top: Int, terms: Int) -> Float:
+    return np.float64(total) * power_of_two(unit_of(top, terms)) if top < INFINITY_BITS else np.nan
 
 
 @jitable
@@ -98,14 +98,14 @@ def _reduce(
             top = _largest(groups, first, count, column)
             if terms <= CHUNK:
                 total = _total(groups, first, count, column, top, terms)
-                groups.merged[cell] = _rounded(total, top, terms)
+                groups.merged[cell] = rounded(total, top, terms)
             elif top > groups.tops[cell]:
                 atomic_max(groups.tops, cell, top)
         elif terms > CHUNK and stage == 1:
             total = _total(groups, first, count, column, groups.tops[cell], terms)
             atomic_add(groups.sums, cell, total)
         elif terms > CHUNK and chunk == leader:
-            groups.merged[cell] = _rounded(groups.sums[cell], groups.tops[cell], terms)
+            groups.merged[cell] = rounded(groups.sums[cell], groups.tops[cell], terms)
         i += threads
 
 

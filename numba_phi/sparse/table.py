@@ -1,66 +1,56 @@
-"""`SparseTable`: its settings and its public methods."""
+"""`SparseTable`: its settings, its pull and push, and its own public methods."""
 
 import dataclasses
-import math
-import re
+import warnings
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
-from ..backends import driver, gpu
-from ..backends.compilers import SIMULATED
-from ..backends.launch import Constant, Target
+from ..backends import driver
+from ..backends.launch import Constant
 from ..core import checks
-from ..core.backend import has_cuda, host_target
+from ..core.context import DeviceContext
+from ..core.replay import packed
+from ..core.tensor import DenseTensor
 from . import checkpoints, files
+from .checkpoints import Saved
 from .files import PathLike, Progress, Settings
+from .merge import merge
 from .optimizers import (
+    CLICK,
     EMBED_W,
     MOMENTS,
     NO_SHOW,
     NOT_FINITE,
+    SHOW,
     AdamRule,
+    Batch,
     Coefficients,
     Rule,
     SparseAdagrad,
     SparseAdam,
 )
-from .saving import EMPTY, NO_KEYS, SavableTable
+from .pull import look_up, pull, pull_latest
+from .push import ALARM, push, step_rows
+from .slots import Slots
+from .store import Counters
+from .tiers import new_store
+from .upkeep import Table, as_budget, number, refuse_delta, target_for, unpickled
 
 MIN_SIZE, MAX_SIZE = 3, 1027
 _OPTIMIZERS = {each.__name__: each for each in (SparseAdagrad, SparseAdam)}
 _DEFAULT_OPTIMIZER = SparseAdagrad()
 _SETTINGS = {"size", "optimizer", "embedx_threshold", "seed", "nonclk_coeff", "clk_coeff"}
-_SETTINGS |= {"device", "group", *vars(SparseAdagrad()), *vars(SparseAdam())}
+_SETTINGS |= {"device", "max_device_bytes", "group", *vars(SparseAdagrad()), *vars(SparseAdam())}
 
 
-def _target(op: str, device: str | None) -> Target:
-    if device is None:
-        return host_target("cuda" if has_cuda() else "cpu")
-    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:\d+)?", device):
-        raise ValueError(f'{op}: device must be None, "cpu", "cuda" or "cuda:N", got {device!r}')
-    name, _, ordinal = device.partition(":")
-    target = host_target(name)
-    if ordinal and int(ordinal) >= (count := 1 if SIMULATED else driver.device_count()):
-        raise ValueError(f"{op}: device must name one of the {count} GPUs, got {device!r}")
-    return gpu.gpu(int(ordinal)) if ordinal and not SIMULATED else target
-
-
-def _number(op: str, name: str, value: float, may_be_infinite: bool = False) -> float:
-    number = checks.real(op, name, value)
-    if math.isnan(number) or (math.isinf(number) and not may_be_infinite):
-        raise ValueError(
-            f"{op}: {name} must be {'a number' if may_be_infinite else 'finite'}, got {number}"
-        )
-    return number
-
-
-class SparseTable(SavableTable):
+class SparseTable(Table):
     """Rows `[show, click, embed_w, embedx...]` of float32 under 64-bit keys. It grows by itself.
 
     A key's embedx is created once `nonclk_coeff * (show - click) + clk_coeff * click` reaches
     `embedx_threshold`. `device` is "cpu", "cuda" or "cuda:N"; the default is a GPU if there is one.
+    With `max_device_bytes`, the rows that do not fit there live in the host's memory.
 
     >>> table = phi.SparseTable(4)
     >>> phi.push_box_sparse(table, [7, 7], np.float32([[1, 0, -2, 0], [1, 1, 0, 0]]), batch_size=2)
@@ -78,6 +68,7 @@ class SparseTable(SavableTable):
         nonclk_coeff: float = 0.1,
         clk_coeff: float = 1.0,
         device: str | None = None,
+        max_device_bytes: int | None = None,
     ) -> None:
         op = "SparseTable"
         size, seed = checks.integer(op, "size", size), checks.word(op, "seed", seed)
@@ -88,7 +79,7 @@ class SparseTable(SavableTable):
                 f"{op}: optimizer must be a SparseAdagrad or a SparseAdam, got {optimizer!r}"
             )
         self._optimizer = optimizer
-        nonclk, clk = _number(op, "nonclk_coeff", nonclk_coeff), _number(op, "clk_coeff", clk_coeff)
+        nonclk, clk = number(op, "nonclk_coeff", nonclk_coeff), number(op, "clk_coeff", clk_coeff)
         rule = Rule(
             Constant(optimizer.moments > 0),
             size,
@@ -96,12 +87,15 @@ class SparseTable(SavableTable):
             optimizer._block_rule("mf_"),
             AdamRule(*(getattr(optimizer, name, 0.0) for name in AdamRule._fields)),
             Coefficients(nonclk, clk),
-            _number(op, "embedx_threshold", embedx_threshold, may_be_infinite=True),
+            number(op, "embedx_threshold", embedx_threshold, may_be_infinite=True),
             np.float32(optimizer.mf_initial_range),
             np.uint64(seed),
         )
         columns = size + MOMENTS + optimizer.moments * (size - EMBED_W)
-        super().__init__(_target(op, device), rule, columns)
+        super().__init__(
+            new_store(target_for(op, device), columns, 1, as_budget(op, max_device_bytes))
+        )
+        self._rule, self._packed_rule, self._has_warned = rule, packed(self._target, rule), False
 
     def __repr__(self) -> str:
         return f"<SparseTable of size {self.size} on {self._target.name}>"
@@ -114,27 +108,70 @@ class SparseTable(SavableTable):
             )
         object.__setattr__(self, name, value)
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a SparseTable cannot be pickled or copied: use save and load")
+    def _empty_copy(self) -> Self:
+        return type(self)(**_arguments(self._settings()), **self._placement())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle all the rows. A sharded table comes back as a plain one."""
+        return unpickled, (SparseTable, _arguments(self._settings()), *self._pickled())
 
     @property
     def size(self) -> int:
         """The numbers in a row."""
         return self._rule.size
 
+    # ---- Pull and push ----
+
+    def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
+        store, n, is_captured = self._store, slots.positions, driver.is_capturing(dev_ctx.stream)
+        if store.budget is not None:
+            driver.refuse_capture("pull_box_sparse", dev_ctx.stream, "rows move between the tiers")
+        with self._in_order(dev_ctx, is_captured):
+            if is_captured:
+                pull_latest(dev_ctx, slots, store.descriptor, store.width, self.size, out)
+            else:
+                self._promote(dev_ctx, lambda: look_up(dev_ctx, n, slots, store.index))
+                pull(dev_ctx, (n,), (self.size,), slots, *store.packed, out)
+
+    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch: Batch) -> None:
+        store, n, rule = self._store, slots.positions, self._packed_rule
+        driver.refuse_capture(
+            "push_box_sparse", dev_ctx.stream, "a replay could not grow the table"
+        )
+        if not n:
+            return
+        with self._guard.changing():
+            make_room, layout = self._room_maker(n), (self.size, store.columns, store.width)
+            with self._in_order(dev_ctx):
+                if make_room:
+                    keys = merge(dev_ctx, n, self.size, slots, make_room)
+                    step_rows(dev_ctx, keys, layout, *store.packed, batch, rule, self._report(n))
+                else:
+                    push(
+                        dev_ctx, (n,), (layout,), slots, *store.packed, batch, rule, self._report(n)
+                    )
+            self._note_change(n)
+
+    def _warn_of_skipped_keys(self, stacklevel: int) -> None:
+        if self._status[ALARM] and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "push_box_sparse skipped keys whose merged show was not positive or whose gradient "
+                "was not finite; table.stats() counts them. Columns 0 and 1 of a gradient must be "
+                "the show and click counts, which the gradient of cvm puts there.",
+                RuntimeWarning,
+                stacklevel=1 + stacklevel,
+            )
+
     # ---- Upkeep, which waits for the device ----
 
-    def _totals(self) -> dict[str, int]:
-        with self._synchronized() as store:
-            skipped = store.dev_ctx.download(self._skipped)[[NO_SHOW, NOT_FINITE]].tolist()
-            shards = self._on_each_shard(
-                lambda: (store.count(), store.capacity, store.nbytes, *skipped)
-            )
-        names = "rows", "capacity", "bytes", "skipped_no_show", "skipped_not_finite"
-        return dict(zip(names, map(sum, zip(*shards, strict=True)), strict=True))
-
-    def __len__(self) -> int:
-        return self._guard.run("len", self._totals, only_reads=True)["rows"]
+    def _counts(self) -> dict[str, int]:
+        skipped = self._store.dev_ctx.download(self._skipped).tolist()
+        return {
+            **super()._counts(),
+            "skipped_no_show": skipped[NO_SHOW],
+            "skipped_not_finite": skipped[NOT_FINITE],
+        }
 
     def stats(self) -> dict[str, int]:
         """Count the rows, the capacity, the bytes, and the steps skipped by this table object.
@@ -142,7 +179,7 @@ class SparseTable(SavableTable):
         >>> phi.SparseTable(3).stats()["rows"]
         0
         """
-        totals = self._guard.run("stats", self._totals, only_reads=True)
+        totals = super().stats()
         self._warn_of_skipped_keys(stacklevel=2)
         return totals
 
@@ -154,18 +191,7 @@ class SparseTable(SavableTable):
         >>> table.export()
         (array([9], dtype=uint64), array([[1., 0., 0.]], dtype=float32))
         """
-        return self._guard.run("export", self._export, only_reads=True)
-
-    def _export(self) -> tuple[np.ndarray, np.ndarray]:
-        with self._synchronized():
-            keys, chunks = self._everything(self.size)
-            order = np.argsort(keys.view(np.uint64))
-            places, rows, start = np.empty_like(order), np.empty((keys.size, self.size), "f4"), 0
-            places[order] = np.arange(keys.size)
-            for chunk in chunks:
-                rows[places[start : start + len(chunk)]] = chunk
-                start += len(chunk)
-        return keys.view(np.uint64)[order], rows
+        return self._guard.run("export", self._export, self.size, only_reads=True)
 
     def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
         """Multiply show and click by `decay`, and evict rows that then score below the threshold.
@@ -177,21 +203,10 @@ class SparseTable(SavableTable):
         >>> table.shrink(), len(table)
         (1, 0)
         """
-        decay = checks.real("shrink", "decay", decay)
-        threshold = _number("shrink", "delete_threshold", delete_threshold, may_be_infinite=True)
-        if not 0 <= decay <= 1:
-            raise ValueError(f"shrink: decay must be from 0 to 1, got {decay}")
+        return self._shrink(decay, delete_threshold)
 
-        def shrink() -> int:
-            with self._guard.changing(), self._synchronized() as store:
-                evicted = store.shrink(decay, threshold, self._rule.coefficients)
-                self._is_modified = True
-                if self._state != EMPTY:
-                    self._evicted = np.union1d(self._evicted, evicted)
-                store.trim()
-            return evicted.size
-
-        return sum(self._guard.run("shrink", self._on_each_shard, shrink))
+    def _counters(self) -> Counters:
+        return Counters(SHOW, CLICK, self._rule.coefficients)
 
     # ---- Files ----
 
@@ -206,86 +221,68 @@ class SparseTable(SavableTable):
             "clk_coeff": rule.coefficients.clk,
         }
 
-    def save(self, path: PathLike, *, progress: Progress = False) -> None:
-        """Write every row and its optimizer state. If that fails, the old file stays whole.
-
-        `progress` is True to print it, or a function of the rows done and their total.
-
-        >>> phi.SparseTable(3).save("table.npz")
-        """
-        self._guard.run("save", self._save, path, progress, False)
-
-    def save_delta(self, path: PathLike, *, progress: Progress = False) -> None:
-        """Write every change since the last save or load of either kind, evictions included.
-
-        A path that holds a whole table is refused, since the delta is of no use without one.
-
-        >>> table = phi.SparseTable(3)
-        >>> table.save("base.npz")
-        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
-        >>> table.save_delta("delta.npz")
-        """
-        self._guard.run("save_delta", self._save, path, progress, True)
+    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+        """Let the table keep its own settings, such as its learning rates."""
+        _refuse_a_layers_file(op, path, saved)
+        with files.expecting_damage(op, path):
+            both = self._settings(), saved.header.settings
+            wanted, got = ((each["size"], each["optimizer"][0]) for each in both)
+        if got != wanted:
+            raise ValueError(f"{op}: needs a whole table of size and optimizer {wanted}, got {got}")
+        return self._store.columns
 
     @classmethod
-    def load(cls, path: PathLike, *, device: str | None = None, progress: Progress = False) -> Self:
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: str | None = None,
+        max_device_bytes: int | None = None,
+        progress: Progress = False,
+    ) -> Self:
         """Load the table that `save` wrote, on any backend and from any number of shards.
 
         >>> phi.SparseTable(11).save("table.npz")
         >>> phi.SparseTable.load("table.npz", device="cpu")
         <SparseTable of size 11 on cpu>
         """
-        return cls._load(path, progress, device=device)
+        return cls._load(path, progress, device=device, max_device_bytes=max_device_bytes)
 
     @classmethod
     def _load(cls, path: PathLike, progress: Progress, **options: Any) -> Self:
         def fill() -> None:
-            saved.keep(table._owns)
+            table._read_keys(op, path, saved)
             with table._synchronized() as store:
-                chunks, count = saved.chunks(store.columns, store.chunk_rows), saved.keys.size
+                chunks, count = saved.chunks(store.columns, store.chunk_rows), len(saved.keys)
                 store.reserve(count)
-                store.write(NO_KEYS, saved.keys, files.with_progress(op, chunks, count, progress))
-                if store.count() != count:
-                    raise ValueError(f"{op}: {path} is corrupt: it holds a key twice")
+                store.write(
+                    store.no_keys, saved.keys, files.with_progress(op, chunks, count, progress)
+                )
                 table._now_equals(saved.header, Path(path).resolve())
 
         op = "load"
-        _target(op, options["device"])
+        target_for(op, options["device"])
         with checkpoints.opened(op, path) as saved:
-            if saved.header.parent is not None:
-                raise ValueError(f"{op}: {path} is a delta: load its base, and then use load_delta")
+            _refuse_a_layers_file(op, path, saved)
+            refuse_delta(op, path, saved)
             with files.expecting_damage(op, path):
-                settings = dict(saved.header.settings)
-                name, values = settings.pop("optimizer")
-                settings["optimizer"] = _OPTIMIZERS[name](**values)
+                settings = _arguments(saved.header.settings)
                 SparseTable(**settings, device="cpu")  # so that bad settings count as damage
             table = cls(**settings, **options)
             table._on_each_shard(fill)
         return table
 
-    def load_delta(self, path: PathLike, *, progress: Progress = False) -> None:
-        """Apply the next file from `save_delta`. A file that is refused changes nothing.
 
-        >>> table, copy = phi.SparseTable(3), phi.SparseTable(3)
-        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
-        >>> table.save_delta("delta.npz")
-        >>> copy.load_delta("delta.npz")
-        >>> len(copy)
-        1
-        """
-        self._guard.run("load_delta", self._load_delta, path, progress)
+def _arguments(settings: Settings) -> dict[str, Any]:
+    name, values = settings["optimizer"]
+    return {**settings, "optimizer": _OPTIMIZERS[name](**values)}
 
-    def _load_delta(self, path: PathLike, progress: Progress) -> None:
-        op = "load_delta"
-        with checkpoints.opened(op, path) as saved:
-            header = saved.header
-            if header.parent is None:
-                raise ValueError(f"{op}: {path} is a whole table: use SparseTable.load")
-            if any(self._on_each_shard(lambda: self._is_modified)):
-                raise ValueError(f"{op}: the table has changed since it was last loaded or saved")
-            if header.parent != self._state or header.settings != self._settings():
-                raise ValueError(
-                    f"{op}: {path} is out of order, or from another table: load the base, and then "
-                    "each delta once, in the order that they were saved"
-                )
-            self._apply(op, path, saved, progress)
+
+def _refuse_a_layers_file(op: str, path: PathLike, saved: Saved) -> None:
+    if saved.version > 1:
+        with files.expecting_damage(op, path):
+            dim = saved.header.settings["dim"]
+        raise ValueError(
+            f"{op}: {path} is the table of an Embedding or an EmbeddingBag of dim {dim}: load it "
+            "with that layer's table.load"
+        )

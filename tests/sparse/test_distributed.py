@@ -14,6 +14,7 @@ import numba_phi as phi
 from support import ROOT, SCRIPTS, assert_same_bits, gradients, run_python
 
 torch = pytest.importorskip("torch")
+wire_for = pytest.importorskip("numba_phi.interop.torch_shards").wire_for
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
 
@@ -82,7 +83,7 @@ def test_nccl_with_one_rank(tmp_path, scenario):
 )
 def test_tensors_travel_where_the_group_has_a_backend(config, wires):
     devices = map(torch.device, ["cpu", "cuda:1"])
-    assert [str(phi.distributed._wire(config, device)) for device in devices] == wires
+    assert [str(wire_for(config, device)) for device in devices] == wires
 
 
 @pytest.fixture

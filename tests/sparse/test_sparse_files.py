@@ -13,7 +13,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.bench.table_model import TableModel
-from numba_phi.sparse import live, store
+from numba_phi.sparse import store
 from support import DATA, assert_same_bits, gradients
 
 ADAM = phi.SparseAdam(beta1=0.8, mf_learning_rate=0.1)
@@ -149,7 +149,7 @@ def test_a_damaged_file_is_refused_or_loads_whole(tmp_path):
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("format version 2, and this release reads up to 1", {"format_version": lambda x: x + 1}),
+        ("format version 3, and this release reads up to 2", {"format_version": lambda x: x + 2}),
         ("a key twice", {"keys": lambda x: x[np.arange(x.size) // 2]}),
         ("corrupt", {"keys": lambda x: 0 * x}),
         ("corrupt", {"rows": lambda x: x[:-1]}),
@@ -189,7 +189,10 @@ def test_a_full_disk_loses_neither_the_old_file_nor_the_changes(table, device, t
 def test_a_push_that_ran_out_of_memory_is_no_change(table, device, tmp_path):
     table.save(tmp_path / "base.npz")
     loaded = phi.SparseTable.load(tmp_path / "base.npz", device=device.backend)
-    with mock.patch.object(live, "merge", side_effect=MemoryError), pytest.raises(MemoryError):
+    with (
+        mock.patch("numba_phi.sparse.table.merge", side_effect=MemoryError),
+        pytest.raises(MemoryError),
+    ):
         train(loaded, 1)
     train(table, 1)
     table.save_delta(tmp_path / "delta.npz")

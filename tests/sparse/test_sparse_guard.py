@@ -15,6 +15,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.core.context import DeviceContext
+from numba_phi.core.replay import Replay
 from support import gradients
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGUSR1")
@@ -59,7 +60,13 @@ def at_launch(number, action):
             action()
         launch(*args)
 
-    with mock.patch.object(DeviceContext, "launch", interrupted):
+    def unrecorded(replay, dev_ctx, sizes, fixed, *args):
+        replay._function(dev_ctx, *sizes, *fixed, *args)
+
+    with (
+        mock.patch.object(DeviceContext, "launch", interrupted),
+        mock.patch.object(Replay, "__call__", unrecorded),
+    ):
         yield
 
 

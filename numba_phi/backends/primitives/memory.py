@@ -168,6 +168,17 @@ def pointer_at(address: int, like: Ptr, count: int) -> Any:
     return CheckedPointer(int(address), like.dtype, 0, int(count))
 
 
+@primitive(
+    lambda typing, pointer, offset, count: pointer,
+    lambda e, pointer, offset, count: address_of(e, pointer, offset),
+)
+def pointer_into(pointer: Ptr, offset: Int, count: int) -> Any:
+    """Point to `count` of a pointer's elements, from `offset` on."""
+    pointer._position(offset, count)
+    address = pointer.address + int(offset) * pointer.dtype.itemsize
+    return CheckedPointer(address, pointer.dtype, 0, int(count))
+
+
 def _emit_region(e: Emitter, memory: Typed, start: Int, dtype: np.dtype, count: Int) -> Value:
     pointer, address = types.CPointer(from_dtype(dtype)), address_of(e, memory, start)
     return Value(pointer, e.builder.bitcast(address, e.context.get_value_type(pointer)))

@@ -1,0 +1,60 @@
+"""Run a table's kernels on contiguous tensors, in PyTorch's stream and with its allocator."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.gpu import Gpu
+from ..backends.launch import Target
+from ..core.adapters import HOST, Allocator
+from ..core.context import DeviceContext
+from ..core.dtypes import FLOAT32, INT32, INT64, UINT8
+from ..core.tensor import DenseTensor, Shape, contiguous_strides
+from .torch_arrays import ADAPTER
+
+_DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
+
+
+@functools.cache
+def device_of(target: Target) -> torch.device:
+    """Return where a target's tensors are. The simulator's are on the CPU."""
+    return torch.device(target.name if isinstance(target, Gpu) else "cpu")
+
+
+def dense(x: Tensor) -> DenseTensor:
+    """View a contiguous tensor as a vector for kernels."""
+    size = x.numel()
+    return DenseTensor((size,), _DTYPES[x.dtype], (1,), x.data_ptr(), (0, size), x)
+
+
+def plain(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Return `x`, or else a copy of it, that is contiguous and starts on 16 bytes."""
+    if x.dtype is not dtype or x.device != device:
+        x = x.to(device, dtype)
+    if x.is_contiguous() and not x.is_neg() and (at := x.data_ptr()) and not at % 16:
+        return x
+    return torch.empty(x.shape, dtype=dtype, device=device).copy_(x)
+
+
+@functools.lru_cache(maxsize=256)
+def _allocator(ordinal: int | None, shape: Shape, dtype: np.dtype) -> Allocator:
+    device = HOST if ordinal is None else ordinal
+    return ADAPTER.allocator(device, shape, contiguous_strides(shape), dtype)
+
+
+class TorchContext(DeviceContext):
+    def __init__(self, target: Target) -> None:
+        self.device = device_of(target)
+        self._ordinal = ordinal = self.device.index
+        super().__init__(
+            target, 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)
+        )
+
+    def allocate(self, size: int) -> tuple[object, int]:
+        return _allocator(self._ordinal, (size,), UINT8)(None)
+
+    def tensor(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        """Allocate a contiguous tensor."""
+        return _allocator(self._ordinal, shape, dtype)(None)[0]

@@ -1,0 +1,131 @@
+"""An embedding layer's look-up: find each key's row, and add up the rows of each bag."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backends.aliases import Float, Int, Ptr
+from ..backends.jit import jitable
+from ..backends.primitives.floats import unfused_product
+from ..core.context import DeviceContext
+from ..core.dtypes import INT32
+from ..core.replay import Replay
+from ..core.tensor import DenseTensor
+from ..device import philox
+from ..funcs.access import load_quad
+from ..funcs.indexing import Divisor, unravel
+from ..funcs.loops import for_range
+from .bags import PADDING, Bags, bag_of, key_at, positions_of, weight_at
+from .hash_index import HashIndex, find
+from .lanes import LANES, ZEROS, Lanes, lanewise, padded, store_in_row
+from .rows import Rows, row_at
+from .slots import matrix_axes
+
+
+class FirstRows(NamedTuple):
+    """What decides a key's row until a step or an assignment changes it."""
+
+    seed: Int
+    init_range: Float
+    dim: int
+
+
+@jitable
+def _first_value(word: Int, lane: int, left: int, init_range: Float) -> Float:
+    odd = 2 * (np.int64(word) >> 8) + 1 - (1 << 24)
+    value = unfused_product(np.float32(odd) * np.float32(2.0**-24), init_range)
+    return value if lane < left else np.float32(0)
+
+
+@jitable
+def first_values(first: FirstRows, key: Int, tag: Int, column: int) -> Lanes:
+    """Return a vector of a key's first row. docs/embeddings.md defines it."""
+    words, left = philox(first.seed, key, ((tag - 1) << 32) + column), first.dim - column
+    return lanewise(_first_value, words, (0, 1, 2, 3), (left, left, left, left), first.init_range)
+
+
+@jitable
+def _find_keys(i: int, bags: Bags, index: HashIndex, numbers: Ptr) -> None:
+    key, tag = key_at(bags, bag_of(bags, i) if bags.features > 1 else 0, i)
+    numbers[i] = find(index, key, tag) if tag else PADDING
+
+
+@jitable
+def _add(total: Float, value: Float, _: Float, weight: Float) -> Float:
+    return total + unfused_product(value, weight)
+
+
+@jitable
+def _divide(total: Float, _: Float, __: Float, count: Float) -> Float:
+    return total / count
+
+
+@jitable
+def _pool(
+    i: int,
+    bags: Bags,
+    numbers: Ptr,
+    rows: Rows,
+    first: FirstRows,
+    out: Ptr,
+    axes: tuple[Divisor, ...],
+) -> None:
+    bag, vector = unravel(i, axes)
+    (start, stop), column, total, keys = positions_of(bags, bag), LANES * vector, ZEROS, 0
+    for at in range(start, stop):
+        number = numbers[at]
+        if number > 0:
+            values = load_quad(row_at(rows, number), column)
+        elif number == 0:
+            key, tag = key_at(bags, bag, at)
+            values = first_values(first, key, tag, column)
+        else:
+            continue
+        total, keys = lanewise(_add, total, values, ZEROS, weight_at(bags, at)), keys + 1
+    if bags.is_mean:
+        count = np.float32(max(keys, 1))
+        total = lanewise(_divide, total, ZEROS, ZEROS, count)
+        if column == 0:
+            bags.shares[bag] = np.float32(1) / count
+    store_in_row(out, bag, column, first.dim, total)
+
+
+def find_keys(
+    dev_ctx: DeviceContext, n: int, bags: Bags, index: HashIndex, numbers: DenseTensor
+) -> None:
+    """Write the row number of each of the n positions, which is 0 for a key with no row."""
+    for_range(dev_ctx, _find_keys, n, bags, index, numbers, cost=8)
+
+
+def pool(
+    dev_ctx: DeviceContext,
+    size: int,
+    dim: int,
+    bags: Bags,
+    numbers: DenseTensor,
+    rows: Rows,
+    first: FirstRows,
+    out: DenseTensor,
+) -> None:
+    """Fill the contiguous `[size, dim]` result, which starts on 16 bytes."""
+    vectors = padded(dim) // LANES
+    args = bags, numbers, rows, first, out, matrix_axes(size, vectors)
+    for_range(dev_ctx, _pool, size * vectors, *args, cost=4)
+
+
+@Replay
+def look_up(
+    dev_ctx: DeviceContext,
+    n: int,
+    size: int,
+    dim: int,
+    bags: Bags,
+    index: HashIndex,
+    rows: Rows,
+    first: FirstRows,
+    out: DenseTensor,
+) -> None:
+    """Do `find_keys` and `pool`, for n positions in `size` bags."""
+    numbers = dev_ctx.empty(n, INT32)
+    find_keys(dev_ctx, n, bags, index, numbers)
+    pool(dev_ctx, size, dim, bags, numbers, rows, first, out)
