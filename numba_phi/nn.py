@@ -12,7 +12,8 @@ from .core import adapters, checks
 from .core.dispatch import is_compiling
 from .core.tensor import Array
 from .funcs.transfer import to_numpy
-from .interop import torch_embedding, torch_library, torch_table
+from .interop import torch_embedding, torch_table
+from .interop.torch_autograd import as_tensor
 from .interop.torch_bags import TensorBags
 from .interop.torch_embedding import ShardedEmbeddingTable
 from .interop.torch_layer import TableLayer, warn_if_replicated
@@ -40,7 +41,7 @@ def _integers(op: str, name: str, values: Array) -> Tensor:
             values = as_keys(op, values)
         if isinstance(values := adapters.as_array(op, values), np.ndarray):
             values = values.astype(values.dtype.newbyteorder("="), copy=False)
-        values = torch_library.as_tensor(values)
+        values = as_tensor(values)
     if values.dtype not in _ID_DTYPES or values.layout != torch.strided or values.is_nested:
         raise TypeError(
             f"{op}: {name} must be a dense array of int32, int64 or uint64, got {values.dtype}"
@@ -252,7 +253,7 @@ class EmbeddingBag(_Rows):
         return self._look_up(bags, device, size)
 
     def _weights(self, weights: Array, ids: Tensor) -> Tensor:
-        op, weights = "EmbeddingBag", torch_library.as_tensor(weights)
+        op, weights = "EmbeddingBag", as_tensor(weights)
         if self.mode != "sum":
             raise ValueError(f'{op}: per_sample_weights need mode "sum", got {self.mode!r}')
         if weights.is_complex():
@@ -310,7 +311,7 @@ class SparseEmbedding(TableLayer):
         if trains and is_compiling() and gatherer.has_optimizer:
             return _outside_the_graph(SparseEmbedding.forward, self, ids, batch_size=batch_size)
         slots, is_list = as_slots("SparseEmbedding", table, ids)
-        slots, samples = [torch_library.as_tensor(slot) for slot in slots], 0
+        slots, samples = [as_tensor(slot) for slot in slots], 0
         slots = [x[..., None] if x.ndim > 1 and x.shape[-1] != 1 else x for x in slots]
         if trains:
             lengths = [(*slot.shape, 0)[0] for slot in slots]

@@ -22,7 +22,7 @@ from ..kernels import fused_seqpool_cvm as seqpool
 from ..kernels.cvm import CVM
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
-from .torch_library import Context, as_tensor
+from .torch_autograd import Context, as_tensor
 from .torch_memory import TorchContext, dense, plain
 
 _FUSED = seqpool.FUSED_SEQPOOL_CVM
@@ -218,10 +218,10 @@ def _stacked_offsets(pull: Pull, slots: Sequence[Tensor], offsets: Sequence[Any]
     return stacked.long() if stacked.device == slots[0].device else None
 
 
-def on_pulled_rows(op: Op, args: Args, run: Callable[[Args], Result]) -> Result:
+def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Result:
     """Run a call of any operator under autograd, and see to its counts if it passes some back."""
     if op is not CVM and op is not _FUSED:
-        return run(args)
+        return run(op, args)
     slots = args[0] if op is _FUSED else args[:1]
     if op is _FUSED and (pull := _pull_of(slots[0])) and args[-1] == 2:
         offsets = _stacked_offsets(pull, slots, args[1])
@@ -231,9 +231,9 @@ def on_pulled_rows(op: Op, args: Args, run: Callable[[Args], Result]) -> Result:
             return _PoolSlots.apply(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
     places = list(map(_place_of, slots))
     if not any(places) or (op is _FUSED and args[-1] < 2):
-        return run(args)
+        return run(op, args)
     watched = _Watch.apply(places, *map(as_tensor, slots))
-    result = run((list(watched) if op is _FUSED else watched[0], *args[1:]))
+    result = run(op, (list(watched) if op is _FUSED else watched[0], *args[1:]))
     for place, x in zip(places, slots, strict=True):
         if op is _FUSED and place and len(x) in place[0].lengths:
             place[0].note_samples(len(result) // len(slots))

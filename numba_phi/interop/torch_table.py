@@ -22,11 +22,12 @@ from ..sparse.box_sparse import PULL, PUSH, split_rows
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
 from . import torch_bags
-from .torch_arrays import _mode_is_tracing
+from .torch_arrays import mode_is_tracing
+from .torch_autograd import Context
 from .torch_bags import TensorBags
 from .torch_counts import Pull, counts_in
 from .torch_layer import Gatherer, finite_or_one, warn_if_replicated
-from .torch_library import Context, define, fake
+from .torch_library import define, fake
 from .torch_memory import TorchContext, plain
 from .torch_shards import Route, Sharded
 
@@ -124,7 +125,7 @@ _pull.register_autograd(_backward, setup_context=_setup_context)
 
 def is_traced() -> bool:
     """Tell whether a tracer or a transform has to see the calls."""
-    if modes._is_in_torch_dispatch_mode and _mode_is_tracing():
+    if modes._is_in_torch_dispatch_mode and mode_is_tracing():
         return True
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
 
