@@ -13,7 +13,7 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, fold_cases, programs
+from . import cases, embedding_cases, fold_cases, programs
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import sparse
@@ -229,4 +229,11 @@ WORKLOADS: dict[str, Workload] = {
     "new_shape_tril": partial(programs.new_shape, cases.tril),
     "new_shape_axpy": partial(programs.new_shape, lambda x: cases.axpy(x, x)),
     "autograd_call": programs.autograd_call,
+    **{
+        "embedding_{}_{}_{}".format(*sizes): partial(embedding_cases.bag_step, *sizes)
+        for sizes in [(2048, 16, 1), (65536, 16, 1), (40330, 128, 1), (8192, 64, 10)]
+    },
+    "embedding_power_law": partial(embedding_cases.power_law_step, False),
+    "embedding_power_law_tiered": partial(embedding_cases.power_law_step, True),
+    "box_step_2048": partial(embedding_cases.box_step, 2048),
 }

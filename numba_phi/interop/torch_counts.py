@@ -19,47 +19,76 @@ from ..core.dtypes import FLOAT32
 from ..funcs.op import Args, Op, Result
 from ..kernels import _offsets
 from ..kernels import fused_seqpool_cvm as seqpool
+from ..kernels._offsets import CountsPassedBack
 from ..kernels.cvm import CVM
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
 from .torch_autograd import Context, as_tensor
-from .torch_memory import TorchContext, dense, plain
+from .torch_memory import TorchContext, dense, device_of, plain
 
-_FUSED = seqpool.FUSED_SEQPOOL_CVM
-_alarms: weakref.WeakKeyDictionary[SparseTable, Tensor | None] = weakref.WeakKeyDictionary()
-
-
-def counts_in(table: SparseTable, grad: Tensor, calls: int) -> Tensor:
-    """Read the counts from a gradient, after so many backward calls of the two operators.
-
-    With one such call and whole shows, they are as it put them there. Otherwise each position is
-    one show, and its clicks are in the proportion that the gradient has.
-    """
-    if calls <= 0:
-        return torch.eye(1, 2, dtype=grad.dtype, device=grad.device).expand(len(grad), 2)
-    shows, clicks = grad[:, :2].unbind(1)
-    is_mixed = ((shows != shows.round()) | (shows < 0)).any() & grad.isfinite().all()
-    _warn_if_mixed(table, is_mixed)
-    rates = torch.where(shows > 0, clicks / shows, 0).nan_to_num(0).clamp(0, 1)
-    single = torch.stack([torch.ones_like(rates), rates], 1)
-    return torch.where(is_mixed, single, grad[:, :2]) if calls == 1 else single
+_FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
 
 
-def _warn_if_mixed(table: SparseTable, is_mixed: Tensor) -> None:
-    """Warn once, perhaps in a later call, since this does not wait for the device."""
-    if table not in _alarms:
-        _alarms[table] = torch.zeros(
-            (), dtype=torch.bool, device="cpu", pin_memory=is_mixed.is_cuda
+class Detour:
+    """What is known of the counts that reach one table only through its rows' gradient."""
+
+    def __init__(self, device: torch.device) -> None:
+        # The least show given so far, negated, and the greatest, on each device that gives them.
+        with torch.inference_mode(False):
+            self._bounds = {on: torch.tensor([-1.0, 1], device=on) for on in {device, _CPU}}
+            self._alarm = torch.zeros((), dtype=torch.bool, device=_CPU, pin_memory=device != _CPU)
+        self._has_warned = False
+
+    def counts_in(self, grad: Tensor, calls: int) -> Tensor:
+        """Read the counts from a gradient, after so many backward calls of the two operators.
+
+        Shows are kept within those that were given, and the clicks in proportion to them.
+        """
+        if calls <= 0 and not CountsPassedBack.may_be_replayed:
+            return torch.eye(1, 2, dtype=grad.dtype, device=grad.device).expand(len(grad), 2)
+        bounds = [each.to(grad.device, non_blocking=grad.is_cuda) for each in self._bounds.values()]
+        (shows, clicks), (negated, most) = grad[:, :2].unbind(1), bounds[0].maximum(bounds[-1])
+        is_kept, kept = (
+            (shows >= -negated) & (shows <= most),
+            shows.nan_to_num().clamp(-negated, most),
         )
-    if (alarm := _alarms[table]) is not None and (alarm or alarm.copy_(is_mixed, True)):
-        _alarms[table] = None
-        warnings.warn(
-            "SparseEmbedding: other gradients were added to the counts that cvm passed back, so "
-            "each id counts as one show and its clicks are an estimate. For exact clicks, give cvm "
-            "the layer's rows or views of them, outside torch.compile",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        rates = torch.where(shows > 0, clicks / shows, 0).nan_to_num().clamp(0, 1)
+        is_repeat = (shows == shows.round()) & (shows >= 0)  # as from several calls, or from none
+        self._warn_if((~is_kept & ~is_repeat).any() & grad.isfinite().all())
+        return torch.stack([kept, torch.where(is_kept, clicks, rates * kept)], 1)
+
+    def _warn_if(self, is_mixed: Tensor) -> None:
+        """Warn once, perhaps in a later call, since this does not wait for the device."""
+        if not self._has_warned and (self._alarm or self._alarm.copy_(is_mixed, True)):
+            self._has_warned = True
+            warnings.warn(
+                "SparseEmbedding: other gradients were added to the counts that cvm passed back, "
+                "so the clicks are an estimate. For exact clicks, give cvm the layer's rows or "
+                "views of them, outside torch.compile",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+_detours: weakref.WeakKeyDictionary[SparseTable, Detour] = weakref.WeakKeyDictionary()
+
+
+def detour_to(table: SparseTable) -> Detour:
+    if table not in _detours:
+        _detours[table] = Detour(device_of(table._target))
+    return _detours[table]
+
+
+def note_shows(op: Op, args: Args) -> None:
+    """Note the shows that an operator is given for rows whose pull is unknown."""
+    if _detours and (op is CVM or op is _FUSED) and (cvm := args[len(op.arrays) - 1]) is not None:
+        cvm = as_tensor(cvm).detach()
+        if cvm.ndim == 2 and cvm.numel():
+            least, most = cvm[:, 0].float().nan_to_num(1, 1, 1).aminmax()
+            given = torch.stack([-least, most])
+            for detour in list(_detours.values()):
+                if (bounds := detour._bounds.get(cvm.device)) is not None:
+                    torch.maximum(bounds, given, out=bounds)
 
 
 class Pull:
@@ -71,7 +100,7 @@ class Pull:
         self.counts: Tensor | None = None  # the most that any backward pass has brought
         self.pushed: Tensor | None = None  # the counts that the table has taken
         self._notes: list[tuple[slice, Tensor]] = []
-        self._calls = _offsets.gradient_calls[0]
+        self._calls, self._detour = CountsPassedBack.calls, detour_to(table)
 
     def note(self, positions: slice, grad: Tensor) -> None:
         self._notes.append((positions, grad.detach()[:, :2]))
@@ -83,7 +112,7 @@ class Pull:
     def count(self, grad: Tensor) -> None:
         """Update `counts` at the end of a backward pass."""
         notes, self._notes = self._notes, []
-        calls, self._calls = _offsets.gradient_calls[0] - self._calls, _offsets.gradient_calls[0]
+        calls, self._calls = CountsPassedBack.calls - self._calls, CountsPassedBack.calls
         if len(notes) == 1 and notes[0][0] == slice(0, len(grad), 1):
             counts = notes[0][1]
         elif notes:
@@ -91,9 +120,9 @@ class Pull:
             for positions, some in notes:
                 counts[positions] = counts[positions].maximum(some)
             is_left = counts.isneginf()
-            counts = counts.where(~is_left, counts_in(self.table, grad * is_left[:, :1], calls))
+            counts = counts.where(~is_left, self._detour.counts_in(grad * is_left[:, :1], calls))
         else:
-            counts = counts_in(self.table, grad, calls)
+            counts = self._detour.counts_in(grad, calls)
         self.counts = counts if self.counts is None else counts.maximum(self.counts)
 
     def for_push(self, grad: Tensor) -> Tensor:
@@ -134,7 +163,7 @@ class _Watch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = list(zip(ctx.places, grads, strict=True))
-        _offsets.gradient_calls[0] -= all(place or not len(grad) for place, grad in pairs)
+        CountsPassedBack.calls -= all(place or not len(grad) for place, grad in pairs)
         for place, grad in pairs:
             if place:
                 place[0].note(place[1], grad)
@@ -184,7 +213,7 @@ class _PoolSlots(torch.autograd.Function):
                 (tuple(lengths), parts.columns, call.use_cvm, 2),
             )
             out = seqpool.FUSED_SEQPOOL_CVM_GRAD(list(grads), list(call.offsets), cvm, *attrs)
-            _offsets.gradient_calls[0] -= 1
+            CountsPassedBack.calls -= 1
         else:
             out, grad = (
                 context.tensor((sum(lengths), parts.columns), FLOAT32),
@@ -230,6 +259,8 @@ def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Res
             pull.note_samples(offsets.shape[1] - 1)
             return _PoolSlots.apply(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
     places = list(map(_place_of, slots))
+    if not all(places):
+        note_shows(op, args)
     if not any(places) or (op is _FUSED and args[-1] < 2):
         return run(op, args)
     watched = _Watch.apply(places, *map(as_tensor, slots))

@@ -17,7 +17,7 @@ from torch.utils import _python_dispatch as modes
 from ..core import handles
 from ..core.dispatch import is_compiling
 from ..funcs.op import Args, Result
-from ..kernels._offsets import gradient_calls
+from ..kernels._offsets import CountsPassedBack
 from ..sparse.box_sparse import PULL, PUSH, split_rows
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
@@ -25,7 +25,7 @@ from . import torch_bags
 from .torch_arrays import mode_is_tracing
 from .torch_autograd import Context
 from .torch_bags import TensorBags
-from .torch_counts import Pull, counts_in
+from .torch_counts import Pull, detour_to
 from .torch_layer import Gatherer, finite_or_one, warn_if_replicated
 from .torch_library import define, fake
 from .torch_memory import TorchContext, plain
@@ -56,11 +56,12 @@ def _warn_of_a_scaler(table: SparseTable) -> None:
 def _pull_with_ticket(
     anchor: Tensor | None, handle: Tensor, ids: list[Tensor], size: int, batch_size: int
 ) -> tuple[Tensor, Tensor]:
-    """The ticket holds `gradient_calls` as of now, and whether the shows have yet to be counted."""
+    """The ticket holds `CountsPassedBack.calls` as of now, and 1 until the shows are counted."""
     table = handles.owner(handle)
     if anchor is not None:
+        detour_to(table)
         warn_if_replicated(table)
-    return PULL(ids, size, table), torch.tensor([gradient_calls[0], 1], device="cpu")
+    return PULL(ids, size, table), torch.tensor([CountsPassedBack.calls, 1], device="cpu")
 
 
 def _push(handle: Tensor, ids: list[Tensor], grads: list[Tensor], batch_size: int) -> None:
@@ -74,8 +75,10 @@ def _push_for_anchor(
     table, (ticket, batch_size) = handles.owner(handle), rest
     _warn_of_a_scaler(table)
     calls, is_new = ticket.tolist()
-    ticket.numpy()[:] = gradient_calls[0], 0
-    grad = torch.cat([counts_in(table, grad, gradient_calls[0] - calls), grad[:, EMBED_W:]], 1)
+    ticket.numpy()[:] = CountsPassedBack.calls, 0
+    grad = torch.cat(
+        [detour_to(table).counts_in(grad, CountsPassedBack.calls - calls), grad[:, EMBED_W:]], 1
+    )
     if not is_new:
         grad[:, 1] = 0
     PUSH(ids, split_rows(grad, ids, table.size), table.size, batch_size, (bool(is_new),), table)

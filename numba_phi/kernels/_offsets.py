@@ -4,6 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
+from ..backends import driver
 from ..backends.aliases import Float, Int
 from ..backends.jit import jitable
 from ..backends.primitives.floats import log1p
@@ -11,13 +12,17 @@ from ..core import checks
 from ..core.dtypes import INTEGERS
 from ..core.tensor import Array, Meta
 
-# How often a gradient with counts has been made. A `SparseEmbedding` reads it, since in a compiled
-# graph nothing else tells whether the first columns of its gradient hold counts.
-gradient_calls = [0]
 
+class CountsPassedBack:
+    """Tells a `SparseEmbedding` whether its gradient may hold counts, also in a compiled graph."""
 
-def note_gradient_call() -> None:
-    gradient_calls[0] += 1
+    calls = 0  # that have made a gradient with counts
+    may_be_replayed = False  # one is in a CUDA graph, which runs it unseen
+
+    @classmethod
+    def note(cls, stream: int) -> None:
+        cls.calls += 1
+        cls.may_be_replayed |= driver.is_capturing(stream)
 
 
 @jitable

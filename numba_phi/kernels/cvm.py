@@ -77,7 +77,7 @@ def cvm_grad_kernel(
         offsets = dev_ctx.upload(values, dev_ctx.empty(offsets.shape, INT64))
     if offsets:  # after the offsets' values, which explain more if both are wrong
         dev_ctx.call(checks.shape, dev_ctx.op, "cvm", cvm.shape, (offsets.size - 1, _COUNTS))
-    dev_ctx.call(_offsets.note_gradient_call)
+    dev_ctx.call(_offsets.CountsPassedBack.note, dev_ctx.stream)
     copy(dev_ctx, out_grad.narrowed(1, _COUNTS * use_cvm, rest), x_grad.narrowed(1, _COUNTS, rest))
     if offsets is None:
         copy(dev_ctx, cvm, x_grad.narrowed(1, 0, _COUNTS))

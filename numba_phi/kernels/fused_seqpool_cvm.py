@@ -201,7 +201,7 @@ def fused_seqpool_cvm_grad_kernel(
 ) -> None:
     space, counts = (len(rows), cvm.shape[0], columns), [cvm]
     if cvm_offset >= 2:
-        _offsets.note_gradient_call()
+        _offsets.CountsPassedBack.note(dev_ctx.stream)
     with _table_and_output(dev_ctx, out_grad, offsets, rows, out) as (table, result):
         if out.size:
             [address], [stride] = ragged.locate(dev_ctx, counts, [result.dtype], rows=True)

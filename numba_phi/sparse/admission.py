@@ -61,4 +61,4 @@ def note(cells: Ptr, key: Int, tag: Int, count: Int) -> None:
     """Write a key's count. Of two keys in one launch, the larger fingerprint keeps a cell."""
     region, places, fingerprint = _cells_of(key, tag)
     for k in range(_COPIES):
-        atomic_max(cells, region + (places >> 8 * k & 255), fingerprint | count)
+        atomic_max(cells, region + (places >> 8 * k & 255), fingerprint | np.int64(count))

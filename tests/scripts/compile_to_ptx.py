@@ -13,7 +13,7 @@ from fold_table import FOLDS
 from numba_phi.backends.cpu import CPU
 from numba_phi.backends.gpu_compiler import PtxTarget
 from numba_phi.core.backend import using
-from numba_phi.sparse import table
+from numba_phi.sparse import upkeep
 from operator_table import TABLE
 from support import force, gradients
 from variant_table import VARIANTS
@@ -31,7 +31,7 @@ class AlsoOnTheCpu(PtxTarget):
 
 def use_a_table(target):
     with (
-        mock.patch.object(table, "host_target", lambda name: target),
+        mock.patch.object(upkeep, "host_target", lambda name: target),
         TemporaryDirectory() as folder,
     ):
         for optimizer in phi.SparseAdagrad(), phi.SparseAdam():

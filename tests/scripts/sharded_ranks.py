@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import sharded_layers
 import torch
 import torch.distributed as dist
 
@@ -133,6 +134,10 @@ def die(folder, rank, ranks):
     os._exit(0)
 
 
+def layers(folder, rank, ranks):
+    sharded_layers.run(folder, rank, ranks, "cpu")
+
+
 def nccl(folder, rank, ranks):
     import cupy
 
@@ -140,6 +145,7 @@ def nccl(folder, rank, ranks):
         train(folder, rank, ranks, None, lambda x: torch.tensor(x, device="cuda"))
     with cupy.cuda.Stream(non_blocking=True):
         train(folder, rank, ranks, None, cupy.asarray)
+    sharded_layers.run(folder, rank, ranks, "cuda")
     train(folder, rank, ranks, "cpu")
 
 
@@ -147,6 +153,10 @@ def unnamed(folder, rank, ranks):
     """With a GPU and no backend named, PyTorch starts NCCL alone."""
     train(folder, rank, ranks, None, lambda x: torch.tensor(x, device="cuda"))
     train(folder, rank, ranks, "cpu")
+
+
+def layers_on_a_device(folder, rank, ranks):
+    sharded_layers.run(folder, rank, ranks, "cuda")
 
 
 def on_a_device(folder, rank, ranks):

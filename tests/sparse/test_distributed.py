@@ -58,6 +58,18 @@ def test_a_sharded_module_trains_under_ddp_and_the_compiler(tmp_path):
     run_ranks("train_a_module", tmp_path, 3)
 
 
+@pytest.mark.parametrize(
+    ("scenario", "ranks"),
+    [
+        ("layers", 2),
+        ("layers", 3),
+        pytest.param("layers_on_a_device", 2, marks=[pytest.mark.gpu, pytest.mark.unsanitized]),
+    ],
+)
+def test_sharded_layers_equal_a_dense_table(tmp_path, scenario, ranks):
+    run_ranks(scenario, tmp_path, ranks)
+
+
 @pytest.mark.slow
 def test_shards_on_a_device_over_gloo(tmp_path):
     run_ranks("on_a_device,on_a_device", tmp_path, 2)

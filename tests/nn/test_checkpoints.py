@@ -1,0 +1,148 @@
+"""Every way to save a model with a table gives a run that equals an unbroken one."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+
+import numba_phi as phi
+from support import DATA, assert_same_bits
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed.checkpoint as dcp  # noqa: E402
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+
+
+def start(kind, place, seed=0):
+    if kind == "box":
+        layer = phi.nn.SparseEmbedding(phi.SparseTable(3, device=place))
+        return torch.nn.Sequential(layer), phi.optim.TableStep(layer)
+    options = {
+        "features": 2,
+        "min_count": 2,
+        "max_device_bytes": 2000 if kind == "tiered" else None,
+    }
+    model = torch.nn.Sequential(phi.nn.Embedding(3, **options, seed=seed, device=place))
+    return model, phi.optim.Adam(model, lr=0.1)
+
+
+def train(model, optimizer, *steps):
+    for step in steps:
+        optimizer.zero_grad()
+        model(
+            torch.tensor(np.random.default_rng(step).integers(0, 9, (6, 2)))
+        ).sin().sum().backward()
+        optimizer.step()
+    return model[0].table.export()
+
+
+def through_a_file(x, **options):
+    torch.save(x, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def state_dicts(old, new, folder):
+    for source, target in zip(old, new, strict=True):
+        target.load_state_dict(through_a_file(source.state_dict(), weights_only=True))
+    return new
+
+
+def distributed(old, new, folder, save=dcp.save):
+    save(dict(zip("mo", get_state_dict(*old), strict=True)), checkpoint_id=folder)
+    dcp.load(state := dict(zip("mo", get_state_dict(*new), strict=True)), checkpoint_id=folder)
+    set_state_dict(*new, model_state_dict=state["m"], optim_state_dict=state["o"])
+    return new
+
+
+WAYS = {
+    "state_dict": state_dicts,
+    "distributed": distributed,
+    "async": lambda *args: distributed(*args, lambda *x, **y: dcp.async_save(*x, **y).result()),
+    "deepcopy": lambda old, *_: copy.deepcopy(old),
+    "torch.save": lambda old, *_: through_a_file(old, weights_only=False),
+    "optimizer first": lambda old, *_: pickle.loads(pickle.dumps(old[::-1]))[::-1],
+}
+
+
+@pytest.mark.parametrize("kind", ["whole", "tiered", "box"])
+@pytest.mark.parametrize("way", WAYS)
+def test_a_resumed_run_equals_an_unbroken_one(device, kind, way, tmp_path):
+    old = start(kind, device.backend)
+    train(*old, 0, 1)
+    new = WAYS[way](old, start(kind, device.backend, seed=5), tmp_path)
+    assert_same_bits(train(*new, 2, 3), train(*old, 2, 3))
+
+
+@pytest.mark.parametrize("kind", ["whole", "tiered"])
+def test_a_base_and_its_deltas_cover_new_moments_evictions_and_waiting_keys(device, kind, tmp_path):
+    (model, optimizer), (other, resumed) = start(kind, device.backend), start("whole", "cpu", 5)
+    model[0].assign([[1, 77], [0, 0]], np.ones((2, 3)))
+    model[0].table.save(tmp_path / "0")
+    train(model, optimizer, 0)
+    model[0].table.save_delta(tmp_path / "1")
+    assert model[0].table.shrink(decay=1, delete_threshold=2) > 0
+    train(model, optimizer, 1)
+    model[0].table.save_delta(tmp_path / "2")
+    assert other[0].table.load(tmp_path / "0") is other[0].table
+    with pytest.raises(ValueError, match="out of order"):
+        other[0].table.load_delta(tmp_path / "2")
+    for name in "12":
+        other[0].table.load_delta(tmp_path / name)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same_bits(train(other, resumed, 2, 3), train(model, optimizer, 2, 3))
+
+
+def test_files_of_version_2_load_and_train_on():
+    """They hold `train` with step 0, and then step 1."""
+    (model, optimizer), (loaded, resumed) = start("whole", "cpu"), start("whole", "cpu", 5)
+    loaded[0].table.load(DATA / "table_v2.npz").load_delta(DATA / "table_v2_delta.npz")
+    train(model, optimizer, 0, 1)
+    resumed.load_state_dict(optimizer.state_dict())
+    for got, want in zip(train(loaded, resumed, 2), train(model, optimizer, 2), strict=True):
+        np.testing.assert_allclose(got, want, 1e-5)
+
+
+def test_a_state_dict_of_release_0_1_loads():
+    layer = phi.nn.SparseEmbedding(phi.SparseTable(5, optimizer=phi.SparseAdam()))
+    content = torch.tensor(list((DATA / "table_v1.npz").read_bytes()), dtype=torch.uint8)
+    layer.load_state_dict({"anchor": torch.zeros(1), "_extra_state": content})
+    assert_same_bits(layer.table.export(), phi.SparseTable.load(DATA / "table_v1.npz").export())
+
+
+def test_a_file_of_another_table_is_refused_and_missing_moments_warn():
+    model, optimizer = start("whole", "cpu")
+    empty, before = model.state_dict(), train(model, optimizer, 0)
+    for message, load, name in [
+        ("SparseTable's file", model[0].table.load, "table_v1.npz"),
+        ("is a delta", model[0].table.load, "table_v2_delta.npz"),
+        ("that layer's table.load", phi.SparseTable.load, "table_v2.npz"),
+        ("dim and features", phi.nn.Embedding(3).table.load, "table_v2.npz"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load(DATA / name)
+    assert_same_bits(model[0].export(), before)
+    model.load_state_dict(empty)
+    with pytest.warns(RuntimeWarning, match="start again from zero"):
+        train(model, optimizer, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["whole", "tiered"])
+def test_to_moves_the_rows_and_a_waiting_gradient(kind):
+    runs = start(kind, "cpu"), start(kind, "cpu")
+    for (model, optimizer), places in zip(
+        runs, (["cuda", "cpu", "cuda"], ["cpu"] * 3), strict=True
+    ):
+        for step, place in enumerate(places):
+            train(model, optimizer, step)
+            model.to(place)
+            optimizer.step()
+            assert place in repr(model)
+    assert_same_bits(*(model[0].export() for model, _ in runs))
+    on_cpu = through_a_file(runs[0][0], weights_only=False, map_location="cpu")
+    assert "cpu" in repr(on_cpu)
