@@ -53,7 +53,7 @@ FAULTS = {
         "sparse_table",
     ),
     "no barrier after clearing a block's totals": (
-        "sparse/merge",
+        "sparse/distinct",
         "        shared[total] = 0\n    barrier()",
         "        shared[total] = 0",
         "sparse_table",
@@ -97,10 +97,22 @@ FAULTS = {
         "sparse_files",
     ),
     "a delta forgets evictions": (
-        "sparse/table",
-        "np.union1d(self._evicted, evicted)",
+        "sparse/upkeep",
+        "np.concatenate([self._evicted, evicted])",
         "evicted",
         "sparse_table sparse_files",
+    ),
+    "a row that leaves the device is not written back": (
+        "sparse/tiers",
+        "store_vector(cold, LANES * vector, going)",
+        "pass",
+        "sparse_tiers",
+    ),
+    "id 0 shares the row of id 1": (
+        "sparse/hash_index",
+        "2 * np.int64(tag) + is_zero",
+        "2 * np.int64(tag)",
+        "embedding",
     ),
     "a write through out= overlaps its input": (
         "funcs/execution",

@@ -39,7 +39,7 @@ class _Optimizer(torch.optim.Optimizer):
         super().__init__(groups, defaults)
 
     def _layers_in(self, modules: Any) -> list[TableLayer]:
-        op, found = type(self).__name__, {}
+        op, found = type(self).__name__, dict[int, TableLayer]()
         for module in [modules] if isinstance(modules, torch.nn.Module) else modules:
             if not isinstance(module, torch.nn.Module):
                 raise TypeError(f"{op}: takes a model or modules, got a {type(module).__name__}")

@@ -33,8 +33,9 @@ class Replay:
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function, self._plans = function, functools.lru_cache(_MAX_PLANS)(self._plan)
-        self._recordings: defaultdict[Hashable, list[Callable[..., Any]]] = defaultdict(list)
+        self._function = function
+        self._plans: Callable[..., Any] = functools.lru_cache(_MAX_PLANS)(self._plan)
+        self._recordings: defaultdict[object, list[Callable[..., Any]]] = defaultdict(list)
 
     def __call__(self, dev_ctx: DeviceContext, sizes: Shape, fixed: _Fixed, *args: Tree) -> None:
         target, values = dev_ctx.target, list[Any]((dev_ctx.stream, dev_ctx.allocate))

@@ -15,12 +15,12 @@ from ..core.tensor import DenseTensor, Shape, contiguous_strides
 from .torch_arrays import ADAPTER
 
 _DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
+_device = functools.cache(torch.device)
 
 
-@functools.cache
 def device_of(target: Target) -> torch.device:
     """Return where a target's tensors are. The simulator's are on the CPU."""
-    return torch.device(target.name if isinstance(target, Gpu) else "cpu")
+    return _device(target.name if isinstance(target, Gpu) else "cpu")
 
 
 def dense(x: Tensor) -> DenseTensor:

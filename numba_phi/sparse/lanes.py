@@ -12,7 +12,7 @@ from ..core.symbols import minimum
 from ..funcs.access import load_quad, store_vector
 
 LANES = 4
-Lanes: TypeAlias = tuple[Any, Any, Any, Any]
+Lanes: TypeAlias = tuple[Any, ...]
 ZEROS = (np.float32(0),) * LANES
 _MOST_THREADS = 1 << 21
 
