@@ -4,7 +4,6 @@ import contextlib
 import functools
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,23 +13,15 @@ from .core.dtypes import FLOAT32, INT64
 from .core.tensor import DenseTensor
 from .interop import torch_bags
 from .interop.torch_bags import TensorBags
-from .interop.torch_memory import TorchContext, dense, device_of
+from .interop.torch_memory import TorchContext, dense, device_of, one_slot
 from .interop.torch_shards import Route, Sharded
 from .sparse import routing
 from .sparse.files import PathLike, Progress
 from .sparse.optimizers import EMBED_W, Batch
-from .sparse.slots import MAX_POSITIONS, Slots
+from .sparse.slots import Slots
 from .sparse.table import SparseTable
 
 __all__ = ["ShardedTable"]
-
-
-def _one_slot(dev_ctx: DeviceContext, keys: Tensor, grads: Tensor | None = None) -> Slots:
-    if len(keys) > MAX_POSITIONS:
-        raise ValueError(f"ShardedTable: a rank takes at most 2**28 keys at once, got {len(keys)}")
-    fields = [0, keys.data_ptr(), 8]
-    fields += [] if grads is None else [grads.data_ptr(), 4 * grads.shape[1]]
-    return Slots(dev_ctx.upload(np.array(fields, np.int64)), 1, len(keys))
 
 
 class ShardedTable(Sharded, SparseTable):
@@ -77,7 +68,7 @@ class ShardedTable(Sharded, SparseTable):
     def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
         def look_up(keys: Tensor) -> Tensor:
             rows = ctx.tensor((len(keys), self.size), FLOAT32)
-            SparseTable._pull(self, ctx, _one_slot(ctx, keys), dense(rows))
+            SparseTable._pull(self, ctx, one_slot(ctx, keys), dense(rows))
             return rows
 
         with self._on_stream(dev_ctx):
@@ -103,7 +94,7 @@ class ShardedTable(Sharded, SparseTable):
             for part, own in zip(grads.split(route.receive), route.notes, strict=True):
                 if own != largest:  # each is the gradient of a mean over its own rank's batch
                     part[:, EMBED_W:] *= own / largest
-            super()._push(ctx, _one_slot(ctx, keys, grads), batch._replace(samples=float(largest)))
+            super()._push(ctx, one_slot(ctx, keys, grads), batch._replace(samples=float(largest)))
 
     @classmethod
     def load(

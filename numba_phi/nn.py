@@ -312,16 +312,22 @@ class SparseEmbedding(TableLayer):
             return _outside_the_graph(SparseEmbedding.forward, self, ids, batch_size=batch_size)
         slots, is_list = as_slots("SparseEmbedding", table, ids)
         slots, samples = [as_tensor(slot) for slot in slots], 0
-        slots = [x[..., None] if x.ndim > 1 and x.shape[-1] != 1 else x for x in slots]
+        shapes = [slot.shape for slot in slots]
+        is_flat = all([len(shape) == 1 for shape in shapes])
+        if not is_flat:
+            slots = [x[..., None] if x.ndim > 1 and x.shape[-1] != 1 else x for x in slots]
         if trains:
-            lengths = [(*slot.shape, 0)[0] for slot in slots]
+            lengths = [shape[0] if shape else 0 for shape in shapes]
             if batch_size is None and any(length != lengths[0] for length in lengths):
                 raise ValueError(f"SparseEmbedding: slots of lengths {lengths} need a batch_size")
             samples = as_batch_size(lengths[0] if batch_size is None else batch_size, sum(lengths))
         if not trains or is_compiling() or (torch_table.is_traced() and not gatherer.has_optimizer):
             joined = torch_table.pull_in_graph(table, slots, anchor if trains else None, samples)
         else:
-            args = table, slots, samples, batch_size is None
+            args = table, slots, samples, is_flat and batch_size is None
             joined = torch_table.pull_for_training(anchor, gatherer, *args)
-        rows = split_rows(joined, slots, table.size)
+        if is_flat:
+            rows = list(joined.split_with_sizes([shape[0] for shape in shapes]))
+        else:
+            rows = split_rows(joined, slots, table.size)
         return rows[: len(ids)] if is_list else rows[0]

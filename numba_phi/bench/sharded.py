@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,6 +23,17 @@ def _times(
     count = 25 if isinstance(table, ShardedTable) else 0  # every rank must make as many calls
     push_time = machine.time_calls([push], count)[0]  # first, so that the pulls find their keys
     return [*machine.time_calls([pull], count), push_time]
+
+
+def _report_bytes(place: str, batch: int, size: int) -> None:
+    """Count what a rank sends in a pull and a push of power-law keys, and would send unmerged."""
+    ranks = np.random.default_rng(dist.get_rank()).zipf(1.05, _SLOTS * batch)
+    ids, table = torch.as_tensor(ranks % 20_000_000 + 1, device=place), ShardedTable(size)
+    phi.push_box_sparse(table, ids, phi.pull_box_sparse(table, ids) + 1, batch_size=batch)
+    sent, unmerged = table._sent_bytes / 1e6, len(ids) * (16 + 8 * size) / 1e6
+    _report(
+        f"step of {len(ids)} power-law keys, size {size}: {sent:.1f} MB, unmerged {unmerged:.1f}"
+    )
 
 
 def _report(line: str) -> None:
@@ -48,6 +60,7 @@ def main() -> None:
         for step, alone, shared in zip(("pull", "push"), plain, sharded, strict=True):
             call = f"{step} of {_SLOTS * batch} keys, size {size}"
             _report(f"{call}: plain {alone:.0f}, sharded {shared:.0f}")
+    _report_bytes(place, large, 11)
     dist.barrier()  # or gloo's threads may still be at work when Python exits
     dist.destroy_process_group()
 

@@ -130,7 +130,10 @@ def flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
     types: list[Tree] = []
     for item in tree:
         cls: Any = type(item)
-        if cls is DenseTensor:
+        if cls is int:
+            values.append(item)
+            item = _INDEX
+        elif cls is DenseTensor:
             values += (item.address, *item.bounds) if with_bounds else (item.address,)
             item = _pointer_to(item.dtype)
         elif cls is Argument:
@@ -154,6 +157,9 @@ def _pointer_to(dtype: np.dtype) -> Tree:
 def _type_of(cls: type) -> Tree:
     dtype = INT64 if cls is Symbol else np.dtype(cls)
     return scalar_type(dtype, dtype.kind == "i")
+
+
+_INDEX = _type_of(int)
 
 
 def _prepare(target: Target, launch: Launch, *options: str) -> Launcher:

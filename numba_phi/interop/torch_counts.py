@@ -24,6 +24,7 @@ from ..kernels.cvm import CVM
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
 from .torch_autograd import Context, as_tensor
+from .torch_layer import quick_apply
 from .torch_memory import TorchContext, dense, device_of, plain
 
 _FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
@@ -224,6 +225,9 @@ class _PoolSlots(torch.autograd.Function):
         return None, *out.split_with_sizes(lengths)
 
 
+_pool_slots = quick_apply(_PoolSlots)
+
+
 def _stacked_offsets(pull: Pull, slots: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor | None:
     """Stack the offsets, if they are right and the slots are all those of the pull in order."""
     split, lengths = slots[0].grad_fn, pull.lengths
@@ -257,7 +261,7 @@ def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Res
         if offsets is not None:
             cvm = None if args[2] is None else as_tensor(args[2]).detach()
             pull.note_samples(offsets.shape[1] - 1)
-            return _PoolSlots.apply(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
+            return _pool_slots(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
     places = list(map(_place_of, slots))
     if not all(places):
         note_shows(op, args)

@@ -15,7 +15,7 @@ from ..sparse.lanes import padded
 from . import torch_bags
 from .torch_autograd import Context
 from .torch_bags import Merged, TensorBags, TensorKeys
-from .torch_layer import Gatherer
+from .torch_layer import Gatherer, quick_apply
 from .torch_memory import TorchContext, dense, plain
 from .torch_shards import Route, Sharded
 
@@ -110,7 +110,7 @@ def _weights_gradient(bags: TensorBags, grad: Tensor, rows: Tensor, numbers: Ten
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, anchor: Tensor, weights: Tensor | None, *call: Any) -> Tensor:
+    def forward(ctx: Context, anchor: Tensor, weights: Tensor | None, call: Any) -> Tensor:
         ctx.gatherer, ctx.table, ctx.bags, shape = call
         args = ctx.table, ctx.bags, shape, ctx.needs_input_grad[1]
         out, *kept = ctx.table._guard.run("Embedding", _pool, *args, only_reads=True)
@@ -127,7 +127,10 @@ class _LookUp(torch.autograd.Function):
                 _weights_gradient(ctx.bags, grad, *kept), ctx.gatherer._anchor
             )
             for_weights = for_weights.view(weights.shape)
-        return for_anchor, for_weights, None, None, None, None
+        return for_anchor, for_weights, None
+
+
+_recorded_look_up = quick_apply(_LookUp)
 
 
 class _Final(torch.autograd.Function):
@@ -150,7 +153,7 @@ def look_up(
     if torch.is_grad_enabled() and (anchor.requires_grad or getattr(weights, "requires_grad", 0)):
         if anchor.requires_grad:
             gatherer.watch(anchor)
-        return _LookUp.apply(anchor, weights, gatherer, table, bags, shape)
+        return _recorded_look_up(anchor, weights, (gatherer, table, bags, shape))
     return table._guard.run("Embedding", _pool, table, bags, shape, False, only_reads=True)[0]
 
 

@@ -15,6 +15,7 @@ import functools
 import math
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import torch
@@ -65,6 +66,11 @@ def scale_of(layer: Any) -> Scale:
 def _marker(device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.full((1,), -(2.0**-100), device=device).to(dtype)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its wrapper in Python, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 
 
 def finite_or_one(scale: Tensor) -> Tensor:

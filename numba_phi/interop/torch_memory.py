@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ..backends.gpu import Gpu
 from ..backends.launch import Target
+from ..core import checks
 from ..core.adapters import HOST, Allocator
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, INT32, INT64, UINT8
 from ..core.tensor import DenseTensor, Shape, contiguous_strides
+from ..sparse.slots import MAX_POSITIONS, Slots
 from .torch_arrays import ADAPTER
 
 _DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
@@ -42,6 +44,14 @@ def plain(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 def _allocator(ordinal: int | None, shape: Shape, dtype: np.dtype) -> Allocator:
     device = HOST if ordinal is None else ordinal
     return ADAPTER.allocator(device, shape, contiguous_strides(shape), dtype)
+
+
+def one_slot(dev_ctx: DeviceContext, keys: Tensor, grads: Tensor | None = None) -> Slots:
+    """Describe contiguous int64 keys, and any float32 gradients, for a pull or a push."""
+    checks.at_most("a table", "the number of keys in a call", n := keys.numel(), MAX_POSITIONS)
+    fields = [0, keys.data_ptr(), 8]
+    fields += [] if grads is None else [grads.data_ptr(), 4 * grads.shape[1]]
+    return Slots(dev_ctx.upload(fields, dev_ctx.empty(len(fields), INT64)), 1, n)
 
 
 class TorchContext(DeviceContext):

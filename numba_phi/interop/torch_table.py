@@ -16,10 +16,12 @@ from torch.utils import _python_dispatch as modes
 
 from ..core import handles
 from ..core.dispatch import is_compiling
+from ..core.dtypes import FLOAT32
 from ..funcs.op import Args, Result
 from ..kernels._offsets import CountsPassedBack
 from ..sparse.box_sparse import PULL, PUSH, split_rows
-from ..sparse.optimizers import EMBED_W
+from ..sparse.optimizers import EMBED_W, Batch
+from ..sparse.slots import MAX_POSITIONS
 from ..sparse.table import SparseTable
 from . import torch_bags
 from .torch_arrays import mode_is_tracing
@@ -27,11 +29,11 @@ from .torch_autograd import Context
 from .torch_bags import TensorBags
 from .torch_counts import Pull, detour_to
 from .torch_layer import Gatherer, finite_or_one, warn_if_replicated
-from .torch_library import define, fake
-from .torch_memory import TorchContext, plain
+from .torch_library import define, fake, with_metas
+from .torch_memory import TorchContext, dense, device_of, one_slot, plain
 from .torch_shards import Route, Sharded
 
-_serials = itertools.count()
+_serials, _CPU = itertools.count(), torch.device("cpu")
 _checked_for_scalers: weakref.WeakSet[SparseTable] = weakref.WeakSet()
 
 
@@ -158,6 +160,11 @@ class _Part(NamedTuple):
     task: int  # which backward pass it is from
 
 
+def _joined(parts: Sequence[Tensor], context: TorchContext) -> Tensor:
+    parts = [plain(x, context.device, torch.float32 if x.ndim > 1 else x.dtype) for x in parts]
+    return torch.cat(parts) if parts[1:] else parts[0]
+
+
 def _push_parts(parts: Sequence[_Part], rate: float = 1.0) -> None:
     """Take one step for some pulls. Those of one backward pass are for the same samples."""
     grads: dict[Pull, Tensor] = {}
@@ -168,15 +175,12 @@ def _push_parts(parts: Sequence[_Part], rate: float = 1.0) -> None:
         grads[pull] = grads[pull] + grad if pull in grads else grad
     for is_new in True, False:
         if pulls := [pull for pull in grads if (pull.pushed is None) == is_new]:
-            table, ready = pulls[0].table, [pull.for_push(grads.pop(pull)) for pull in pulls]
-            PUSH(
-                [pull.ids for pull in pulls],
-                ready,
-                table.size,
-                sum(samples.values()),
-                (is_new, rate),
-                table,
-            )
+            table, context = pulls[0].table, TorchContext(pulls[0].table._target)
+            ids = _joined([pull.ids for pull in pulls], context)
+            grad = _joined([pull.for_push(grads.pop(pull)) for pull in pulls], context)
+            batch = Batch(float(sum(samples.values())), is_new, rate)
+            table._guard.run(PUSH.name, table._push, context, one_slot(context, ids, grad), batch)
+            table._warn_of_skipped_keys(stacklevel=2)
             for pull in pulls:
                 pull.pushed = pull.counts
 
@@ -206,10 +210,9 @@ class Pushes(NamedTuple):
     def squared_norm(self) -> Tensor:
         table = self.parts[0].pull.table
         ctx = TorchContext(table._target)
-        ids = torch.cat([part.pull.ids.to(ctx.device) for part in self.parts])
-        grad = torch.cat([part.grad[:, EMBED_W:].to(ctx.device) for part in self.parts])
-        bags = TensorBags(ids, len(ids), padding=0)
-        merged = torch_bags.merge(ctx, bags, plain(grad, ctx.device, torch.float32))
+        ids = _joined([part.pull.ids for part in self.parts], ctx)
+        grad = _joined([part.grad[:, EMBED_W:] for part in self.parts], ctx)
+        merged = torch_bags.merge(ctx, TensorBags(ids, len(ids), padding=0), grad)
         if not isinstance(table, Sharded):
             return merged.squared_norm()
         route = Route(table, ctx, merged.keys, 0)
@@ -227,7 +230,12 @@ class _PullRows(torch.autograd.Function):
         ctx: Context, anchor: Tensor, gatherer: Gatherer, pull: Pull, was_flat: bool
     ) -> Tensor:
         ctx.gatherer, ctx.pull, ctx.was_flat = gatherer, pull, was_flat
-        return PULL([pull.ids], pull.table.size, pull.table)
+        table, context = pull.table, TorchContext(pull.table._target)
+        ids = plain(pull.ids, context.device, torch.int64)
+        rows = context.tensor((ids.numel(), table.size), FLOAT32)
+        args = context, one_slot(context, ids), dense(rows)
+        table._guard.run(PULL.name, table._pull, *args, only_reads=True)
+        return rows if pull.ids.is_cuda else rows.cpu()
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -250,13 +258,18 @@ class _PullRows(torch.autograd.Function):
 
 def _joined_ids(table: SparseTable, slots: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
     """Copy the slots into one, which costs the host less than many, and return their lengths."""
-    first = slots[0].device
-    if all(x.dtype is torch.int64 and x.ndim == 1 and x.device == first for x in slots):
-        return torch.cat(slots), [len(x) for x in slots]
-    fake(PULL, slots, table.size, None)  # which checks them
-    if any(x.device != first for x in slots):
-        raise ValueError(f"{PULL.name}: the arrays must be on one device")
-    return torch.cat([x.view(torch.int64).flatten() for x in slots]), [x.numel() for x in slots]
+    first, lengths = slots[0].device, [x.numel() for x in slots]
+    is_flat = all([x.dtype is torch.int64 and x.ndim == 1 and x.device == first for x in slots])
+    if not is_flat or sum(lengths) > MAX_POSITIONS:
+        PULL.infer_meta(PULL.name, *with_metas(PULL, (slots, table.size, None)))
+        slots = [x.view(torch.int64).flatten() for x in slots]
+    places = {first} if is_flat else {x.device for x in slots}
+    if len(places) > 1 or first not in (_CPU, device_of(table._target)):
+        names = " and ".join(sorted(map(str, places)))
+        raise ValueError(
+            f"{PULL.name}: the arrays must be on the host or on {table._target.name}, got {names}"
+        )
+    return torch.cat(slots), lengths
 
 
 def pull_for_training(
@@ -271,6 +284,6 @@ def pull_for_training(
     warn_if_replicated(table)
     gatherer.watch(anchor)
     pull, base = Pull(table, *_joined_ids(table, slots), samples), slots[0]._base
-    pull.guessed_samples = is_guess and slots[0].ndim == 1
+    pull.guessed_samples = is_guess
     was_flat = base is not None and base.numel() == samples and samples not in base.shape
     return _PullRows.apply(anchor, gatherer, pull, was_flat)

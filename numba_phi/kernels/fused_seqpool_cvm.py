@@ -5,6 +5,7 @@ sample of one slot, and finds that slot's arrays in a small table of addresses.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -183,7 +184,7 @@ def fused_seqpool_cvm_kernel(
     )
     with _table_and_output(dev_ctx, input, offsets, rows, out) as (table, result):
         if out.size:
-            n = _Sizes(divisors(space), *space[1:], cvm_offset * (not use_cvm))
+            n = _sizes(space, cvm_offset * (not use_cvm))
             pad = result.dtype.type(np.float32(pad_value))
             for_range(dev_ctx, _seqpool_cvm, out.size, result, table, n, pad, use_cvm, cost=4)
 
@@ -205,7 +206,7 @@ def fused_seqpool_cvm_grad_kernel(
     with _table_and_output(dev_ctx, out_grad, offsets, rows, out) as (table, result):
         if out.size:
             [address], [stride] = ragged.locate(dev_ctx, counts, [result.dtype], rows=True)
-            n = _Sizes(divisors(space), *space[1:], cvm_offset * (not use_cvm))
+            n = _sizes(space, cvm_offset * (not use_cvm))
             args = result, table, n, address, stride, cvm_offset
             for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * columns, *args, cost=4)
 
@@ -237,12 +238,17 @@ def _table_of_parts(
     return dev_ctx.upload(np.array(table, INT64))
 
 
+@functools.lru_cache(maxsize=64)
+def _sizes(space: Shape, dropped: int) -> _Sizes:
+    return _Sizes(divisors(space), *space[1:], dropped)
+
+
 def pool_parts(
     dev_ctx: DeviceContext, parts: Parts, input: DenseTensor, pad_value: float, out: DenseTensor
 ) -> None:
     dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, input, False)
     space = len(parts.rows), parts.samples, parts.columns - dropped
-    args = _Sizes(divisors(space), *space[1:], dropped), np.float32(pad_value), parts.use_cvm
+    args = _sizes(space, dropped), np.float32(pad_value), parts.use_cvm
     for_range(dev_ctx, _seqpool_cvm, out.size, out, table, *args, cost=4)
 
 
@@ -251,7 +257,7 @@ def pool_parts_grad(
 ) -> None:
     dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, out_grad, True)
     space = len(parts.rows), parts.samples, parts.columns
-    args = out, table, _Sizes(divisors(space), *space[1:], dropped), cvm.address, 8, 2
+    args = out, table, _sizes(space, dropped), cvm.address, 8, 2
     for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * space[2], *args, cost=4)
 
 

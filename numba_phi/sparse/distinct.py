@@ -101,13 +101,12 @@ def terms_of(at: Positions, i: int) -> int:
 
 @jitable
 def share_out(
-    block: int, thread: int, threads: int, shared: Ptr, at: Positions, totals: Ptr, chunked: int
+    block: int, thread: int, threads: int, shared: Ptr, at: Positions, totals: Ptr
 ) -> None:
-    """Reserve a place for each owner of a block, members for its group, and chunks if `chunked`.
+    """Reserve a place for each owner of a block, and members and chunks for its group.
 
-    That is the least size of a group with chunks. There are two levels: shared atomics for each
-    key, and then one global atomic for each block and total. `shared` holds the three totals, and
-    then three offsets a position.
+    There are two levels: shared atomics for each key, and then one global atomic for each block and
+    total. `shared` holds the three totals, and then three offsets a position.
     """
     first, count = block * SPAN, min(SPAN, at.length - block * SPAN)
     for total in range(thread, TOTALS, threads):
@@ -119,7 +118,6 @@ def share_out(
             shared[own + DISTINCT] = atomic_add(shared, DISTINCT, 1)
         if terms > 1:
             shared[own + MEMBERS] = atomic_add(shared, MEMBERS, terms)
-        if terms >= chunked:
             shared[own + CHUNKS] = atomic_add(shared, CHUNKS, (terms + CHUNK - 1) // CHUNK)
     barrier()
     for total in range(thread, TOTALS, threads):

@@ -178,7 +178,7 @@ class EmbeddingTable(Table):
                 (index, rows), report = store.packed, self._report(n)
                 args = gradient, index, self._admission, rows, self._packed_first, step, report
                 if found:
-                    updates.update_rows(dev_ctx, found, layout, *args)
+                    updates.update_rows(dev_ctx, n, layout, *args, found=found)
                 else:
                     updates.update(dev_ctx, (n,), (layout,), *args)
             self._note_change(n)

@@ -1,7 +1,7 @@
 """An embedding layer's backward pass: from each bag's gradient to each distinct key's.
 
-A key's terms are added as in `sums`, so that their order changes no bit. One thread adds up a
-vector of a small group, and a large group goes in chunks first.
+A key's terms are added as in `sums`, so that their order changes no bit. A group's members
+go in chunks, and one thread adds up a vector of a chunk. Only a group of several needs atomics.
 """
 
 from typing import NamedTuple
@@ -43,9 +43,9 @@ from .distinct import (
 from .hash_index import encoded
 from .lanes import LANES, ZEROS, Lanes, lanewise, load_in_row, padded, threads_for
 from .slots import matrix_axes
-from .sums import CHUNK, INFINITY_BITS, Groups, open_group, rounded, unit_of, write_chunk
+from .sums import CHUNK, INFINITY_BITS, rounded, unit_of
 
-_LOW_HALF = 0xFFFFFFFF
+_LOW_HALF, _NO_CELLS = 0xFFFFFFFF, -1
 _NO_TOPS, _NO_SUMS = (np.int32(0),) * LANES, (np.int64(0),) * LANES
 
 
@@ -59,7 +59,10 @@ class Keys(NamedTuple):
 
 class _Grouping(NamedTuple):
     at: Positions  # whose gradients are terms: a bag in the upper half, and a weight in the lower
-    groups: Groups
+    members: Ptr  # terms, group after group
+    chunks: Ptr  # four for each: its key's place, its first member, their number, and its cells
+    tops: Ptr  # for each group of several chunks, a row of cells as in `sums.Groups`
+    sums: Ptr
     sources: Ptr  # a lone key's term, or its group's first chunk (upper half) and first member
     totals: Ptr
 
@@ -67,7 +70,16 @@ class _Grouping(NamedTuple):
 class _Source(NamedTuple):
     grad: Ptr  # contiguous, and on 16 bytes
     dim: int
+    is_whole: Constant  # its rows are whole vectors
     members: Ptr
+
+
+class _Output(NamedTuple):
+    keys: Keys
+    values: Ptr
+    scale: Ptr
+    pitch: int
+    axes: tuple[Divisor, ...]  # of the values, in vectors
 
 
 @jitable
@@ -83,40 +95,52 @@ def _read_bags(i: int, bags: Bags, at: Positions, is_backward: bool) -> None:
 
 
 @jitable
+def _write_chunk(grouping: _Grouping, j: Int, source: Int, rank: Int, terms: Int) -> None:
+    """Describe the chunk that starts at a rank in its group.
+
+    Groups of several chunks start more than a chunk apart, which gives each its own row of cells.
+    """
+    start, chunk = source & _LOW_HALF, (source >> 32) + rank // CHUNK
+    count, cells = min(terms - rank, CHUNK), start // CHUNK if terms > CHUNK else _NO_CELLS
+    fields = np.int32(j), np.int32(start + rank), np.int32(count), np.int32(cells)
+    store_vector(grouping.chunks, 4 * chunk, fields)
+
+
+@jitable
 def _list_keys(
     block: int, thread: int, threads: int, shared: Ptr, grouping: _Grouping, out: Keys, pitch: int
 ) -> None:
-    at, groups, sources, totals = grouping
-    share_out(block, thread, threads, shared, at, totals, CHUNK + 1)
+    at = grouping.at
+    share_out(block, thread, threads, shared, at, grouping.totals)
     for k in range(thread, min(SPAN, at.length - block * SPAN), threads):
         i = block * SPAN + k
-        terms, source = terms_of(at, i), at.gradients[i]
-        if terms > 1:
-            source = share_of(shared, k, MEMBERS)
-            lead_group(at, i, groups.members, source)
-        if terms > CHUNK:
-            leader = share_of(shared, k, CHUNKS)
-            open_group(groups, leader, source, terms, pitch)
-            source |= leader << 32
+        terms, source, (word, rest) = terms_of(at, i), at.gradients[i], key_of(at, i)
         if terms > 0:
-            j, (word, rest) = share_of(shared, k, DISTINCT), key_of(at, i)
+            j = share_of(shared, k, DISTINCT)
+            if terms > 1:
+                start = share_of(shared, k, MEMBERS)
+                source = share_of(shared, k, CHUNKS) << 32 | start
+                lead_group(at, i, grouping.members, start)
+                _write_chunk(grouping, j, source, 0, terms)
+                for column in range(0, pitch if terms > CHUNK else 0, LANES):
+                    store_vector(grouping.tops, start // CHUNK * pitch + column, _NO_TOPS)
+                    store_vector(grouping.sums, start // CHUNK * pitch + column, _NO_SUMS)
             store_vector(out.keys, 2 * j, (rest >> 1, word - (rest & 1)))
-            out.counts[j], sources[j], at.ranks[i] = terms, source, j
+            out.counts[j], grouping.sources[j], at.ranks[i] = terms, source, j
 
 
 @jitable
 def _join_keys(i: int, grouping: _Grouping, out: Keys, scale: Ptr) -> None:
     """Add a duplicate's term to its group. The first member of a chunk describes the chunk."""
-    at, groups, sources, totals = grouping
+    at = grouping.at
     if i == 0:
-        out.total[0], scale[0] = totals[DISTINCT], 1
+        out.total[0], scale[0] = grouping.totals[DISTINCT], 1
     if at.owners[i] >= 0:
         j = at.ranks[at.owners[i]]
-        terms, source = out.counts[j], sources[j]
-        member = join_group(at, i, groups.members)
-        leader, rank = source >> 32, member - (source & _LOW_HALF)
-        if terms > CHUNK and rank % CHUNK == 0:
-            write_chunk(groups.chunks, leader + rank // CHUNK, leader, member, terms - rank, terms)
+        source = grouping.sources[j]
+        rank = join_group(at, i, grouping.members) - (source & _LOW_HALF)
+        if rank % CHUNK == 0:
+            _write_chunk(grouping, j, source, rank, out.counts[j])
 
 
 @jitable
@@ -137,20 +161,31 @@ def _weighted(value: Float, _: Float, __: Float, weight: Float) -> Float:
 
 @jitable
 def _term(source: _Source, term: Int, column: int) -> Lanes:
-    values = load_in_row(source.grad, term >> 32, column, source.dim)
+    values = load_in_row(source.grad, term >> 32, column, source.dim, source.is_whole)
     return lanewise(_weighted, values, ZEROS, ZEROS, float32_from_bits(np.uint32(term & _LOW_HALF)))
 
 
 @jitable
-def _larger(top: Int, value: Float, _: Float, __: int) -> Int:
-    return max(top, float32_bits(abs(value)))
+def _four_terms(source: _Source, member: Int, last: Int, column: int) -> tuple[Lanes, ...]:
+    """Read the terms of four members at once. The last one repeats past the end."""
+    members = source.members
+    a, b = members[member], members[min(member + 1, last)]
+    c, d = members[min(member + 2, last)], members[min(member + 3, last)]
+    first, second = _term(source, a, column), _term(source, b, column)
+    return first, second, _term(source, c, column), _term(source, d, column)
 
 
 @jitable
-def _tops(source: _Source, first: Int, count: Int, column: int) -> Lanes:
+def _largest(top: Int, a: Float, b: Float, _: int) -> Int:
+    return max(top, max(float32_bits(abs(a)), float32_bits(abs(b))))
+
+
+@jitable
+def _tops(source: _Source, first: Int, last: Int, column: int) -> Lanes:
     tops = _NO_TOPS
-    for member in range(first, first + count):
-        tops = lanewise(_larger, tops, _term(source, source.members[member], column), ZEROS, 0)
+    while first <= last:
+        a, b, c, d = _four_terms(source, first, last, column)
+        tops, first = lanewise(_largest, lanewise(_largest, tops, a, b, 0), c, d, 0), first + 4
     return tops
 
 
@@ -160,15 +195,19 @@ def _units_in_one(top: Int, _: Float, __: Float, terms: Int) -> Float:
 
 
 @jitable
-def _add_units(total: Int, value: Float, units: Float, _: int) -> Int:
-    return total + np.int64(rint(np.float64(value) * units)) if units != 0 else total
+def _add_units(total: Int, value: Float, units: Float, counts: bool) -> Int:
+    return total + np.int64(rint(np.float64(value if counts & (units != 0) else ZEROS[0]) * units))
 
 
 @jitable
-def _sums(source: _Source, first: Int, count: Int, column: int, tops: Lanes, terms: Int) -> Lanes:
+def _sums(source: _Source, first: Int, last: Int, column: int, tops: Lanes, terms: Int) -> Lanes:
     sums, units = _NO_SUMS, lanewise(_units_in_one, tops, ZEROS, ZEROS, terms)
-    for member in range(first, first + count):
-        sums = lanewise(_add_units, sums, _term(source, source.members[member], column), units, 0)
+    while first <= last:
+        a, b, c, d = _four_terms(source, first, last, column)
+        sums = lanewise(_add_units, sums, a, units, first <= last)
+        sums = lanewise(_add_units, sums, b, units, first + 1 <= last)
+        sums = lanewise(_add_units, sums, c, units, first + 2 <= last)
+        sums, first = lanewise(_add_units, sums, d, units, first + 3 <= last), first + 4
     return sums
 
 
@@ -178,80 +217,75 @@ def _as_float(total: Int, top: Int, _: Float, terms: Int) -> Float:
 
 
 @jitable
+def _put(out: _Output, j: Int, column: int, values: Lanes) -> None:
+    store_vector(out.values, np.int64(j) * out.pitch + column, values)
+    a, b, c, d = lanewise(_largest, _NO_TOPS, values, ZEROS, 0)
+    if max(max(a, b), max(c, d)) >= INFINITY_BITS:
+        out.scale[0] = np.inf
+
+
+@jitable
 def _sum_chunks(
-    i: int,
-    groups: Groups,
-    source: _Source,
-    pitch: int,
-    axes: tuple[Divisor, ...],
-    threads: int,
-    stage: int,
+    i: int, grouping: _Grouping, source: _Source, out: _Output, threads: int, stage: int
 ) -> None:
-    """Reduce a vector of a chunk. Stage 0 finds the largest terms, and stage 1 adds."""
-    while i < np.int64(groups.length[0]) * (pitch // LANES):
-        chunk, vector = unravel(i, axes)
-        leader, first, count, terms = load_quad(groups.chunks, 4 * chunk)
-        column = LANES * vector
-        cell = np.int64(leader) * pitch + column
-        known = load_quad(groups.tops, cell)
+    """Reduce a vector of a chunk. Stage 0 finds the largest terms, and stage 1 adds.
+
+    A group of one chunk is finished at stage 0.
+    """
+    end = np.int64(grouping.totals[CHUNKS]) * (out.pitch // LANES)
+    while i < end:
+        chunk, vector = unravel(i, out.axes)
+        j, start, count, cells = load_quad(grouping.chunks, 4 * chunk)
+        first, last, column = np.int64(start), np.int64(start) + count - 1, LANES * vector
+        cell = np.int64(cells) * out.pitch + column
         if stage == 0:
-            tops = _tops(source, first, count, column)
-            for lane in range(LANES):
-                if tops[lane] > known[lane]:
-                    atomic_max(groups.tops, cell + lane, tops[lane])
-        else:
-            sums = _sums(source, first, count, column, known, terms)
-            for lane in range(LANES):
-                atomic_add(groups.sums, cell + lane, sums[lane])
+            tops = _tops(source, first, last, column)
+            if cells == _NO_CELLS:
+                sums = _sums(source, first, last, column, tops, count)
+                _put(out, j, column, lanewise(_as_float, sums, tops, ZEROS, count))
+            else:
+                known = load_quad(grouping.tops, cell)
+                for lane in range(LANES):
+                    if tops[lane] >> 23 > known[lane] >> 23:  # only the exponent matters
+                        atomic_max(grouping.tops, cell + lane, tops[lane])
+        elif cells != _NO_CELLS:
+            tops = load_quad(grouping.tops, cell)
+            sums = _sums(source, first, last, column, tops, out.keys.counts[j])
+            for lane in range(LANES):  # each lane's sums lie together, for fewer sectors
+                at = cell - column + lane * (out.pitch // LANES) + vector
+                atomic_add(grouping.sums, at, sums[lane])
         i += threads
 
 
 @jitable
-def _sum_keys(
-    i: int,
-    grouping: _Grouping,
-    source: _Source,
-    keys: Keys,
-    out: Ptr,
-    scale: Ptr,
-    pitch: int,
-    axes: tuple[Divisor, ...],
-    threads: int,
-) -> None:
-    groups, end = grouping.groups, np.int64(keys.total[0]) * (pitch // LANES)
+def _finish_keys(i: int, grouping: _Grouping, source: _Source, out: _Output, threads: int) -> None:
+    """Copy a vector of a lone key's term, or round that of a group of several chunks."""
+    vectors, sums = out.pitch // LANES, grouping.sums
+    end = np.int64(out.keys.total[0]) * vectors
     while i < end:
-        j, vector = unravel(i, axes)
-        terms, first, column = keys.counts[j], grouping.sources[j], LANES * vector
+        j, vector = unravel(i, out.axes)
+        terms, term, column = out.keys.counts[j], grouping.sources[j], LANES * vector
         if terms == 1:
-            values = _term(source, first, column)
-        else:
-            if terms <= CHUNK:
-                tops = _tops(source, first, terms, column)
-                sums = _sums(source, first, terms, column, tops, terms)
-            else:
-                cell = (first >> 32) * pitch + column
-                tops, sums = load_quad(groups.tops, cell), load_quad(groups.sums, cell)
-            values = lanewise(_as_float, sums, tops, ZEROS, terms)
-        store_vector(out, LANES * i, values)
-        a, b, c, d = lanewise(_larger, _NO_TOPS, values, ZEROS, 0)
-        if max(max(a, b), max(c, d)) >= INFINITY_BITS:
-            scale[0] = np.inf
+            _put(out, j, column, _term(source, term, column))
+        elif terms > CHUNK:
+            row = (term & _LOW_HALF) // CHUNK * out.pitch
+            at, tops = row + vector, load_quad(grouping.tops, row + column)
+            totals = sums[at], sums[at + vectors], sums[at + 2 * vectors], sums[at + 3 * vectors]
+            _put(out, j, column, lanewise(_as_float, totals, tops, ZEROS, terms))
         i += threads
 
 
 def _group(
     dev_ctx: DeviceContext, n: int, pitch: int, bags: Bags, out: Keys, is_backward: bool
 ) -> _Grouping:
-    chunks = n // (CHUNK // 2) + 1
+    cells = n // CHUNK * pitch
     *memory, totals = dev_ctx.carve(
-        *((n, INT64), (n, INT64)),
-        *((4 * chunks, INT32), (chunks * pitch, INT32), (chunks * pitch, INT64)),
+        *((n, INT64), (2 * n, INT32), (cells, INT32), (cells, INT64), (n, INT64)),
         *memory_for(n, has_tags=True),
         (TOTALS, INT32),
     )
     at = Positions._make([*memory[5:], n, Constant(True)])
-    groups = Groups._make([*memory[1:5], memory[4], totals.part(CHUNKS, 1)])
-    grouping = _Grouping(at, groups, memory[0], totals)
+    grouping = _Grouping._make([at, *memory[:5], totals])
     dev_ctx.clear(at.joined, at.seen, totals)
     for_range(dev_ctx, _read_bags, n, bags, at, is_backward)
     for_range(dev_ctx, find_owners, n, at, cost=8)
@@ -267,7 +301,7 @@ def merge_gradients(
     bags: Bags,
     grad: DenseTensor,
     keys: Keys,
-    out: DenseTensor,
+    values: DenseTensor,
     scale: DenseTensor,
 ) -> None:
     """List the distinct keys of n positions, and put their gradients in rows of whole vectors.
@@ -276,15 +310,14 @@ def merge_gradients(
     """
     pitch = padded(dim)
     grouping, vectors = _group(dev_ctx, n, pitch, bags, keys, True), pitch // LANES
-    source, axes = _Source(grad, dim, grouping.groups.members), matrix_axes(n, vectors)
+    source = _Source(grad, dim, Constant(dim == pitch), grouping.members)
+    args = grouping, source, _Output(keys, values, scale, pitch, matrix_axes(n, vectors))
     for_range(dev_ctx, _join_keys, n, grouping, keys, scale)
-    threads = threads_for(dev_ctx, (n // CHUNK) * vectors)
+    threads = threads_for(dev_ctx, (n // 8 + 1) * vectors)
     for stage in range(2):
-        args = grouping.groups, source, pitch, axes, threads, Constant(stage)
-        for_range(dev_ctx, _sum_chunks, threads, *args, cost=CHUNK)
+        for_range(dev_ctx, _sum_chunks, threads, *args, threads, Constant(stage), cost=8)
     threads = threads_for(dev_ctx, n * vectors)
-    outputs = keys, out, scale
-    for_range(dev_ctx, _sum_keys, threads, grouping, source, *outputs, pitch, axes, threads, cost=4)
+    for_range(dev_ctx, _finish_keys, threads, *args, threads)
 
 
 @Replay

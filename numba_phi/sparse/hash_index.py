@@ -84,7 +84,7 @@ def _probe(index: HashIndex, key: Int, tag: Int) -> tuple[int, Int]:
     while True:
         held, value = load_pair(index.entries, at)
         if held == 0 or (held == word and value >> 32 == rest):
-            return at, value & ROW_BITS
+            return at, value & ROW_BITS if held else 0
         at = following(at, index.length)
 
 

@@ -39,10 +39,13 @@ def lanewise(function: Callable[..., Any], a: Lanes, b: Lanes, c: Lanes, shared:
 
 
 @jitable
-def load_in_row(matrix: Ptr, row: Int, column: int, columns: int) -> Lanes:
-    """Read a vector of a contiguous matrix that starts on 16 bytes. Past its row, it is zeros."""
+def load_in_row(matrix: Ptr, row: Int, column: int, columns: int, is_whole: bool) -> Lanes:
+    """Read a vector of a contiguous matrix on 16 bytes, whose rows may be whole vectors.
+
+    Past the end of its row, it is zeros.
+    """
     at, left = row * columns + column, columns - column
-    if columns % LANES == 0:
+    if is_whole:
         return load_quad(matrix, at)
     return (
         matrix[at],

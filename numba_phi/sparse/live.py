@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..backends import driver
 from ..core import handles
@@ -17,6 +18,22 @@ from .tiers import TieredStore
 # The spare rows that a table on a GPU may keep: so many for each key, or else so many bytes. The
 # larger figure is for a table whose last push had to do without.
 SPARE_PER_KEY, SPARE_BYTES, MOST_SPARE_BYTES = 8, 32 << 20, 1 << 30
+
+
+class _InOrder(NamedTuple):
+    """Puts a stream's work in a block after a table's earlier calls, and before its later ones."""
+
+    last_use: driver.Event | None
+    stream: int
+    is_captured: bool
+
+    def __enter__(self) -> None:
+        if self.last_use:
+            self.last_use.block(self.stream, self.is_captured)
+
+    def __exit__(self, *error: object) -> None:
+        if self.last_use:
+            self.last_use.record(self.stream, self.is_captured)
 
 
 class LiveTable:
@@ -40,16 +57,8 @@ class LiveTable:
         self._spare_bytes = SPARE_BYTES
         self._last_use = driver.Event(dev_ctx.gpu) if dev_ctx.gpu else None
 
-    @contextlib.contextmanager
-    def _in_order(self, dev_ctx: DeviceContext, is_captured: bool = False) -> Iterator[None]:
-        """Put a stream's work after the table's earlier calls, and before its later ones."""
-        if last_use := self._last_use:
-            last_use.block(dev_ctx.stream, is_captured)
-        try:
-            yield
-        finally:
-            if last_use:
-                last_use.record(dev_ctx.stream, is_captured)
+    def _in_order(self, dev_ctx: DeviceContext, is_captured: bool = False) -> _InOrder:
+        return _InOrder(self._last_use, dev_ctx.stream, is_captured)
 
     @contextlib.contextmanager
     def _synchronized(self) -> Iterator[Store]:

@@ -64,7 +64,7 @@ def _list_owners(
     merged_address: int,
 ) -> None:
     """List the distinct keys, and open a group for each repeated one."""
-    share_out(block, thread, threads, shared, at, out.totals, 2)
+    share_out(block, thread, threads, shared, at, out.totals)
     for k in range(thread, min(SPAN, at.length - block * SPAN), threads):
         i = block * SPAN + k
         terms, key, gradient = terms_of(at, i), at.keys[i], at.gradients[i]

@@ -17,7 +17,7 @@ from ..funcs.indexing import Divisor, unravel
 from ..funcs.loops import for_range
 from .bags import PADDING, Bags, bag_of, key_at, positions_of, weight_at
 from .hash_index import HashIndex, find
-from .lanes import LANES, ZEROS, Lanes, lanewise, padded, store_in_row
+from .lanes import LANES, ZEROS, Lanes, lanewise, store_in_row
 from .rows import Rows, row_at
 from .slots import matrix_axes
 
@@ -70,24 +70,31 @@ def _pool(
     out: Ptr,
     axes: tuple[Divisor, ...],
 ) -> None:
+    """Pool two vectors of a bag, half a row apart, which keeps more loads in flight."""
     bag, vector = unravel(i, axes)
-    (start, stop), column, total, keys = positions_of(bags, bag), LANES * vector, ZEROS, 0
+    left, right = LANES * vector, LANES * (vector + axes[0].value)
+    right = right if right < first.dim else left
+    (start, stop), a, b, keys = positions_of(bags, bag), ZEROS, ZEROS, 0
+    upcoming = numbers[start] if start < stop else np.int32(PADDING)
     for at in range(start, stop):
-        number = numbers[at]
+        number, upcoming = upcoming, numbers[min(at + 1, stop - 1)]
         if number > 0:
-            values = load_quad(row_at(rows, number), column)
+            row = row_at(rows, number)
+            x, y = load_quad(row, left), load_quad(row, right)
         elif number == 0:
             key, tag = key_at(bags, bag, at)
-            values = first_values(first, key, tag, column)
+            x, y = first_values(first, key, tag, left), first_values(first, key, tag, right)
         else:
             continue
-        total, keys = lanewise(_add, total, values, ZEROS, weight_at(bags, at)), keys + 1
+        weight, keys = weight_at(bags, at), keys + 1
+        a, b = lanewise(_add, a, x, ZEROS, weight), lanewise(_add, b, y, ZEROS, weight)
     if bags.is_mean:
         count = np.float32(max(keys, 1))
-        total = lanewise(_divide, total, ZEROS, ZEROS, count)
-        if column == 0:
+        a, b = lanewise(_divide, a, ZEROS, ZEROS, count), lanewise(_divide, b, ZEROS, ZEROS, count)
+        if left == 0:
             bags.shares[bag] = np.float32(1) / count
-    store_in_row(out, bag, column, first.dim, total)
+    store_in_row(out, bag, left, first.dim, a)
+    store_in_row(out, bag, right, first.dim, b)
 
 
 def find_keys(
@@ -108,9 +115,10 @@ def pool(
     out: DenseTensor,
 ) -> None:
     """Fill the contiguous `[size, dim]` result, which starts on 16 bytes."""
-    vectors = padded(dim) // LANES
-    args = bags, numbers, rows, first, out, matrix_axes(size, vectors)
-    for_range(dev_ctx, _pool, size * vectors, *args, cost=4)
+    pairs = -(-dim // (2 * LANES))
+    for_range(
+        dev_ctx, _pool, size * pairs, bags, numbers, rows, first, out, matrix_axes(size, pairs)
+    )
 
 
 @Replay

@@ -103,6 +103,12 @@ def _admit(j: int, keys: Keys, index: HashIndex, found: Found) -> None:
 
 
 @jitable
+def _find_and_admit(j: int, keys: Keys, index: HashIndex, rule: Admission, found: Found) -> None:
+    _find_rows(j, keys, index, rule, found)
+    _admit(j, keys, index, found)
+
+
+@jitable
 def _scaled(g: Float, _: Float, __: Float, scale: Float) -> Float:
     return unfused_product(g, scale)
 
@@ -191,33 +197,30 @@ def find_rows(
 
 def update_rows(
     dev_ctx: DeviceContext,
-    found: Found,
-    layout: Layout,
-    gradient: Gradient,
-    index: HashIndex,
-    rule: Admission,
-    *others: Tree,
-) -> None:
-    """Take the step. The other arguments are the `Rows`, `FirstRows`, `Step` and `Report`."""
-    n, keys, vectors = found.numbers.size, gradient.keys, layout.pitch // LANES
-    for stage in range(2 * layout.counts_keys):
-        for_range(dev_ctx, _count_waiting, n, keys, rule.cells, found, stage, cost=8)
-    for_range(dev_ctx, _admit, n, keys, index, found, cost=8)
-    threads = threads_for(dev_ctx, n * vectors)
-    last = (layout.pitch, layout.columns, threads), matrix_axes(n, vectors), Constant(layout.rule)
-    for_range(dev_ctx, _update_rows, threads, gradient, found, *others, *last, cost=4)
-
-
-@Replay
-def update(
-    dev_ctx: DeviceContext,
     n: int,
     layout: Layout,
     gradient: Gradient,
     index: HashIndex,
     rule: Admission,
     *others: Tree,
+    found: Found | None = None,
 ) -> None:
-    """Do `find_rows` and `update_rows`, in a store that has room for all n keys."""
-    found = find_rows(dev_ctx, n, gradient.keys, index, rule)
-    update_rows(dev_ctx, found, layout, gradient, index, rule, *others)
+    """Take a step, in a store with room for the new keys that were `found`, or else for all n.
+
+    The other arguments are the `Rows`, `FirstRows`, `Step` and `Report`.
+    """
+    keys, vectors = gradient.keys, layout.pitch // LANES
+    if found or layout.counts_keys:
+        found = found or find_rows(dev_ctx, n, keys, index, rule)
+        for stage in range(2 * layout.counts_keys):
+            for_range(dev_ctx, _count_waiting, n, keys, rule.cells, found, stage, cost=8)
+        for_range(dev_ctx, _admit, n, keys, index, found, cost=8)
+    else:
+        found = Found(*dev_ctx.carve((n, INT32), (n, INT32)))
+        for_range(dev_ctx, _find_and_admit, n, keys, index, rule, found, cost=8)
+    threads = threads_for(dev_ctx, n * vectors)
+    last = (layout.pitch, layout.columns, threads), matrix_axes(n, vectors), Constant(layout.rule)
+    for_range(dev_ctx, _update_rows, threads, gradient, found, *others, *last, cost=4)
+
+
+update = Replay(update_rows)

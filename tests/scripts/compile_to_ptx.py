@@ -3,6 +3,7 @@
 Usage: compile_to_ptx.py CAPABILITY [quick]. Quick is float32 and 32-bit indices, without the table.
 """
 
+import importlib.util
 import json
 import sys
 from tempfile import TemporaryDirectory
@@ -52,6 +53,17 @@ def use_a_table(target):
         phi.cvm_grad(rows, pooled[:, :2], offsets=[0, 1])
 
 
+def use_a_layer(target):
+    import torch
+
+    with mock.patch.object(upkeep, "host_target", lambda name: target):
+        layer = phi.nn.EmbeddingBag(5, "sum", min_count=2, max_device_bytes=2000)
+    optimizer, weights = phi.optim.Adam(layer), torch.ones(100, 2, requires_grad=True)
+    for each in None, weights:
+        layer(torch.arange(200).view(-1, 2) % 30, None, each).sum().backward()
+        optimizer.step()
+
+
 def main(capability, everything):
     target, listings = PtxTarget(divmod(capability, 10)), {}
 
@@ -79,6 +91,8 @@ def main(capability, everything):
             add(f"{name} {width}", call, arrays, index_width=width)
     if everything:
         use_a_table(both := AlsoOnTheCpu(target.capability))
+        if importlib.util.find_spec("torch"):
+            use_a_layer(both)
         listings["table"] = "\n".join(both.listings)
     json.dump(listings, sys.stdout)
 

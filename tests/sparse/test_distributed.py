@@ -153,4 +153,4 @@ def test_the_script_in_the_docs_runs_under_torchrun(tmp_path, monkeypatch):
 def test_the_benchmark_keeps_its_ranks_in_step():
     title, *lines = torchrun_on_two_cpus("-m", "numba_phi.bench.sharded").splitlines()
     assert "2 ranks" in title
-    assert [line.split()[0] for line in lines] == ["pull", "push"] * 3
+    assert [line.split()[0] for line in lines] == ["pull", "push"] * 3 + ["step"]
