@@ -22,15 +22,24 @@ def _each_thread(i: int, thread: int, threads: int, shared: Ptr, body: Body, *ar
 
 
 def for_range(
-    dev_ctx: DeviceContext, body: Body, count: int, *args: Tree, cost: int = 1, name: str = ""
+    dev_ctx: DeviceContext,
+    body: Body,
+    count: int,
+    *args: Tree,
+    cost: int = 1,
+    name: str = "",
+    registers: int | None = None,
 ) -> None:
     """Run `body(i, *args)` for each i below `count`, as PHI's ForRange does.
 
-    Tensors arrive as pointers. `cost` is roughly the number of elements that one index handles.
+    Tensors arrive as pointers. `cost` is roughly the number of elements that one index handles,
+    and `registers` the most that a GPU thread may use.
     """
     # Small blocks even out long bodies, but a GPU cannot start them as fast as short ones end.
     threads = 128 if cost > 1 else 256
-    launch = Launch(name or body.__name__.strip("_"), _each_index, (Constant(body), *args))
+    launch = Launch(
+        name or body.__name__.strip("_"), _each_index, (Constant(body), *args), None, registers
+    )
     dev_ctx.launch(launch, Grid(count, threads, 0, cost))
 
 

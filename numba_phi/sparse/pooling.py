@@ -21,6 +21,8 @@ from .lanes import LANES, ZEROS, Lanes, lanewise, store_in_row
 from .rows import Rows, row_at
 from .slots import matrix_axes
 
+_REGISTERS = 40  # Philox would take 70, and so halve the threads that wait for rows at once
+
 
 class FirstRows(NamedTuple):
     """What decides a key's row until a step or an assignment changes it."""
@@ -74,20 +76,19 @@ def _pool(
     bag, vector = unravel(i, axes)
     left, right = LANES * vector, LANES * (vector + axes[0].value)
     right = right if right < first.dim else left
-    (start, stop), a, b, keys = positions_of(bags, bag), ZEROS, ZEROS, 0
-    upcoming = numbers[start] if start < stop else np.int32(PADDING)
-    for at in range(start, stop):
-        number, upcoming = upcoming, numbers[min(at + 1, stop - 1)]
-        if number > 0:
-            row = row_at(rows, number)
-            x, y = load_quad(row, left), load_quad(row, right)
-        elif number == 0:
-            key, tag = key_at(bags, bag, at)
-            x, y = first_values(first, key, tag, left), first_values(first, key, tag, right)
-        else:
-            continue
-        weight, keys = weight_at(bags, at), keys + 1
-        a, b = lanewise(_add, a, x, ZEROS, weight), lanewise(_add, b, y, ZEROS, weight)
+    (at, stop), a, b, keys = positions_of(bags, bag), ZEROS, ZEROS, 0
+    while at < stop:
+        number = numbers[at]
+        while number > 0:  # a loop of its own, which needs none of Philox's many registers
+            row, weight = row_at(rows, number), weight_at(bags, at)
+            x, y, at, keys = load_quad(row, left), load_quad(row, right), at + 1, keys + 1
+            number = numbers[at] if at < stop else np.int32(PADDING)
+            a, b = lanewise(_add, a, x, ZEROS, weight), lanewise(_add, b, y, ZEROS, weight)
+        if number == 0:
+            (key, tag), weight, keys = key_at(bags, bag, at), weight_at(bags, at), keys + 1
+            a = lanewise(_add, a, first_values(first, key, tag, left), ZEROS, weight)
+            b = lanewise(_add, b, first_values(first, key, tag, right), ZEROS, weight)
+        at += 1
     if bags.is_mean:
         count = np.float32(max(keys, 1))
         a, b = lanewise(_divide, a, ZEROS, ZEROS, count), lanewise(_divide, b, ZEROS, ZEROS, count)
@@ -116,9 +117,8 @@ def pool(
 ) -> None:
     """Fill the contiguous `[size, dim]` result, which starts on 16 bytes."""
     pairs = -(-dim // (2 * LANES))
-    for_range(
-        dev_ctx, _pool, size * pairs, bags, numbers, rows, first, out, matrix_axes(size, pairs)
-    )
+    args = bags, numbers, rows, first, out, matrix_axes(size, pairs)
+    for_range(dev_ctx, _pool, size * pairs, *args, registers=_REGISTERS)
 
 
 @Replay
