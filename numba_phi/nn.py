@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .backends.compilers import SIMULATED
 from .core import adapters, checks
 from .core.dispatch import is_compiling
 from .core.tensor import Array
@@ -73,6 +74,8 @@ class _Rows(TableLayer):
             padding_idx = int(as_keys(op, padding_idx).view(np.int64))
         if isinstance(device, torch.device | int):
             device = str(device) if isinstance(device, torch.device) else f"cuda:{device}"
+        if device is None and not (SIMULATED or torch.cuda.is_available()):
+            device = "cpu"  # since a GPU is of no use to a PyTorch that was built without CUDA
         settings: dict[str, Any] = {"features": features, "min_count": min_count, "seed": seed}
         settings.update(init_range=init_range, device=device, max_device_bytes=max_device_bytes)
         if group is None:
@@ -308,7 +311,12 @@ class SparseEmbedding(TableLayer):
         """
         table, anchor, gatherer = self.table, self.anchor, self._gatherer
         trains = anchor.requires_grad and torch.is_grad_enabled()
-        if trains and is_compiling() and gatherer.has_optimizer:
+        if (
+            trains
+            and is_compiling()
+            and gatherer.has_optimizer
+            and not torch.compiler.is_exporting()
+        ):
             return _outside_the_graph(SparseEmbedding.forward, self, ids, batch_size=batch_size)
         slots, is_list = as_slots("SparseEmbedding", table, ids)
         slots, samples = [as_tensor(slot) for slot in slots], 0
@@ -321,7 +329,7 @@ class SparseEmbedding(TableLayer):
             if batch_size is None and any(length != lengths[0] for length in lengths):
                 raise ValueError(f"SparseEmbedding: slots of lengths {lengths} need a batch_size")
             samples = as_batch_size(lengths[0] if batch_size is None else batch_size, sum(lengths))
-        if not trains or is_compiling() or (torch_table.is_traced() and not gatherer.has_optimizer):
+        if not trains or is_compiling() or torch_table.is_traced():
             joined = torch_table.pull_in_graph(table, slots, anchor if trains else None, samples)
         else:
             args = table, slots, samples, is_flat and batch_size is None

@@ -25,7 +25,7 @@ from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
 from .torch_autograd import Context, as_tensor
 from .torch_layer import quick_apply
-from .torch_memory import TorchContext, dense, device_of, plain
+from .torch_memory import TorchContext, dense, plain
 
 _FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
 
@@ -33,12 +33,16 @@ _FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
 class Detour:
     """What is known of the counts that reach one table only through its rows' gradient."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         # The least show given so far, negated, and the greatest, on each device that gives them.
-        with torch.inference_mode(False):
-            self._bounds = {on: torch.tensor([-1.0, 1], device=on) for on in {device, _CPU}}
-            self._alarm = torch.zeros((), dtype=torch.bool, device=_CPU, pin_memory=device != _CPU)
+        self._bounds: dict[torch.device, Tensor] = {}
         self._has_warned = False
+
+    @torch.inference_mode(False)
+    def add_device(self, device: torch.device) -> None:
+        for place in {device, _CPU} - self._bounds.keys():
+            self._bounds[place] = torch.tensor([-1, 1], dtype=torch.float32, device=place)
+        self._alarm = torch.zeros((), dtype=torch.bool, device=_CPU, pin_memory=device != _CPU)
 
     def counts_in(self, grad: Tensor, calls: int) -> Tensor:
         """Read the counts from a gradient, after so many backward calls of the two operators.
@@ -49,12 +53,11 @@ class Detour:
             return torch.eye(1, 2, dtype=grad.dtype, device=grad.device).expand(len(grad), 2)
         bounds = [each.to(grad.device, non_blocking=grad.is_cuda) for each in self._bounds.values()]
         (shows, clicks), (negated, most) = grad[:, :2].unbind(1), bounds[0].maximum(bounds[-1])
-        is_kept, kept = (
-            (shows >= -negated) & (shows <= most),
-            shows.nan_to_num().clamp(-negated, most),
-        )
+        is_kept = (shows >= -negated) & (shows <= most) & (clicks >= 0) & (clicks <= most)
+        kept = shows.nan_to_num().clamp(-negated, most)
         rates = torch.where(shows > 0, clicks / shows, 0).nan_to_num().clamp(0, 1)
-        is_repeat = (shows == shows.round()) & (shows >= 0)  # as from several calls, or from none
+        # Several calls, or none, leave whole shows, of which all or none are clicks.
+        is_repeat = (shows == shows.round()) & (shows >= 0) & ((clicks == 0) | (clicks == shows))
         self._warn_if((~is_kept & ~is_repeat).any() & grad.isfinite().all())
         return torch.stack([kept, torch.where(is_kept, clicks, rates * kept)], 1)
 
@@ -74,10 +77,12 @@ class Detour:
 _detours: weakref.WeakKeyDictionary[SparseTable, Detour] = weakref.WeakKeyDictionary()
 
 
-def detour_to(table: SparseTable) -> Detour:
-    if table not in _detours:
-        _detours[table] = Detour(device_of(table._target))
-    return _detours[table]
+def detour_to(table: SparseTable, device: torch.device) -> Detour:
+    """Return a table's `Detour`, ready for rows on a device."""
+    detour = _detours.get(table) or _detours.setdefault(table, Detour())
+    if device not in detour._bounds:
+        detour.add_device(device)
+    return detour
 
 
 def note_shows(op: Op, args: Args) -> None:
@@ -101,7 +106,7 @@ class Pull:
         self.counts: Tensor | None = None  # the most that any backward pass has brought
         self.pushed: Tensor | None = None  # the counts that the table has taken
         self._notes: list[tuple[slice, Tensor]] = []
-        self._calls, self._detour = CountsPassedBack.calls, detour_to(table)
+        self._calls, self._detour = CountsPassedBack.calls, detour_to(table, ids.device)
 
     def note(self, positions: slice, grad: Tensor) -> None:
         self._notes.append((positions, grad.detach()[:, :2]))
@@ -132,7 +137,7 @@ class Pull:
         assert counts is not None
         if pushed is not None:
             counts = torch.stack([counts[:, 0], counts[:, 1] - pushed[:, 1]], 1)
-        return torch.cat([counts, grad[:, EMBED_W:]], 1)
+        return torch.cat([counts, grad[:, EMBED_W:]], 1).contiguous()
 
 
 def _pull_of(x: object) -> Pull | None:

@@ -33,6 +33,8 @@ def dense(x: Tensor) -> DenseTensor:
 
 def plain(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return `x`, or else a copy of it, that is contiguous and starts on 16 bytes."""
+    if not x.untyped_storage().nbytes() and x.numel() and not x._is_zerotensor():
+        raise ValueError(f"the storage of a tensor of shape {list(x.shape)} has been freed")
     if x.dtype is not dtype or x.device != device:
         x = x.to(device, dtype)
     if x.is_contiguous() and not x.is_neg() and (at := x.data_ptr()) and not at % 16:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch as modes
 
+from ..backends.cpu import CPU
 from ..core import handles
 from ..core.dispatch import is_compiling
 from ..core.dtypes import FLOAT32
@@ -42,7 +43,10 @@ def _warn_of_a_scaler(table: SparseTable) -> None:
     if table not in _checked_for_scalers:
         _checked_for_scalers.add(table)
         kinds = torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()
-        if any(type(x) in kinds and x._scale is not None for x in gc.get_referrers(*kinds)):
+        if any(
+            type(x) in kinds and getattr(x, "_scale", None) is not None
+            for x in gc.get_referrers(*kinds)
+        ):
             warnings.warn(
                 "SparseEmbedding: a GradScaler is in use, and this layer steps in the backward "
                 "pass, with the scaled gradient. Make a phi.optim.TableStep(model), and give that "
@@ -61,7 +65,7 @@ def _pull_with_ticket(
     """The ticket holds `CountsPassedBack.calls` as of now, and 1 until the shows are counted."""
     table = handles.owner(handle)
     if anchor is not None:
-        detour_to(table)
+        detour_to(table, ids[0].device)
         warn_if_replicated(table)
     return PULL(ids, size, table), torch.tensor([CountsPassedBack.calls, 1], device="cpu")
 
@@ -79,7 +83,11 @@ def _push_for_anchor(
     calls, is_new = ticket.tolist()
     ticket.numpy()[:] = CountsPassedBack.calls, 0
     grad = torch.cat(
-        [detour_to(table).counts_in(grad, CountsPassedBack.calls - calls), grad[:, EMBED_W:]], 1
+        [
+            detour_to(table, grad.device).counts_in(grad, CountsPassedBack.calls - calls),
+            grad[:, EMBED_W:],
+        ],
+        1,
     )
     if not is_new:
         grad[:, 1] = 0
@@ -160,9 +168,17 @@ class _Part(NamedTuple):
     task: int  # which backward pass it is from
 
 
-def _joined(parts: Sequence[Tensor], context: TorchContext) -> Tensor:
-    parts = [plain(x, context.device, torch.float32 if x.ndim > 1 else x.dtype) for x in parts]
-    return torch.cat(parts) if parts[1:] else parts[0]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x.to(parts[0].device) for x in parts]) if parts[1:] else parts[0]
+
+
+def _push_joined(table: SparseTable, ids: Tensor, grad: Tensor, batch: Batch) -> None:
+    """Push contiguous tensors. Those on the table's device need none of the operator's work."""
+    if ids.device != device_of(table._target):
+        return PUSH([ids], [grad], table.size, int(batch.samples), batch[1:], table)
+    context = TorchContext(table._target)
+    table._guard.run(PUSH.name, table._push, context, one_slot(context, ids, grad), batch)
+    table._warn_of_skipped_keys(stacklevel=2)
 
 
 def _push_parts(parts: Sequence[_Part], rate: float = 1.0) -> None:
@@ -175,12 +191,10 @@ def _push_parts(parts: Sequence[_Part], rate: float = 1.0) -> None:
         grads[pull] = grads[pull] + grad if pull in grads else grad
     for is_new in True, False:
         if pulls := [pull for pull in grads if (pull.pushed is None) == is_new]:
-            table, context = pulls[0].table, TorchContext(pulls[0].table._target)
-            ids = _joined([pull.ids for pull in pulls], context)
-            grad = _joined([pull.for_push(grads.pop(pull)) for pull in pulls], context)
+            ids = _joined([pull.ids for pull in pulls])
+            grad = _joined([pull.for_push(grads.pop(pull)) for pull in pulls])
             batch = Batch(float(sum(samples.values())), is_new, rate)
-            table._guard.run(PUSH.name, table._push, context, one_slot(context, ids, grad), batch)
-            table._warn_of_skipped_keys(stacklevel=2)
+            _push_joined(pulls[0].table, ids, grad, batch)
             for pull in pulls:
                 pull.pushed = pull.counts
 
@@ -209,9 +223,10 @@ class Pushes(NamedTuple):
 
     def squared_norm(self) -> Tensor:
         table = self.parts[0].pull.table
-        ctx = TorchContext(table._target)
-        ids = _joined([part.pull.ids for part in self.parts], ctx)
-        grad = _joined([part.grad[:, EMBED_W:] for part in self.parts], ctx)
+        ids = _joined([part.pull.ids for part in self.parts])
+        ctx = TorchContext(table._target if ids.is_cuda else CPU)
+        grad = _joined([part.grad[:, EMBED_W:] for part in self.parts])
+        grad = plain(grad, ctx.device, torch.float32)
         merged = torch_bags.merge(ctx, TensorBags(ids, len(ids), padding=0), grad)
         if not isinstance(table, Sharded):
             return merged.squared_norm()
@@ -230,12 +245,14 @@ class _PullRows(torch.autograd.Function):
         ctx: Context, anchor: Tensor, gatherer: Gatherer, pull: Pull, was_flat: bool
     ) -> Tensor:
         ctx.gatherer, ctx.pull, ctx.was_flat = gatherer, pull, was_flat
-        table, context = pull.table, TorchContext(pull.table._target)
-        ids = plain(pull.ids, context.device, torch.int64)
+        table, ids = pull.table, pull.ids
+        if ids.device != device_of(table._target):
+            return PULL([ids], table.size, table)
+        context = TorchContext(table._target)
         rows = context.tensor((ids.numel(), table.size), FLOAT32)
         args = context, one_slot(context, ids), dense(rows)
         table._guard.run(PULL.name, table._pull, *args, only_reads=True)
-        return rows if pull.ids.is_cuda else rows.cpu()
+        return rows
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,7 @@
 """`EmbeddingTable`: the table behind `phi.nn.Embedding` and `EmbeddingBag`."""
 
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -174,7 +176,7 @@ class EmbeddingTable(Table):
             store, make_room = self._store, self._room_maker(n)
             layout = Layout(rule, self._pitch, store.columns, self._min_count > 1)
             with self._in_order(dev_ctx):
-                found = make_room and self._count_new(dev_ctx, gradient, make_room)
+                found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
                 (index, rows), report = store.packed, self._report(n)
                 args = gradient, index, self._admission, rows, self._packed_first, step, report
                 if found:
@@ -184,7 +186,7 @@ class EmbeddingTable(Table):
             self._note_change(n)
 
     def _count_new(
-        self, dev_ctx: DeviceContext, gradient: Gradient, make_room: Any
+        self, dev_ctx: DeviceContext, gradient: Gradient, make_room: Callable[[int], None]
     ) -> updates.Found:
         """Wait for the number of keys that get rows, and make room for them."""
         keys, total = gradient.keys, dev_ctx.clear(dev_ctx.empty(1, INT32))
@@ -222,6 +224,11 @@ class EmbeddingTable(Table):
             args = store.rows, numbers, store.columns
             for_range(store.dev_ctx, _note_assigned, numbers.size, *args)
 
+        if (
+            self._is_collective
+            and len(set(self._on_each_shard(lambda: zlib.crc32(keys.tobytes())))) > 1
+        ):
+            raise ValueError("assign: all ranks must give the same keys and rows")
         with self._synchronized() as store:
             own, length = np.flatnonzero(self._owns(keys)), store.chunk_rows
             chunks = (rows[own[start : start + length]] for start in range(0, own.size, length))

@@ -7,6 +7,7 @@ import numpy as np
 from ..backends.aliases import Float, Int, Ptr
 from ..backends.jit import jitable
 from ..backends.primitives.floats import unfused_product
+from ..backends.primitives.integers import unsigned
 from ..core.context import DeviceContext
 from ..core.dtypes import INT32
 from ..core.replay import Replay
@@ -21,7 +22,7 @@ from .lanes import LANES, ZEROS, Lanes, lanewise, store_in_row
 from .rows import Rows, row_at
 from .slots import matrix_axes
 
-_REGISTERS = 40  # Philox would take 70, and so halve the threads that wait for rows at once
+_REGISTERS = 48  # so that more threads wait for rows at once, while little but Philox spills
 
 
 class FirstRows(NamedTuple):
@@ -86,8 +87,10 @@ def _pool(
             a, b = lanewise(_add, a, x, ZEROS, weight), lanewise(_add, b, y, ZEROS, weight)
         if number == 0:
             (key, tag), weight, keys = key_at(bags, bag, at), weight_at(bags, at), keys + 1
-            a = lanewise(_add, a, first_values(first, key, tag, left), ZEROS, weight)
-            b = lanewise(_add, b, first_values(first, key, tag, right), ZEROS, weight)
+            # Adding this 0 keeps the compiler from expanding the seed ahead of the loops.
+            own = FirstRows(first.seed + unsigned(at >> 62), first.init_range, first.dim)
+            a = lanewise(_add, a, first_values(own, key, tag, left), ZEROS, weight)
+            b = lanewise(_add, b, first_values(own, key, tag, right), ZEROS, weight)
         at += 1
     if bags.is_mean:
         count = np.float32(max(keys, 1))

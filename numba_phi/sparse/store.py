@@ -185,13 +185,17 @@ class Store:
             raise MemoryError(f"a table holds at most {MAX_ROWS} rows, and may need {needed}")
         if max(needed, wanted) <= self.capacity:
             return
-        ample = min(max(needed, wanted, int(self.capacity * _GROWTH)), MAX_ROWS)
+        ample = min(max(needed, wanted, int(self.capacity * _GROWTH)), self._most_for(needed))
         for capacity in ample, (ample + 7 * needed) // 8, needed:
             try:
                 return self._resize(capacity) if capacity > self.capacity else None
             except MemoryError:
                 if capacity == needed:
                     raise
+
+    def _most_for(self, needed: int) -> int:
+        """Return the capacity that spare rows must not take the store past."""
+        return MAX_ROWS
 
     def trim(self) -> None:
         """Give memory back if half of it is unused, and there is room for the move."""

@@ -26,7 +26,7 @@ from .hash_index import HashIndex, home, key_in, move
 from .lanes import LANES, threads_for
 from .rows import Rows, row_at
 from .slots import matrix_axes
-from .store import Store
+from .store import MAX_ROWS, Store
 
 PAGE_BYTES = 1 << 20, 64 << 20  # the least and the most. Between them, a page is like the budget.
 _INDEX_SHARE = 0.75  # of the budget. A larger index goes to the host.
@@ -120,6 +120,11 @@ class TieredStore(Store):
         fits = index + (capacity + 1) * self._hot_row_bytes <= budget
         index *= index <= _INDEX_SHARE * budget or fits
         return index, min(capacity + 1, (budget - index) // self._hot_row_bytes)
+
+    def _most_for(self, needed: int) -> int:
+        """Keep spare rows from pushing the index off the device."""
+        fitting = int(_INDEX_SHARE * self.budget) // (33 + 8 * self.index.words) - 1
+        return min(fitting, MAX_ROWS) if needed <= fitting else MAX_ROWS
 
     @property
     def _hot_row_bytes(self) -> int:

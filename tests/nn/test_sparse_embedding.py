@@ -143,6 +143,8 @@ def test_flattened_ids_and_a_scaler_without_a_table_step_warn(place):
     layer, ids = layer_on(place), torch.tensor(IDS, device=place)
     with pytest.warns(RuntimeWarning, match="flattened matrix"):
         layer(ids.flatten()).sum().backward()
+    scaler = torch.amp.GradScaler(place, enabled=False)
+    scaler.scale(layer_on(place)(ids).sum()).backward()
     scaler = torch.amp.GradScaler(place)
     with pytest.warns(RuntimeWarning, match="TableStep"):
         scaler.scale(layer_on(place)(ids).sum()).backward()
@@ -178,3 +180,14 @@ def test_a_scheduler_scales_the_tables_rates_also_under_the_compiler():
     assert len(layer.table) == 0
     optimizer.step()
     np.testing.assert_allclose(layer.table.export()[1][0, :3], [1, 0, -0.025])
+
+
+@pytest.mark.gpu
+def test_ids_on_the_host_train_a_table_on_a_gpu():
+    layer = layer_on("cuda")
+    forward(as_slots, layer, "cpu")[1]().backward()
+    optimizer = phi.optim.TableStep(layer)
+    forward(as_matrix, layer, "cpu")[1]().backward()
+    optimizer.clip_grad_norm_(99)
+    optimizer.step()
+    assert_took(layer, 1, 1)

@@ -70,6 +70,8 @@ def train_under_ddp(folder, rank, ranks, device):
     torch.testing.assert_close(model[0].export()[1], whole[0].export()[1])
     assert ranks == 1 or 0 < model[0].table._store.count() < len(whole[0]) == len(model[0])
 
+    model[0].assign([0, 99, 100], torch.ones(3, 2))
+    assert model[0](torch.tensor([0, 99, 100])).eq(1).all()
     model[0].table.save(folder / "layer")
     dcp.save(model.state_dict(), checkpoint_id=folder / "dcp")
     loaded, restored = start(device)[0][0], start(device, group=dist.group.WORLD)[0]
@@ -81,6 +83,8 @@ def train_under_ddp(folder, rank, ranks, device):
         waiting = each.table._on_each_shard(each.table._candidates)
         assert sum(map(len, waiting)) == len(whole[0].table._candidates())
     if ranks > 1:
+        with pytest.raises(ValueError, match="the same keys"):
+            model[0].assign([rank], [[1.0, 2]])
         with pytest.warns(RuntimeWarning, match="drift apart"):
             DistributedDataParallel(whole)(batch(0, rank, model))
 
