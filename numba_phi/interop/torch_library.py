@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ..core import adapters, handles
 from ..core.generator import Generator
@@ -60,7 +62,7 @@ def _handle(number: int) -> Tensor:
 
 
 handles.make_with(_handle)
-draw = define(
+_draw = define(
     "draw",
     "(Tensor(a!) handle, int increment) -> Tensor",
     lambda handle, k: torch.tensor(
@@ -69,6 +71,18 @@ draw = define(
     lambda handle, k: handle.new_empty(2, dtype=torch.uint64),
     pure=False,
 )
+
+
+@torch.compiler.allow_in_graph
+def draw(handle: Tensor, increment: int) -> Tensor:
+    """Advance a generator. A compiled checkpoint must save the state, and not draw another."""
+    state, mode = _draw(handle, increment), get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        if torch.ops.numba_phi.draw.default in (node.target, *node.args[:1]):
+            break
+    return state
+
 
 # ---- Shapes ----
 
