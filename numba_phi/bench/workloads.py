@@ -13,7 +13,7 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, fold_cases, grad_cases, plain_cases, programs
+from . import cases, embedding_cases, fold_cases, grad_cases, plain_cases, programs
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import sparse
@@ -239,4 +239,11 @@ WORKLOADS: dict[str, Workload] = {
     "grad_negbin_sum": grad_cases.negbin,
     "jax_jit_small": partial(grad_cases.jax_jit, (32, 32)),
     "jax_jit_large": partial(grad_cases.jax_jit, (1 << 26,)),
+    **{
+        "embedding_{}_{}_{}".format(*sizes): partial(embedding_cases.bag_step, *sizes)
+        for sizes in [(2048, 16, 1), (65536, 16, 1), (40330, 128, 1), (8192, 64, 10)]
+    },
+    "embedding_power_law": partial(embedding_cases.power_law_step, False),
+    "embedding_power_law_tiered": partial(embedding_cases.power_law_step, True),
+    "box_step_2048": partial(embedding_cases.box_step, 2048),
 }

@@ -116,7 +116,7 @@ class DeviceContext:
         """Run a kernel, whose arguments are tensors, numbers, constants and tuples of those."""
         if grid.size > 0:
             values = list(self.target.header(launch, grid, self.stream))
-            types = _flatten(launch.args, values, self.target is SIMULATOR)
+            types = flatten(launch.args, values, self.target is SIMULATOR)
             typed = Launch(launch.name, launch.body, types, launch.shared, launch.registers)
             if self._tape and isinstance(self.target, Gpu):
                 self.call(*_prepacked(self.target, typed, values))
@@ -125,19 +125,22 @@ class DeviceContext:
                 self.call(prepare(self.target, typed), tuple(values))
 
 
-def _flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
+def flatten(tree: Tree, values: list[Number], with_bounds: bool) -> Tree:
     """Return the tree of the arguments' types, and append their values to `values`."""
     types: list[Tree] = []
     for item in tree:
         cls: Any = type(item)
-        if cls is DenseTensor:
+        if cls is int:
+            values.append(item)
+            item = _INDEX
+        elif cls is DenseTensor:
             values += (item.address, *item.bounds) if with_bounds else (item.address,)
             item = _pointer_to(item.dtype)
         elif cls is Argument:
             values += item.values
             item = item.type
         elif isinstance(item, tuple):
-            item = _flatten(item, values, with_bounds)
+            item = flatten(item, values, with_bounds)
         elif cls is not Constant:
             values.append(item)
             item = _type_of(cls)
@@ -154,6 +157,9 @@ def _pointer_to(dtype: np.dtype) -> Tree:
 def _type_of(cls: type) -> Tree:
     dtype = INT64 if cls is Symbol else np.dtype(cls)
     return scalar_type(dtype, dtype.kind == "i")
+
+
+_INDEX = _type_of(int)
 
 
 def _prepare(target: Target, launch: Launch, *options: str) -> Launcher:

@@ -4,12 +4,25 @@ from types import ModuleType
 
 import numpy as np
 
+from ..backends import driver
 from ..backends.aliases import Float, Int
 from ..backends.jit import jitable
 from ..backends.primitives.floats import log1p
 from ..core import checks
 from ..core.dtypes import INTEGERS
 from ..core.tensor import Array, Meta
+
+
+class CountsPassedBack:
+    """Tells a `SparseEmbedding` whether its gradient may hold counts, also in a compiled graph."""
+
+    calls = 0  # that have made a gradient with counts
+    may_be_replayed = False  # one is in a CUDA graph, which runs it unseen
+
+    @classmethod
+    def note(cls, stream: int) -> None:
+        cls.calls += 1
+        cls.may_be_replayed |= driver.is_capturing(stream)
 
 
 @jitable

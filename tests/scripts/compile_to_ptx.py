@@ -3,6 +3,7 @@
 Usage: compile_to_ptx.py CAPABILITY [quick]. Quick is float32 and 32-bit indices, without the table.
 """
 
+import importlib.util
 import json
 import sys
 from tempfile import TemporaryDirectory
@@ -13,7 +14,7 @@ from fold_table import FOLDS
 from numba_phi.backends.cpu import CPU
 from numba_phi.backends.gpu_compiler import PtxTarget
 from numba_phi.core.backend import using
-from numba_phi.sparse import table
+from numba_phi.sparse import upkeep
 from operator_table import TABLE
 from support import force, gradients
 from variant_table import VARIANTS
@@ -31,7 +32,7 @@ class AlsoOnTheCpu(PtxTarget):
 
 def use_a_table(target):
     with (
-        mock.patch.object(table, "host_target", lambda name: target),
+        mock.patch.object(upkeep, "host_target", lambda name: target),
         TemporaryDirectory() as folder,
     ):
         for optimizer in phi.SparseAdagrad(), phi.SparseAdam():
@@ -50,6 +51,17 @@ def use_a_table(target):
         pooled = phi.fused_seqpool_cvm(rows := phi.pull_box_sparse(used, [2]), None)
         phi.fused_seqpool_cvm_grad(rows, None, pooled[:, :2], pooled)
         phi.cvm_grad(rows, pooled[:, :2], offsets=[0, 1])
+
+
+def use_a_layer(target):
+    import torch
+
+    with mock.patch.object(upkeep, "host_target", lambda name: target):
+        layer = phi.nn.EmbeddingBag(5, "sum", min_count=2, max_device_bytes=2000)
+    optimizer, weights = phi.optim.Adam(layer), torch.ones(100, 2, requires_grad=True)
+    for each in None, weights:
+        layer(torch.arange(200).view(-1, 2) % 30, None, each).sum().backward()
+        optimizer.step()
 
 
 def main(capability, everything):
@@ -79,6 +91,8 @@ def main(capability, everything):
             add(f"{name} {width}", call, arrays, index_width=width)
     if everything:
         use_a_table(both := AlsoOnTheCpu(target.capability))
+        if importlib.util.find_spec("torch"):
+            use_a_layer(both)
         listings["table"] = "\n".join(both.listings)
     json.dump(listings, sys.stdout)
 

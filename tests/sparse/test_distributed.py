@@ -14,6 +14,7 @@ import numba_phi as phi
 from support import ROOT, SCRIPTS, assert_same_bits, gradients, run_python
 
 torch = pytest.importorskip("torch")
+wire_for = pytest.importorskip("numba_phi.interop.torch_shards").wire_for
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
 
@@ -57,6 +58,18 @@ def test_a_sharded_module_trains_under_ddp_and_the_compiler(tmp_path):
     run_ranks("train_a_module", tmp_path, 3)
 
 
+@pytest.mark.parametrize(
+    ("scenario", "ranks"),
+    [
+        ("layers", 2),
+        ("layers", 3),
+        pytest.param("layers_on_a_device", 2, marks=[pytest.mark.gpu, pytest.mark.unsanitized]),
+    ],
+)
+def test_sharded_layers_equal_a_dense_table(tmp_path, scenario, ranks):
+    run_ranks(scenario, tmp_path, ranks)
+
+
 @pytest.mark.slow
 def test_shards_on_a_device_over_gloo(tmp_path):
     run_ranks("on_a_device,on_a_device", tmp_path, 2)
@@ -82,7 +95,7 @@ def test_nccl_with_one_rank(tmp_path, scenario):
 )
 def test_tensors_travel_where_the_group_has_a_backend(config, wires):
     devices = map(torch.device, ["cpu", "cuda:1"])
-    assert [str(phi.distributed._wire(config, device)) for device in devices] == wires
+    assert [str(wire_for(config, device)) for device in devices] == wires
 
 
 @pytest.fixture
@@ -140,4 +153,4 @@ def test_the_script_in_the_docs_runs_under_torchrun(tmp_path, monkeypatch):
 def test_the_benchmark_keeps_its_ranks_in_step():
     title, *lines = torchrun_on_two_cpus("-m", "numba_phi.bench.sharded").splitlines()
     assert "2 ranks" in title
-    assert [line.split()[0] for line in lines] == ["pull", "push"] * 3
+    assert [line.split()[0] for line in lines] == ["pull", "push"] * 3 + ["step"]

@@ -1,0 +1,280 @@
+"""How the shows and clicks that `cvm` and `fused_seqpool_cvm` are given reach a pull's push.
+
+They travel in the first two columns of the gradient, where autograd adds the derivatives of any
+other use of the rows. So where one of the two operators takes the rows of a pull as they are, its
+backward pass hands the counts to that `Pull` itself.
+"""
+
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import gpu
+from ..backends.cpu import CPU
+from ..core.dtypes import FLOAT32
+from ..funcs.op import Args, Op, Result
+from ..kernels import _offsets
+from ..kernels import fused_seqpool_cvm as seqpool
+from ..kernels._offsets import CountsPassedBack
+from ..kernels.cvm import CVM
+from ..sparse.optimizers import EMBED_W
+from ..sparse.table import SparseTable
+from .torch_autograd import Context, as_tensor
+from .torch_layer import quick_apply
+from .torch_memory import TorchContext, dense, plain
+
+_FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
+
+
+class Detour:
+    """What is known of the counts that reach one table only through its rows' gradient."""
+
+    def __init__(self) -> None:
+        # The least show given so far, negated, and the greatest, on each device that gives them.
+        self._bounds: dict[torch.device, Tensor] = {}
+        self._has_warned = False
+
+    @torch.inference_mode(False)
+    def add_device(self, device: torch.device) -> None:
+        for place in {device, _CPU} - self._bounds.keys():
+            self._bounds[place] = torch.tensor([-1, 1], dtype=torch.float32, device=place)
+        self._alarm = torch.zeros((), dtype=torch.bool, device=_CPU, pin_memory=device != _CPU)
+
+    def counts_in(self, grad: Tensor, calls: int) -> Tensor:
+        """Read the counts from a gradient, after so many backward calls of the two operators.
+
+        Shows are kept within those that were given, and the clicks in proportion to them.
+        """
+        if calls <= 0 and not CountsPassedBack.may_be_replayed:
+            return torch.eye(1, 2, dtype=grad.dtype, device=grad.device).expand(len(grad), 2)
+        bounds = [each.to(grad.device, non_blocking=grad.is_cuda) for each in self._bounds.values()]
+        (shows, clicks), (negated, most) = grad[:, :2].unbind(1), bounds[0].maximum(bounds[-1])
+        is_kept = (shows >= -negated) & (shows <= most) & (clicks >= 0) & (clicks <= most)
+        kept = shows.nan_to_num().clamp(-negated, most)
+        rates = torch.where(shows > 0, clicks / shows, 0).nan_to_num().clamp(0, 1)
+        # Several calls, or none, leave whole shows, of which all or none are clicks.
+        is_repeat = (shows == shows.round()) & (shows >= 0) & ((clicks == 0) | (clicks == shows))
+        self._warn_if((~is_kept & ~is_repeat).any() & grad.isfinite().all())
+        return torch.stack([kept, torch.where(is_kept, clicks, rates * kept)], 1)
+
+    def _warn_if(self, is_mixed: Tensor) -> None:
+        """Warn once, perhaps in a later call, since this does not wait for the device."""
+        if not self._has_warned and (self._alarm or self._alarm.copy_(is_mixed, True)):
+            self._has_warned = True
+            warnings.warn(
+                "SparseEmbedding: other gradients were added to the counts that cvm passed back, "
+                "so the clicks are an estimate. For exact clicks, give cvm the layer's rows or "
+                "views of them, outside torch.compile",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+_detours: weakref.WeakKeyDictionary[SparseTable, Detour] = weakref.WeakKeyDictionary()
+
+
+def detour_to(table: SparseTable, device: torch.device) -> Detour:
+    """Return a table's `Detour`, ready for rows on a device."""
+    detour = _detours.get(table) or _detours.setdefault(table, Detour())
+    if device not in detour._bounds:
+        detour.add_device(device)
+    return detour
+
+
+def note_shows(op: Op, args: Args) -> None:
+    """Note the shows that an operator is given for rows whose pull is unknown."""
+    if _detours and (op is CVM or op is _FUSED) and (cvm := args[len(op.arrays) - 1]) is not None:
+        cvm = as_tensor(cvm).detach()
+        if cvm.ndim == 2 and cvm.numel():
+            least, most = cvm[:, 0].float().nan_to_num(1, 1, 1).aminmax()
+            given = torch.stack([-least, most])
+            for detour in list(_detours.values()):
+                if (bounds := detour._bounds.get(cvm.device)) is not None:
+                    torch.maximum(bounds, given, out=bounds)
+
+
+class Pull:
+    """One forward call of a `SparseEmbedding` that autograd has recorded."""
+
+    def __init__(self, table: SparseTable, ids: Tensor, lengths: list[int], samples: int) -> None:
+        self.table, self.ids, self.lengths, self.samples = table, ids, lengths, samples
+        self.guessed_samples = False  # from slots that may be ragged, so pooling knows better
+        self.counts: Tensor | None = None  # the most that any backward pass has brought
+        self.pushed: Tensor | None = None  # the counts that the table has taken
+        self._notes: list[tuple[slice, Tensor]] = []
+        self._calls, self._detour = CountsPassedBack.calls, detour_to(table, ids.device)
+
+    def note(self, positions: slice, grad: Tensor) -> None:
+        self._notes.append((positions, grad.detach()[:, :2]))
+
+    def note_samples(self, samples: int) -> None:
+        if self.guessed_samples and samples:
+            self.samples, self.guessed_samples = samples, False
+
+    def count(self, grad: Tensor) -> None:
+        """Update `counts` at the end of a backward pass."""
+        notes, self._notes = self._notes, []
+        calls, self._calls = CountsPassedBack.calls - self._calls, CountsPassedBack.calls
+        if len(notes) == 1 and notes[0][0] == slice(0, len(grad), 1):
+            counts = notes[0][1]
+        elif notes:
+            counts = grad.new_full((len(grad), 2), -torch.inf)
+            for positions, some in notes:
+                counts[positions] = counts[positions].maximum(some)
+            is_left = counts.isneginf()
+            counts = counts.where(~is_left, self._detour.counts_in(grad * is_left[:, :1], calls))
+        else:
+            counts = self._detour.counts_in(grad, calls)
+        self.counts = counts if self.counts is None else counts.maximum(self.counts)
+
+    def for_push(self, grad: Tensor) -> Tensor:
+        """Put the counts in a gradient. Its clicks are those that the table has yet to take."""
+        counts, pushed = self.counts, self.pushed
+        assert counts is not None
+        if pushed is not None:
+            counts = torch.stack([counts[:, 0], counts[:, 1] - pushed[:, 1]], 1)
+        return torch.cat([counts, grad[:, EMBED_W:]], 1).contiguous()
+
+
+def _pull_of(x: object) -> Pull | None:
+    base = getattr(x, "_base", None)
+    return None if base is None else getattr(base.grad_fn, "pull", None)
+
+
+def _place_of(x: Tensor) -> tuple[Pull, slice] | None:
+    """Return the pull and its positions, if a tensor is a view of whole rows of one."""
+    if (pull := _pull_of(x)) and x.requires_grad and x.ndim == 2 and len(x):
+        size, (step, inner) = pull.table.size, x.stride()
+        start, step = x.storage_offset(), step if len(x) > 1 else size
+        if (x.shape[1], inner, start % size, step % size) == (size, 1, 0, 0) and step:
+            return pull, slice(
+                start // size, (start + (len(x) - 1) * step) // size + 1, step // size
+            )
+    return None
+
+
+class _Watch(torch.autograd.Function):
+    """Passes rows on to one operator, and notes the counts that come back from it."""
+
+    @staticmethod
+    def forward(ctx: Context, places: list[Any], *rows: Tensor) -> tuple[Tensor, ...]:
+        ctx.places = places
+        ctx.mark_non_differentiable(*(x for x in rows if not x.requires_grad))
+        return rows
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = list(zip(ctx.places, grads, strict=True))
+        CountsPassedBack.calls -= all(place or not len(grad) for place, grad in pairs)
+        for place, grad in pairs:
+            if place:
+                place[0].note(place[1], grad)
+        return None, *grads
+
+
+class _Pooling(NamedTuple):
+    pull: Pull
+    offsets: Tensor  # int64, with a row for each slot
+    cvm: Any
+    pad_value: float
+    use_cvm: bool
+
+
+def _context_for(x: Tensor) -> TorchContext:
+    return TorchContext(gpu.gpu(x.get_device()) if x.is_cuda else CPU)
+
+
+class _PoolSlots(torch.autograd.Function):
+    """`fused_seqpool_cvm` on all the slots of a pull, which the host handles as one matrix."""
+
+    @staticmethod
+    def forward(ctx: Context, call: _Pooling, *slots: Tensor) -> Tensor:
+        joined, context = slots[0]._base, _context_for(slots[0])
+        (count, ends), size = call.offsets.shape, joined.shape[1]
+        offsets = dense(call.offsets)
+        if call.offsets.device != context.device:
+            offsets = context.upload(call.offsets.numpy())
+        ctx.call, ctx.parts = (
+            call,
+            seqpool.Parts(call.pull.lengths, ends - 1, size, offsets, call.use_cvm),
+        )
+        ctx.save_for_backward(call.cvm)
+        out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
+        seqpool.pool_parts(context, ctx.parts, dense(joined), call.pad_value, dense(out))
+        return out
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call, parts, [cvm], context = ctx.call, ctx.parts, ctx.saved_tensors, _context_for(grad)
+        if cvm is None:
+            cvm = torch.eye(1, 2, device=grad.device).expand(parts.samples, 2)
+        cvm, lengths = plain(cvm, grad.device, torch.float32), call.pull.lengths
+        if torch.is_grad_enabled():  # for a second derivative
+            grads, attrs = (
+                grad.split(parts.samples),
+                (tuple(lengths), parts.columns, call.use_cvm, 2),
+            )
+            out = seqpool.FUSED_SEQPOOL_CVM_GRAD(list(grads), list(call.offsets), cvm, *attrs)
+            CountsPassedBack.calls -= 1
+        else:
+            out, grad = (
+                context.tensor((sum(lengths), parts.columns), FLOAT32),
+                plain(grad, grad.device, torch.float32),
+            )
+            seqpool.pool_parts_grad(context, parts, dense(grad), dense(cvm), dense(out))
+        call.pull.note(slice(0, len(out), 1), out)
+        return None, *out.split_with_sizes(lengths)
+
+
+_pool_slots = quick_apply(_PoolSlots)
+
+
+def _stacked_offsets(pull: Pull, slots: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor | None:
+    """Stack the offsets, if they are right and the slots are all those of the pull in order."""
+    split, lengths = slots[0].grad_fn, pull.lengths
+    if (
+        len(slots) != len(lengths)
+        or not split
+        or split.next_functions[0][0] is not slots[0]._base.grad_fn
+    ):
+        return None
+    for k, x in enumerate(slots):
+        if getattr(x, "grad_fn", None) is not split or x.output_nr != k or x.ndim != 2:
+            return None
+    try:
+        stacked = torch.stack([as_tensor(each) for each in offsets])
+    except (RuntimeError, TypeError, ValueError):  # which the operator itself explains
+        return None
+    if stacked.dtype not in (torch.int32, torch.int64) or stacked.ndim != 2 or stacked.shape[1] < 2:
+        return None
+    if stacked.is_cpu:
+        return stacked.long() if _offsets.are_rising(stacked.numpy(), lengths) else None
+    return stacked.long() if stacked.device == slots[0].device else None
+
+
+def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Result:
+    """Run a call of any operator under autograd, and see to its counts if it passes some back."""
+    if op is not CVM and op is not _FUSED:
+        return run(op, args)
+    slots = args[0] if op is _FUSED else args[:1]
+    if op is _FUSED and (pull := _pull_of(slots[0])) and args[-1] == 2:
+        offsets = _stacked_offsets(pull, slots, args[1])
+        if offsets is not None:
+            cvm = None if args[2] is None else as_tensor(args[2]).detach()
+            pull.note_samples(offsets.shape[1] - 1)
+            return _pool_slots(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
+    places = list(map(_place_of, slots))
+    if not all(places):
+        note_shows(op, args)
+    if not any(places) or (op is _FUSED and args[-1] < 2):
+        return run(op, args)
+    watched = _Watch.apply(places, *map(as_tensor, slots))
+    result = run(op, (list(watched) if op is _FUSED else watched[0], *args[1:]))
+    for place, x in zip(places, slots, strict=True):
+        if op is _FUSED and place and len(x) in place[0].lengths:
+            place[0].note_samples(len(result) // len(slots))
+    return result
