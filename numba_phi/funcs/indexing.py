@@ -19,6 +19,10 @@ class Divisor(NamedTuple):
     shift: Int
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def index_of(value: int, width: int) -> Int:
     """Pass an index to a kernel in `width` bits."""
     return Argument(scalar_type(INT32 if width == 32 else INT64, True), (value,))

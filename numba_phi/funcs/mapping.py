@@ -1,5 +1,6 @@
 """`map_elements`: merge the axes, pick a variant, and launch the loop in `vectors`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ from ..backends.launch import Constant, Grid, Launch, Tree, constants
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
 from . import rows, variants, vectors
-from .indexing import divisor
-from .operands import Cast, Computed, broadcast, views_of
+from .indexing import ceil_div, divisor
+from .operands import Cast, Computed, Index, broadcast, views_of
 from .space import Axes, Planner
 from .variants import Variant
 from .vectors import Body
@@ -48,8 +49,9 @@ def map_elements(
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, fast_path is not None)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)
-    per_thread = variant.piece or variant.lanes * variant.unroll
-    threads = _threads(axes.size, variant, per_thread)
+    steps = variant.tile.steps if variant.tile else variant.unroll
+    per_thread = variant.piece or variant.lanes * steps
+    threads = _threads(axes, variant, per_thread)
     planner = Planner(dev_ctx.target, axes, variant, threads * per_thread)
     readers = tuple(map(planner.reader, inputs))
     writers = tuple(planner.operand(out, out.dtype) for out in outputs)
@@ -60,16 +62,19 @@ def map_elements(
     dev_ctx.launch(launch, Grid(threads, cost=per_thread * cost))
 
 
-def _tiles_across(tile: variants.Tile, lanes: int) -> int:
-    return -(-tile.row_length // (lanes * tile.vectors))
+def _tile_counts(axes: Axes, tile: variants.Tile, lanes: int) -> tuple[int, int, int]:
+    """Return the length of a row, the width of a tile, and the tiles across a row."""
+    row_length = math.prod(axes.lengths[: min(tile.order)])
+    width = lanes * tile.vectors * tile.steps
+    return row_length, width, ceil_div(ceil_div(row_length, tile.alignment) * tile.alignment, width)
 
 
-def _threads(size: int, variant: Variant, per_thread: int) -> int:
+def _threads(axes: Axes, variant: Variant, per_thread: int) -> int:
     if tile := variant.tile:
-        bands = -(-size // (tile.row_length * tile.rows))
-        return bands * _tiles_across(tile, variant.lanes) * tile.rows * tile.vectors
+        row_length, _, across = _tile_counts(axes, tile, variant.lanes)
+        return ceil_div(axes.size, row_length * tile.rows) * across * tile.rows * tile.vectors
     together = variants.WARP if variant.unroll > 1 else 1
-    return -(-size // (per_thread * together)) * together
+    return ceil_div(axes.size, per_thread * together) * together
 
 
 def _is_plain_copy(axes: Axes, inputs: Sequence[Tree], outputs: Sequence[DenseTensor]) -> bool:
@@ -85,9 +90,23 @@ def _loop(planner: Planner, is_plain_copy: bool) -> tuple[Body, tuple[Tree, ...]
     variant = planner.variant
     if variant.piece:
         return rows.run_in_rows, (*planner.indices(variant.piece), Constant(is_plain_copy))
-    if not (tile := variant.tile):
-        return vectors.run_in_order, ()
-    bits = tile.vectors.bit_length() - 1, tile.rows.bit_length() - 1
-    row_length, *sizes = planner.indices(tile.row_length, *bits, tile.alignment)
-    across = divisor(_tiles_across(tile, variant.lanes), planner.width)
-    return vectors.run_in_tiles, (row_length, across, *sizes)
+    if variant.tile:
+        return vectors.run_in_tiles, (_tiles(planner, variant.tile),)
+    return vectors.run_in_order, ()
+
+
+def _tiles(planner: Planner, tile: variants.Tile) -> vectors.Tiles:
+    lengths = planner.axes.lengths
+    row_length, width, across = _tile_counts(planner.axes, tile, planner.variant.lanes)
+    starts = Index(tuple(math.prod(lengths[:axis]) for axis in range(len(lengths))))
+    down = Axes(tuple(lengths), [starts], tile.order)
+    bits = tile.vectors.bit_length() - 1
+    return vectors.Tiles._make(
+        (
+            *planner.indices(row_length, math.prod(down.lengths)),
+            planner.placed(*down.positions(starts)),
+            planner.divisors(down.lengths),
+            *(divisor(count, planner.width) for count in (tile.rows, across)),
+            *planner.indices(bits, width, tile.alignment),
+        )
+    )

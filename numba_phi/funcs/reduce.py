@@ -18,10 +18,11 @@ from ..core.tensor import DenseTensor
 from . import tiling, variants
 from .blocks import Cells, Job, Loops, Threads, barrier, choose, each_element, reduce_rows
 from .folding import Pass, Sink, Source, known
+from .indexing import ceil_div
 from .mapping import map_elements
 from .monoids import Accumulator, Monoid, State
 from .operands import Cast, Computed
-from .tiling import Cut, Extents, Tile, ceil_div
+from .tiling import Cut, Extents, Tile
 from .variants import Access, OffsetMode
 from .vectors import Offsets, Vector
 

@@ -19,10 +19,11 @@ from ..core.tensor import DenseTensor
 from . import look_back, tiling
 from .blocks import Cells, Job, Loops, Threads, barrier, choose, scan_rows
 from .folding import Pass, Sink, Source, known
+from .indexing import ceil_div
 from .look_back import Board
 from .monoids import Accumulator, State
 from .reduce import totals_of_splits
-from .tiling import Extents, ceil_div
+from .tiling import Extents
 
 # The rows that a thread may take. Odd numbers put the threads' rows in different banks of shared
 # memory, and these leave little over from a power of two.

@@ -11,7 +11,7 @@ from ..backends.launch import Constant, Target, Tree, constants
 from ..core.symbols import minimum, unguarded
 from ..core.tensor import Argument, DenseTensor, Shape, reach
 from . import variants, vectors
-from .indexing import divisor, index_of, merge_axes
+from .indexing import Divisor, divisor, index_of, merge_axes
 from .operands import Cast, Computed, Index, Masked, View
 from .variants import Access, Layout, OffsetMode, Variant
 
@@ -66,11 +66,15 @@ class Planner:
     def offsets(self, view: View) -> vectors.Offsets:
         return vectors.Offsets(*constants(self._positions.index(self.axes.positions(view))))
 
-    def _placed(self, origin: int, step: int, *steps: int) -> vectors.Positions:
+    def placed(self, origin: int, step: int, *steps: int) -> vectors.Positions:
         first, stride = self.indices(origin, step)
         if self.variant.piece and abs(step) <= 1:  # LLVM vectorises a row only for a known step
             stride = Constant(int(step))
         return vectors.Positions(first, stride, self.indices(*steps))
+
+    def divisors(self, lengths: Sequence[int]) -> tuple[Divisor, ...]:
+        """Return the elements in a row of these axes, in a plane, and so on."""
+        return tuple(divisor(math.prod(lengths[:n]), self.width) for n in range(1, len(lengths)))
 
     def space(self) -> vectors.Space:
         lengths, v = self.axes.lengths, self.variant
@@ -79,11 +83,11 @@ class Planner:
         columns = minimum(lengths[0], _CARRY_COLUMNS)
         return vectors.Space(
             index_of(self.axes.size, self.width),
-            tuple(divisor(math.prod(lengths[:n]), self.width) for n in range(1, len(lengths))),
+            self.divisors(lengths),
             divisor(math.prod(stretch), self.width),
             self.indices(lengths[0] - columns, (1 << vectors.CARRY_BITS) // columns + 1),
-            tuple(self._placed(*each) for each in self._positions),
-            *constants(v.lanes, v.tail_width, v.unroll, mode, v.evict_first),
+            tuple(self.placed(*each) for each in self._positions),
+            *constants(v.lanes, v.tail_width, v.unroll, mode, v.evict_first, v.ragged_axes),
         )
 
     def operand(self, view: DenseTensor, wanted: np.dtype) -> vectors.Operand:
@@ -91,6 +95,9 @@ class Planner:
         access = variants.access(self.target, self.axes.lengths, layout, v.lanes, v.mode)
         if v.is_ragged:
             access = Access.FORWARD if layout.strides[0] else Access.SPLAT
+        elif v.ragged_axes and access is Access.GATHER:
+            is_transposed = variants.is_transposed(layout, v.ragged_axes)
+            access = Access.ROTATED if is_transposed else access
         return vectors.Operand(view, self.offsets(view), *constants(access, view.dtype, wanted))
 
     def _is_in_order(self, index: Index) -> bool:

@@ -12,7 +12,7 @@ from ..backends.launch import Target
 from ..backends.simulator import SIMULATOR
 from ..backends.tracing import index_like, smaller
 from ..core.symbols import unguarded
-from .indexing import Divisor, divide, divisor, index_of
+from .indexing import Divisor, ceil_div, divide, divisor, index_of
 from .variants import WARP
 
 SHARED_BYTES = 36 << 10  # of a GPU's block, so that several fit a multiprocessor
@@ -76,10 +76,6 @@ class Tiling(NamedTuple):
         stripe = divide(self.width, thread)
         z = divide(self.height, stripe)
         return z, stripe - z * self.height.value, thread - stripe * self.width.value
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @unguarded

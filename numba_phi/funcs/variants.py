@@ -5,19 +5,22 @@ numbers, how a vector finds its elements, and the order in which threads take ve
 """
 
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..backends.launch import Target
 from ..backends.primitives.memory import VECTOR_BYTES
-from ..core.symbols import minimum
+from ..core.symbols import maximum, unguarded
+from .indexing import ceil_div
 
 WARP = 32
 _MAX_LANES = 16
 _MAX_GATHERED = 8  # inputs, whose lanes would all need registers
 _CACHE_LINE = 64
 _SECTOR = 32  # bytes. Writing part of one makes a GPU read the rest.
+_BAND = 512  # bytes of a transposed input that a strip of tiles reads in one piece
 _MAX_32_BIT = 2**31 - 2**20  # leaves room for the threads beyond the last element
 
 
@@ -37,6 +40,7 @@ class Access(enum.Enum):
     BACKWARD = "one access, reversed"
     SPLAT = "one element, repeated"
     GATHER = "an element for each lane"
+    ROTATED = "likewise, from the lane that keeps all threads in the same few columns"
 
 
 class Layout(NamedTuple):
@@ -48,11 +52,12 @@ class Layout(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Threads go down `rows` rows of `row_length` elements, `vectors` wide, and then across."""
+    """Threads go down `rows` rows, `vectors` wide, and each takes `steps` such strips across."""
 
-    row_length: int
+    order: tuple[int, ...]  # of the axes that count the rows, quickest first. The rest are a row.
     rows: int
     vectors: int
+    steps: int
     alignment: int  # in elements
 
 
@@ -66,6 +71,7 @@ class Variant(NamedTuple):
     evict_first: bool = False  # whether gathered inputs should leave the cache first
     piece: int = 0  # if not 0, a thread loops over the rows of this many elements, with no vectors
     is_ragged: bool = False  # the kernel itself finds where each row's aligned vectors start
+    ragged_axes: int = 0  # the inner axes of a transposition's rows, if vectors start anywhere
 
 
 def choose(
@@ -90,7 +96,8 @@ def choose(
     registers = 32 if has_fast_path else 128 if len(inputs) >= _MAX_GATHERED else None
     evict_first = loads > _MAX_GATHERED and not (stores or tile)
     mode = _offset_mode(target, lengths, lanes)
-    return Variant(lanes, tail_width, unroll, mode, tile, registers, evict_first)
+    variant = Variant(lanes, tail_width, unroll, mode, tile, registers, evict_first)
+    return variant._replace(ragged_axes=_ragged_axes(target, lengths, inputs, variant))
 
 
 def _lanes(target: Target, widest: int, loads: int, stores: int) -> int:
@@ -135,34 +142,67 @@ def _offset_mode(target: Target, lengths: Sequence[int], lanes: int) -> OffsetMo
     return OffsetMode.EXACT
 
 
+def is_transposed(operand: Layout, axis: int) -> bool:
+    """Tell whether a step along an axis stays in a cache line, and is less than an inner one."""
+    step, inner = abs(operand.strides[axis]), operand.strides[:axis]
+    return 0 < step * operand.itemsize < _CACHE_LINE and any(step < abs(each) for each in inner)
+
+
 def _tile(
     target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int, scatters: bool
 ) -> Tile | None:
     """Choose a tile if some input is dense along an outer axis, which the plain order wastes."""
-    for strides, itemsize, _ in inputs:
-        for axis in range(1, len(lengths)):
-            step, row_length = abs(strides[axis]), math.prod(lengths[:axis])
-            transposed = step > 0 and any(step < abs(inner) for inner in strides[:axis])
-            if transposed and step * itemsize < _CACHE_LINE < row_length * itemsize:
-                rows = math.prod(lengths[axis:])
-                return _tile_shape(target, row_length, rows, itemsize, lanes, scatters)
+    for x, axis in itertools.product(inputs, range(1, len(lengths))):
+        if is_transposed(x, axis) and math.prod(lengths[:axis]) * x.itemsize > _CACHE_LINE:
+            return _tile_shape(target, lengths, x, axis, lanes, scatters)
     return None
 
 
-def _tile_shape(
-    target: Target, row_length: int, rows: int, itemsize: int, lanes: int, scatters: bool
-) -> Tile:
-    """Make a tile as narrow as whole sectors allow, so that a warp reads down many rows.
+@unguarded
+def _band(limit: int, lengths: Sequence[int], strides: Sequence[int]) -> int:
+    """Split the rows that lie close together in the input into even bands of up to `limit`."""
+    rows = lengths[0]
+    for length, stride in zip(lengths[1:], strides[1:], strict=True):
+        rows *= length if stride <= 2 * rows * strides[0] else 1
+    return ceil_div(rows, ceil_div(rows, limit))
 
-    Scattered stores are dearer than those reads, and get a wide tile.
+
+def _tile_shape(
+    target: Target, lengths: Sequence[int], x: Layout, axis: int, lanes: int, scatters: bool
+) -> Tile:
+    """Take the rows in the input's order, in strips as narrow as whole sectors allow.
+
+    Scattered stores are dearer than those reads, and get a wide strip.
     """
-    rows = next(1 << bits for bits in range(8) if minimum(rows, 128) <= 1 << bits)
+    strides = [abs(stride) for stride in x.strides]
+    order = tuple(sorted(range(axis, len(lengths)), key=lambda k: (not strides[k], strides[k])))
+    down = [lengths[k] for k in order], [strides[k] for k in order]
+    step = strides[order[0]]
     if not target.is_cuda:
-        return Tile(row_length, rows, 1, lanes)
-    per_sector = min(max(_SECTOR // (lanes * itemsize), 1), 4)
-    is_regular = lanes > 1 and itemsize >= 4 and row_length * itemsize % _SECTOR == 0
-    vectors = 16 if scatters else per_sector * (2 if is_regular else 1)
-    return Tile(row_length, rows, max(vectors, WARP // rows), lanes * per_sector)
+        return Tile(order, _band(128, *down), 1, 1, lanes)
+    rows = _band(maximum(_BAND // (step * x.itemsize), 128), *down)
+    per_sector = min(max(_SECTOR // (lanes * x.itemsize), 1), 4)
+    is_regular = x.itemsize >= 4 and math.prod(lengths[:axis]) * x.itemsize % _SECTOR == 0
+    is_wide = lanes > 1 and (is_regular or step * x.itemsize > _SECTOR)
+    vectors = 16 if scatters else per_sector * (2 if is_wide else 1)
+    return Tile(order, rows, vectors, _steps(x.itemsize, rows), lanes * per_sector)
+
+
+@unguarded
+def _steps(itemsize: int, rows: int) -> int:
+    """Give a thread several strips of narrow elements, since neighbouring strips share sectors."""
+    return 4 if itemsize < 4 and rows >= WARP else 1
+
+
+def _ragged_axes(
+    target: Target, lengths: Sequence[int], inputs: Sequence[Layout], variant: Variant
+) -> int:
+    """Count the axes of a transposition's rows, if a warp's many loads would each go far apart."""
+    if not target.is_cuda or variant.lanes < 8:
+        return 0
+    axes = (k for k in range(1, len(lengths)) if any(is_transposed(x, k) for x in inputs))
+    axis = min(variant.tile.order) if variant.tile else next(axes, 0)
+    return axis if axis and math.prod(lengths[:axis]) % variant.lanes else 0
 
 
 def access(

@@ -15,7 +15,7 @@ from ..backends.aliases import Number, Ptr
 from ..backends.primitives import memory
 from ..backends.primitives.conversion import decode, encode
 from ..backends.primitives.integers import opaque_min
-from ..backends.tracing import branch, call, index_like, loop, select, when
+from ..backends.tracing import branch, call, index_like, loop, select, smaller, when
 from .indexing import Divisor, divide
 from .variants import WARP, Access, OffsetMode
 
@@ -32,6 +32,10 @@ class Positions(NamedTuple):
     step: int
     steps: tuple[int, ...]
 
+    def of(self, index: int, axes: Sequence[Divisor]) -> int:
+        jumps = (divide(axis, index) * jump for axis, jump in zip(axes, self.steps, strict=True))
+        return sum(jumps, self.origin + index * self.step)
+
 
 class Space(NamedTuple):
     """The merged axes of a launch, and the variant that steps through them."""
@@ -46,6 +50,7 @@ class Space(NamedTuple):
     unroll: int
     mode: OffsetMode
     evict_first: bool
+    ragged_axes: int
 
 
 class Vector(NamedTuple):
@@ -60,13 +65,11 @@ class Offsets(NamedTuple):
     which: int  # of the space's positions
 
     def of(self, index: int, space: Space) -> int:
-        origin, step, steps = space.positions[self.which]
-        jumps = (divide(axis, index) * jump for axis, jump in zip(space.axes, steps, strict=True))
-        return sum(jumps, origin + index * step)
+        return space.positions[self.which].of(index, space.axes)
 
-    def read(self, at: Vector) -> Lanes:
-        """Return the offset of each lane."""
-        space, lanes = at.space, range(at.space.lanes)
+    def read(self, at: Vector, lanes: Lanes = ()) -> Lanes:
+        """Return the offset of each lane, by default in order."""
+        space, lanes = at.space, lanes or range(at.space.lanes)
         if not at.regular:  # lanes beyond the end repeat the last element
             last = space.size - 1
             return [self.of(select(at.start + j < last, at.start + j, last), space) for j in lanes]
@@ -80,7 +83,7 @@ class Offsets(NamedTuple):
         column = at.start - divide(row, at.start) * row.value - skipped
         column = select(column > 0, column, 0)
         rows = [(column + j) * reciprocal >> CARRY_BITS for j in lanes]
-        return [first + j * step + rows[j] * steps[0] for j in lanes]
+        return [first + j * step + n * steps[0] for j, n in zip(lanes, rows, strict=True)]
 
 
 class Operand(NamedTuple):
@@ -100,11 +103,23 @@ class Operand(NamedTuple):
             return at.space.positions[self.offsets.which].origin + at.start
         return self.offsets.of(at.start, at.space)
 
+    def _rotated(self, at: Vector) -> Lanes:
+        """Let load j of every thread read a column that is j modulo the lanes, and undo that.
+
+        A column of a transposed input is contiguous, so a warp's load takes few cache lines.
+        """
+        row, mask = at.space.axes[at.space.ragged_axes - 1], at.space.lanes - 1
+        first = (at.start - divide(row, at.start) * row.value) & mask
+        offsets = self.offsets.read(at, [(j - first) & mask for j in range(at.space.lanes)])
+        return memory.rotated([memory.load(self.data, offset) for offset in offsets], first)
+
     def read(self, at: Vector) -> Lanes:
         access, lanes = self._access(at), at.space.lanes
         if access is Access.GATHER:
             offsets, evict_first = self.offsets.read(at), at.space.evict_first
             values: Lanes = [memory.load(self.data, offset, evict_first) for offset in offsets]
+        elif access is Access.ROTATED:
+            values = self._rotated(at)
         elif access is Access.SPLAT:
             values = [memory.load(self.data, self._first(at))] * lanes
         elif access is Access.BACKWARD:
@@ -243,19 +258,35 @@ def run_in_order(thread: int, job: Job) -> None:
     _run(job, [(first + part * WARP) * space.lanes for part in range(space.unroll)])
 
 
-def run_in_tiles(thread: int, job: Job, row_length: int, across: Divisor, *sizes: int) -> None:
-    """Run a thread's vector. Neighbours go down rows, and so read a transpose in whole sectors.
+class Tiles(NamedTuple):
+    """A `variants.Tile` at run time."""
+
+    row_length: int
+    count: int  # of all the rows
+    starts: Positions  # where each row begins in the output
+    axes: tuple[Divisor, ...]  # for those positions
+    rows: Divisor  # in a band
+    across: Divisor  # the tiles in a band
+    vector_bits: int
+    width: int  # of a tile, in elements
+    alignment: int
+
+
+def run_in_tiles(thread: int, job: Job, tiles: Tiles) -> None:
+    """Run a thread's vectors. Neighbours go down rows, and so read a transpose in whole sectors.
 
     Each row is moved forward to a multiple of `alignment`, so that the output is written in whole
     sectors too, for any row length.
     """
-    space, (vector_bits, row_bits, alignment) = job.space, sizes
+    space, bits, alignment = job.space, tiles.vector_bits, tiles.alignment
     thread = index_like(space.size, thread)
-    strip = thread >> vector_bits
-    tile = strip >> row_bits
-    band = divide(across, tile)
-    row = strip + ((band - tile) << row_bits)
-    vector = thread + ((tile - band * across.value - strip) << vector_bits)
-    first, last = ((n * row_length + alignment - 1) & (0 - alignment) for n in (row, row + 1))
-    start = first + vector * space.lanes
-    branch(start < last, lambda: _run(job, [start]))
+    strip = thread >> bits
+    tile = divide(tiles.rows, strip)
+    band = divide(tiles.across, tile)
+    row = strip + (band - tile) * tiles.rows.value
+    ahead = tiles.starts.of(row, tiles.axes) + alignment - 1
+    first, last = (n & (0 - alignment) for n in (ahead, ahead + tiles.row_length))
+    left = first + (tile - band * tiles.across.value) * tiles.width
+    start = left + (thread - (strip << bits)) * space.lanes
+    stop = select(row < tiles.count, smaller(left + tiles.width, last), start)
+    loop(start, stop, index_like(start, space.lanes) << bits, lambda at: _run(job, [at]))

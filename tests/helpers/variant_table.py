@@ -37,9 +37,8 @@ def tril(shape, dtype, traits, **forced):
     return Variant(phi.tril, np.tril, [sample(shape, dtype)], traits, forced)
 
 
-def transposed(shape, dtype, **forced):
-    x = LAYOUTS["fortran"](sample(shape, dtype))
-    return Variant(phi.flatten, np.ravel, [x], {vectors.run_in_tiles}, forced)
+def transposed(shape, dtype, traits=(vectors.run_in_tiles,)):
+    return Variant(phi.flatten, np.ravel, [LAYOUTS["fortran"](sample(shape, dtype))], set(traits))
 
 
 def difference(first, second, traits, **forced):
@@ -95,7 +94,9 @@ VARIANTS = {
     "masked across rows": tril((4, 7, 7), "f2", {Access.FLAT, OffsetMode.EXACT}),
     "tiles": transposed((12, 24), "f4"),
     "ragged tiles": transposed((67, 19), "f4"),
-    "tiles of bytes": transposed((5, 3, 67), "u1"),
+    "tiles of bytes": transposed((5, 3, 67), "u1", [vectors.run_in_tiles, Access.ROTATED]),
+    "tall tiles of halves": transposed((33, 75), "f2", [vectors.run_in_tiles, Access.ROTATED]),
+    "interleaved bytes": transposed((50, 3), "u1", [vectors.run_in_order, Access.ROTATED]),
     "fast path": Variant(trigamma, on_the_cpu(trigamma), [MIXED], {Access.FLAT}),
     "fast path in pairs": Variant(poisson, on_the_cpu(poisson), [abs(MIXED)], {Access.FLAT}),
     "rows": difference((5, 7), (5, 1), {rows.run_in_rows}, **IN_ROWS),

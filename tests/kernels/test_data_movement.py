@@ -62,6 +62,16 @@ def test_flatten_copies_or_refuses_when_no_view_exists(device):
         device.call(phi.flatten, x, 1, copy=False)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+def test_any_transposition(device, dtype):
+    rng = np.random.default_rng(0)
+    for _ in range(device.size(6, 8)):
+        shares = rng.dirichlet(np.ones(rng.integers(2, 5)))
+        shape = np.maximum(device.size(1500, 10**6) ** shares, 2).astype(int)
+        x = sample(tuple(shape), dtype).transpose(rng.permutation(len(shape)))[::-1]
+        assert_same_bits(device.call(phi.flatten, x), x.ravel())
+
+
 def test_a_result_keeps_the_inputs_order_of_axes():
     x = sample((2, 3, 4, 5)).transpose(0, 3, 1, 2)
     with phi.backend("cpu"):

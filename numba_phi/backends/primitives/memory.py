@@ -119,6 +119,32 @@ def store_vector(pointer: Ptr, offset: int, values: Sequence[Any]) -> None:
     pointer.vector(offset, len(values))[:] = values
 
 
+def _emit_rotated(e: Emitter, values: Sequence[Value], count: Value) -> list[Value]:
+    """Rotate whole words by each bit of the count, and then shift them by the rest."""
+    b, element, pair = e.builder, values[0].value.type, ir.IntType(64)
+    per_word, by = 32 // element.width, e.cast(count, types.int32)
+    words = [_WORD(0)] * (len(values) // per_word)
+    for k, value in enumerate(values):
+        placed = b.shl(b.zext(value.value, _WORD), _WORD(k % per_word * element.width))
+        words[k // per_word] = b.or_(words[k // per_word], placed)
+    for step in (1 << bit for bit in range(len(words).bit_length() - 1)):
+        is_set = b.icmp_unsigned("!=", b.and_(by, _WORD(step * per_word)), _WORD(0))
+        moved = words[step:] + words[:step]
+        words = [b.select(is_set, *each) for each in zip(moved, words, strict=True)]
+    rest, lanes = b.zext(b.and_(b.mul(by, _WORD(element.width)), _WORD(31)), pair), []
+    for low, high in zip(words, words[1:] + words[:1], strict=True):
+        both = b.or_(b.zext(low, pair), b.shl(b.zext(high, pair), pair(32)))
+        word = b.trunc(b.lshr(both, rest), _WORD)
+        lanes += [b.trunc(b.lshr(word, _WORD(bit)), element) for bit in range(0, 32, element.width)]
+    return [Value(values[0].type, lane) for lane in lanes]
+
+
+@traced(_emit_rotated)
+def rotated(values: Sequence[Number], count: int) -> Sequence[Number]:
+    """Move the first `count` of 8 or 16 integers, of one or two bytes each, to the end."""
+    return [*values[count:], *values[:count]]
+
+
 def address_of(e: Emitter, pointer: Typed, offset: Typed | int) -> Any:
     return e.builder.gep(pointer.value, [e.cast(boxed(e, offset), types.int64)])
 
