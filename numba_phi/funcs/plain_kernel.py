@@ -26,7 +26,7 @@ from .execution import Operand
 from .op import MAX_PLANS, Args, Op, PerCall
 from .plain_arguments import Kinds, assembled, flatten, type_of, values_of
 from .plans import Plan
-from .user_kernel import NO_ARRAYS
+from .user_kernel import NO_ARRAYS, signature_of
 
 
 class Kernel:
@@ -67,7 +67,7 @@ class Kernel:
         return _unpickled, (offline.dumps(self._kernel),)
 
     def __repr__(self) -> str:
-        return f"<Kernel {self._name}>"
+        return f"<Kernel {signature_of(self._kernel.py_func)}>"
 
     def __call__(self, *args: object, **named: object) -> None:
         raise TypeError(f"{self._name}: a launch needs its size: {self._name}[grid, block](...)")

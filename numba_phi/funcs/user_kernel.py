@@ -72,6 +72,19 @@ def _picker(places: list[int]) -> Callable[[Args], Args]:
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
+def signature_of(function: Callable[..., Any]) -> str:
+    """Return a function's name and its parameters, without their annotations or defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    names = ("*" * (each.kind is each.VAR_POSITIONAL) + each.name for each in parameters)
+    return f"{function.__name__.strip('<>')}({', '.join(names)})"
+
+
+def _shown(option: object) -> str:
+    if isinstance(option, tuple):
+        return f"({', '.join(map(_shown, option))})"
+    return str(getattr(option, "__name__", option)).strip("<>")
+
+
 class UserKernel:
     """A user's function as an operator. A subclass makes the `Op`."""
 
@@ -106,7 +119,8 @@ class UserKernel:
         return _unpickled, (offline.dumps((type(self), self._function, self._options)),)
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._op.name}>"
+        options = "".join(f", {k}={_shown(x)}" for k, x in self._options.items() if x is not None)
+        return f"<{type(self).__name__} {signature_of(self._function)}{options}>"
 
     def _body(self, function: FunctionType | None = None) -> Body:
         """Return a function with all that it reads, as the first call since a change saw it."""

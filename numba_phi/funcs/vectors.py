@@ -262,7 +262,7 @@ class Tiles(NamedTuple):
     """A `variants.Tile` at run time."""
 
     row_length: int
-    count: int  # of all the rows
+    total_rows: int
     starts: Positions  # where each row begins in the output
     axes: tuple[Divisor, ...]  # for those positions
     rows: Divisor  # in a band
@@ -288,5 +288,5 @@ def run_in_tiles(thread: int, job: Job, tiles: Tiles) -> None:
     first, last = (n & (0 - alignment) for n in (ahead, ahead + tiles.row_length))
     left = first + (tile - band * tiles.across.value) * tiles.width
     start = left + (thread - (strip << bits)) * space.lanes
-    stop = select(row < tiles.count, smaller(left + tiles.width, last), start)
+    stop = select(row < tiles.total_rows, smaller(left + tiles.width, last), start)
     loop(start, stop, index_like(start, space.lanes) << bits, lambda at: _run(job, [at]))

@@ -240,7 +240,8 @@ def _table_of_parts(
 
 @functools.lru_cache(maxsize=64)
 def _sizes(space: Shape, dropped: int) -> _Sizes:
-    return _Sizes(divisors(space), *space[1:], dropped)
+    _, samples, columns = space
+    return _Sizes(divisors(space), samples, columns, dropped)
 
 
 def pool_parts(

@@ -77,7 +77,7 @@ def test_check_also_compiles_and_leaves_the_arrays_alone():
     x, out = gallery.EXAMPLES["reduction"].arrays()
     assert check(gallery.reduction[2, 96], x, out) == {"simulator": "passed", "compile": "passed"}
     assert not out.any()
-    with pytest.raises(TypeError, match=r"or kernel\[grid, block\], got <Kernel reduction>"):
+    with pytest.raises(TypeError, match=r"or kernel\[grid, block\], got <Kernel reduction\("):
         check(gallery.reduction, x, out)
 
 

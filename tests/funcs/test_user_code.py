@@ -344,3 +344,22 @@ def test_without_a_compiler_ptx_says_what_to_install_and_check_skips(monkeypatch
     with pytest.raises(RuntimeError, match=r'pip install ".\[cu13\]"'):
         kernel.ptx(1.0)
     assert phi.testing.check(kernel, np.ones(2))["compile"].startswith("skipped: ")
+
+
+def test_a_kernels_repr_has_its_parameters_and_options():
+    def merge(p, q):
+        return p + q
+
+    def huber(x: float, y, delta=1.0):
+        return x - y
+
+    assert repr(phi.ForRange(lambda i, *xs: None)) == "<ForRange lambda(i, *xs)>"
+    assert repr(phi.ElementwiseKernel(huber, like="x")) == (
+        "<ElementwiseKernel huber(x, y, delta), like=x>"
+    )
+    assert repr(phi.ReduceKernel("sum", out_dtypes="f4")(huber)) == (
+        "<ReduceKernel huber(x, y, delta), out_dtypes=(float32), combine=sum>"
+    )
+    assert repr(phi.ScanKernel(merge, 0.0)(huber)) == (
+        "<ScanKernel huber(x, y, delta), combine=merge, identity=0.0>"
+    )

@@ -179,7 +179,8 @@ class ThreadSource(Source):
         reads: list[tuple[int, Node]] = []
         found = set()
         for label in self._graph.topo_order():
-            for value in (getattr(x, "value", None) for x in self._blocks[label]):
+            for statement in self._blocks[label]:
+                value: Node = getattr(statement, "value", None)
                 op = getattr(value, "op", None)
                 callee = callee_of(self._types[value.func.name]) if op == "call" else None
                 if op in ("getitem", "static_getitem") and self._is_array(value.value):
