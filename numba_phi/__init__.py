@@ -1,4 +1,7 @@
-"""PaddlePaddle's PHI kernels in pure Python, for GPUs, Numba's CUDA simulator and CPUs."""
+"""Write GPU kernels as plain Python functions, and use PaddlePaddle's PHI operators built on them.
+
+The examples assume `import numpy as np` and `import numba_phi as phi`.
+"""
 
 import functools as _functools
 import importlib as _importlib

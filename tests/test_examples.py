@@ -13,6 +13,8 @@ import numba_phi as phi
 ROOT = Path(__file__).parent.parent
 NEEDS = {
     ">>> import torch": "torch",
+    ">>> import math, torch": "torch",
+    ">>> import jax": "jax",
     ">>> import dask": "dask",
     " in count.ptx": "numba_cuda",
     ").ptx(": "numba_cuda",

@@ -12,6 +12,8 @@ NOTEBOOKS = sorted(Path(__file__).parent.parent.glob("notebooks/*.ipynb"))
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path):
+    if "import torch" in path.read_text("utf-8"):
+        pytest.importorskip("torch")
     printed = run_python(
         """
         import sys, nbclient, nbformat

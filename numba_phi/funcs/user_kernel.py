@@ -80,7 +80,7 @@ def signature_of(function: Callable[..., Any]) -> str:
 
 
 def _shown(option: object) -> str:
-    if isinstance(option, tuple):
+    if isinstance(option, tuple | list):
         return f"({', '.join(map(_shown, option))})"
     return str(getattr(option, "__name__", option)).strip("<>")
 

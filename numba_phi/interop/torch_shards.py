@@ -36,6 +36,9 @@ def wire_for(config: str, device: torch.device) -> torch.device:
 class Sharded(Table):
     _is_collective = True
 
+    def _repr_markdown_(self) -> None:
+        """Show Jupyter no counts, since every rank would have to ask for them."""
+
     def _join(
         self,
         op: str,

@@ -114,6 +114,12 @@ class Table(SavableTable):
         """Count the rows, the capacity and the bytes, and with a budget those on the device."""
         return self._guard.run("stats", self._totals, only_reads=True)
 
+    def _repr_markdown_(self) -> str | None:
+        """Show Jupyter the counts too, which `repr` leaves out since they wait for the device."""
+        counts = self.stats()
+        lines = counts, ["--:"] * len(counts), [f"{count:,}" for count in counts.values()]
+        return f"`{self!r}`\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
     def _export(self, columns: int) -> tuple[np.ndarray, np.ndarray]:
         """Return all keys as ascending uint64, and the first columns of their rows."""
         with self._synchronized():

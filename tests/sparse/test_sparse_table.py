@@ -395,3 +395,11 @@ def test_a_bad_push_changes_nothing(device, error, message, ids, grads, batch_si
 def test_errors(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_jupyter_shows_a_tables_counts():
+    table = phi.SparseTable(3, device="cpu")
+    phi.push_box_sparse(table, np.arange(1, 1201), np.ones((1200, 3), "f4"), batch_size=1)
+    title, _, names, _, counts = table._repr_markdown_().splitlines()
+    assert title == "`<SparseTable of size 3 on cpu>`"
+    assert dict(zip(names.split(), counts.split(), strict=True))["rows"] == "1,200"
