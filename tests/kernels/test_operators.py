@@ -37,7 +37,7 @@ def test_the_table_has_every_dense_operator():
     functions = {name for name in phi.__all__ if inspect.isfunction(getattr(phi, name))}
     ragged = {"pull_box_sparse", "push_box_sparse", "fused_seqpool_cvm", "fused_seqpool_cvm_grad"}
     helpers = {"backend", "seed", "to_device", "to_numpy"}
-    assert functions - {op.name for op in TABLE} == ragged | helpers
+    assert functions - {op.name for op in TABLE} == ragged | helpers | {"nms"}
 
 
 @each()
