@@ -135,13 +135,13 @@ class _Rows(TableLayer):
         if probe.is_cpu and probe.is_shared():
             raise RuntimeError("share_memory: processes cannot share a table: give it a group")
         if (device := probe.device) != device_of(table._target):
-            gradient, scale = gatherer.gradient(), gatherer.scale.grad
+            gradient, factor = gatherer.gradient(), gatherer.factor
             table._guard.run("to", table._move, str(device))
             grad, anchor.grad, anchor.data = anchor.grad, None, anchor.data.to(device)
             if gradient:
                 anchor.grad = grad.to(device)
                 gatherer.keep(gradient.to(device))
-                gatherer.scale.grad.copy_(scale)
+                gatherer.factor.copy_(factor)
         self._dtype = probe.dtype
         return self
 

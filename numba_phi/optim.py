@@ -1,7 +1,8 @@
 """Optimizers for the layers of `phi.nn`, which schedulers and `GradScaler` take as PyTorch's."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .core import checks
 from .interop import torch_embedding
-from .interop.torch_layer import Scale, TableLayer, finite_or_one
+from .interop.torch_layer import Gatherer, TableLayer, finite_or_one, new_scale
 from .nn import Embedding, EmbeddingBag, SparseEmbedding
 from .sparse import updates
 
@@ -26,6 +27,19 @@ def _setting(op: str, name: str, value: Any, below: float = _LARGEST) -> float:
     if not 0 <= number < below:
         raise ValueError(f"{op}: {name} must be in [0, {below:g}), got {number}")
     return number
+
+
+def _has_grad(gatherer: Gatherer) -> bool:
+    """Tell whether a dense table's gradient would be a tensor, if only of zeros."""
+    if gatherer.was_cleared() and not gatherer.has_stepped:
+        warnings.warn(
+            "step: an embedding layer's gradient was cleared before it was applied. The zero_grad "
+            "of an optimizer that holds model.parameters() clears it too, so call that only after "
+            "every optimizer's step",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return gatherer.factor is not None
 
 
 class _Optimizer(torch.optim.Optimizer):
@@ -53,6 +67,9 @@ class _Optimizer(torch.optim.Optimizer):
         """Add a group whose "params" are a module or a list of modules."""
         layers = self._layers_in(param_group["params"])
         self._check({**self.defaults, **param_group})
+        for layer in layers:
+            if layer._gatherer.scale.anchor is not layer.anchor:  # after a load with `assign=True`
+                layer._gatherer.scale = new_scale(layer)
         super().add_param_group({**param_group, "params": [x._gatherer.scale for x in layers]})
         self._adopt(layers)
 
@@ -72,10 +89,15 @@ class _Optimizer(torch.optim.Optimizer):
             self._layers = []
             self._adopt(layers)
 
-    def _scales(self) -> Iterator[tuple[Group, Scale, TableLayer]]:
-        for group in self.param_groups:
-            for scale in group["params"]:
-                yield group, scale, scale.layer()
+    def load_state_dict(self, state_dict: Group) -> None:
+        """Take the settings and the numbers of steps. The moments come with the layers' states."""
+        if any("maximize" in group for group in state_dict["param_groups"]):
+            raise ValueError(
+                f"{type(self).__name__}: the state is, at least in part, that of one of PyTorch's "
+                "optimizers. If one of them holds model.parameters() too, call get_state_dict and "
+                "set_state_dict for each optimizer by itself"
+            )
+        super().load_state_dict(state_dict)
 
     def _check(self, group: Group) -> None:
         """Refuse bad settings."""
@@ -88,11 +110,12 @@ class _Optimizer(torch.optim.Optimizer):
         """Apply the gradients that the backward passes have gathered."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        for group, scale, layer in self._scales():
-            if layer._gatherer.has_grad:
-                state = self.state[scale]
-                self._update(layer, group, state.get("step", 0) + 1)
-                state["step"] = state.get("step", 0) + 1
+        for group in self.param_groups:
+            for scale in group["params"]:
+                if _has_grad((layer := scale.layer())._gatherer):
+                    state = self.state[scale]
+                    self._update(layer, group, state.get("step", 0) + 1)
+                    state["step"], layer._gatherer.has_stepped = state.get("step", 0) + 1, True
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -116,17 +139,20 @@ class _Optimizer(torch.optim.Optimizer):
         parameters = [parameters] if isinstance(parameters, Tensor) else parameters
         grads = [x.grad for x in parameters if x.grad is not None and id(x) not in anchors]
         norms = [torch.nn.utils.get_total_norm(grads).float()] if grads else []
-        for _, scale, layer in self._scales():
+        scales = []
+        for layer in self._layers:
             if gradient := layer._gatherer.gradient():
+                scales.append(scale := layer._gatherer.factor)
                 norm = gradient.squared_norm().sqrt().to(scale.device)
-                norms.append((norm * finite_or_one(scale.grad)[0]).float())
-                grads.append(scale.grad)
+                norms.append((norm * finite_or_one(scale)[0]).float())
         if not norms:
             return torch.tensor(0.0)
         total = torch.linalg.vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
         factor = (max_norm / (total + 1e-6)).clamp(max=1)  # as `torch.nn.utils` has it
         for grad in grads:
             grad.mul_(factor.to(grad.device))
+        for scale in scales:  # a step would take a scale of NaN for 1
+            scale.mul_(factor.nan_to_num(0).to(scale.device))
         return total
 
 
@@ -244,5 +270,5 @@ class TableStep(_Optimizer):
     def _update(self, layer: Any, group: Group, step: int) -> None:
         gatherer = layer._gatherer
         if gradient := gatherer.gradient():
-            gradient.push(gatherer.scale.grad, _setting("TableStep", "lr", group["lr"]))
+            gradient.push(gatherer.factor, _setting("TableStep", "lr", group["lr"]))
             gatherer.clear(set_to_none=False)

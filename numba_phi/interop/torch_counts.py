@@ -15,6 +15,9 @@ from torch import Tensor
 
 from ..backends import gpu
 from ..backends.cpu import CPU
+from ..backends.launch import Target
+from ..backends.simulator import SIMULATOR
+from ..core.backend import current_target
 from ..core.dtypes import FLOAT32
 from ..funcs.op import Args, Op, Result
 from ..kernels import _offsets
@@ -103,6 +106,8 @@ class Pull:
     def __init__(self, table: SparseTable, ids: Tensor, lengths: list[int], samples: int) -> None:
         self.table, self.ids, self.lengths, self.samples = table, ids, lengths, samples
         self.guessed_samples = False  # from slots that may be ragged, so pooling knows better
+        # A reentrant checkpoint pulls inside a backward pass, and starts another for its part.
+        self.outer_task = torch._C._current_graph_task_id()  # or -1
         self.counts: Tensor | None = None  # the most that any backward pass has brought
         self.pushed: Tensor | None = None  # the counts that the table has taken
         self._notes: list[tuple[slice, Tensor]] = []
@@ -184,8 +189,11 @@ class _Pooling(NamedTuple):
     use_cvm: bool
 
 
-def _context_for(x: Tensor) -> TorchContext:
-    return TorchContext(gpu.gpu(x.get_device()) if x.is_cuda else CPU)
+def _target_for(x: Tensor) -> Target:
+    """Choose the operator's own target, unless that would have to copy the tensor to a GPU."""
+    if x.is_cuda:
+        return gpu.gpu(x.get_device())
+    return SIMULATOR if current_target() is SIMULATOR else CPU
 
 
 class _PoolSlots(torch.autograd.Function):
@@ -193,7 +201,8 @@ class _PoolSlots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, call: _Pooling, *slots: Tensor) -> Tensor:
-        joined, context = slots[0]._base, _context_for(slots[0])
+        ctx.target = _target_for(slots[0])
+        joined, context = slots[0]._base, TorchContext(ctx.target)
         (count, ends), size = call.offsets.shape, joined.shape[1]
         offsets = dense(call.offsets)
         if call.offsets.device != context.device:
@@ -209,7 +218,8 @@ class _PoolSlots(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, parts, [cvm], context = ctx.call, ctx.parts, ctx.saved_tensors, _context_for(grad)
+        call, parts, [cvm] = ctx.call, ctx.parts, ctx.saved_tensors
+        context = TorchContext(ctx.target)
         if cvm is None:
             cvm = torch.eye(1, 2, device=grad.device).expand(parts.samples, 2)
         cvm, lengths = plain(cvm, grad.device, torch.float32), call.pull.lengths

@@ -173,5 +173,5 @@ def step(
         keys, values, _ = gradient.merged
     else:
         keys, values = TensorKeys.with_room(ctx, 0), ctx.tensor((0,), FLOAT32)
-    ready = updates.Gradient(keys.for_kernels(), dense(values), dense(gatherer.scale.grad))
+    ready = updates.Gradient(keys.for_kernels(), dense(values), dense(gatherer.factor))
     table._guard.run("step", table._step, ctx, ready, rule, numbers, count == 1)

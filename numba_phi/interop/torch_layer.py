@@ -16,7 +16,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor
@@ -45,6 +45,20 @@ class Scale(torch.nn.Parameter):
     layer: "weakref.ref[TableLayer]"
     anchor: Tensor
 
+    @property
+    def grad(self) -> Tensor | None:
+        """The gatherer's `factor`, which does not outlive a `zero_grad` of the model."""
+        gatherer = self.gatherer()
+        gatherer.gradient()
+        return gatherer.factor
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.gatherer().factor = value
+
+    def gatherer(self) -> Any:
+        return cast("TableLayer", self.layer())._gatherer
+
     def __hash__(self) -> int:
         return hash(self.anchor)
 
@@ -58,14 +72,21 @@ class Scale(torch.nn.Parameter):
         return scale_of(copy.deepcopy(self.layer(), memo))
 
 
+def new_scale(layer: "TableLayer") -> Scale:
+    scale = Scale(torch.zeros(1, dtype=torch.float32, device="cpu"))
+    scale.layer, scale.anchor = weakref.ref(layer), layer.anchor
+    return scale
+
+
 def scale_of(layer: Any) -> Scale:
     return layer._gatherer.scale
 
 
 @functools.cache
 def _marker(device: torch.device, dtype: torch.dtype) -> Tensor:
+    size = 2.0**-24 if dtype is torch.float16 else 2.0**-100
     with torch.inference_mode(False):
-        return torch.full((1,), -(2.0**-100), device=device).to(dtype)
+        return torch.full((1,), -size, device=device, dtype=dtype)
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -81,9 +102,9 @@ class Gatherer:
     """Keeps a layer's gradient from the backward passes until it is cleared."""
 
     def __init__(self, layer: "TableLayer") -> None:
-        self.scale = Scale(torch.zeros(1, dtype=torch.float32, device="cpu"))
-        self.scale.layer, self.scale.anchor = weakref.ref(layer), layer.anchor
-        self.has_optimizer, self._has_warned, self._anchor = False, False, layer.anchor
+        self.scale, self._anchor = new_scale(layer), layer.anchor
+        self.factor: Any = None  # the scale's gradient or None, as of the last `was_cleared`
+        self.has_optimizer, self.has_stepped, self._has_warned = False, False, False
         self._is_hooked, self._version = False, 0
         self._gradient: Gradient | None = None
         self._passes: dict[int, list[Gradient]] = {}  # what each running backward pass has brought
@@ -91,68 +112,76 @@ class Gatherer:
     def watch(self, anchor: Tensor) -> None:
         """Hear when autograd adds to the anchor's gradient, as `autograd.grad` does not."""
         if anchor is not self._anchor or not self._is_hooked:
-            commit = weakref.WeakMethod(self._commit)
-            anchor.register_post_accumulate_grad_hook(lambda _: (own := commit()) and own())
+            me = weakref.ref(self)
+            anchor.register_hook(lambda grad: (own := me()) and own._prepare(grad))
+            anchor.register_post_accumulate_grad_hook(lambda _: (own := me()) and own._commit())
             self._anchor, self._is_hooked = anchor, True
 
     def gather(self, gradient: Gradient) -> Tensor:
         """Take a gradient in a backward pass, and return the anchor's."""
         if (task := torch._C._current_graph_task_id()) not in self._passes:
-            self._version = -1  # a write through `.data` leaves the version as it was
-            if (
-                self._gradient
-                and not self.gradient()
-                and not (self.has_optimizer or self._has_warned)
-            ):
-                self._has_warned = True
-                warnings.warn(
-                    "an embedding layer's gradient was cleared, and no optimizer has the layer. "
-                    "PyTorch's cannot train it: add one such as phi.optim.Adagrad(model)",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
             self._passes[task], engine = [], torch.autograd.Variable._execution_engine
             engine.queue_callback(functools.partial(self._passes.pop, task, None))
         self._passes[task].append(gradient)
         return _marker(self._anchor.device, self._anchor.dtype)
 
+    def _prepare(self, grad: Tensor | None) -> Tensor | None:
+        """See whether the gradient was cleared, and return what autograd is to add to the anchor's.
+
+        That is only ever the marker, since a penalty on the model's parameters could cancel it.
+        """
+        self._version = -1  # a write through `.data` leaves the version as it was
+        if self.was_cleared() and not (self.has_optimizer or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                "an embedding layer's gradient was cleared, and no optimizer has the layer. "
+                "PyTorch's cannot train it: add one such as phi.optim.Adagrad(model)",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if grad is not None and (self._gradient or self._passes):
+            return _marker(grad.device, grad.dtype)
+        return None
+
     def _commit(self) -> None:
         if not (new := self._passes.pop(torch._C._current_graph_task_id(), None)):
             return
         if self._gradient:
-            self.keep(self._gradient.plus(new, finite_or_one(self.scale.grad)))
+            self.keep(self._gradient.plus(new, finite_or_one(self.factor)))
         else:
             self.keep(new[0].plus(new[1:], None) if new[1:] else new[0])
 
     def keep(self, gradient: Gradient) -> None:
-        if self.scale.device != gradient.scale.device:
-            self.scale.grad, self.scale.data = None, torch.zeros_like(gradient.scale)
-        self._gradient, self.scale.grad = gradient, gradient.scale
+        self._gradient, self.factor = gradient, gradient.scale
         self._version = self._anchor.grad._version
 
-    @property
-    def has_grad(self) -> bool:
-        """Tell whether a dense table's gradient would be a tensor, if only of zeros."""
-        return self._anchor.grad is not None and self.scale.grad is not None
+    def was_cleared(self) -> bool:
+        """Follow a clearing of the anchor's gradient, and tell whether that dropped the table's.
+
+        This waits for the device if the anchor's gradient has been written to.
+        """
+        grad, had_one = self._anchor.grad, self._gradient is not None
+        if grad is None or self.factor is None:
+            self._gradient = self.factor = None
+        elif had_one and grad._version != self._version:
+            value, self._version = grad.item(), grad._version
+            if value == 0 and math.copysign(1, value) > 0:
+                self._gradient, self.factor = None, torch.zeros_like(self.factor)
+        return had_one and self._gradient is None
 
     def gradient(self) -> Any:
-        """Return the gradient, unless it was cleared. This waits if the anchor's has changed."""
-        if self._gradient and self.has_grad and self._anchor.grad._version != self._version:
-            value, self._version = self._anchor.grad.item(), self._anchor.grad._version
-            if value == 0 and math.copysign(1, value) > 0:
-                self._gradient = None
-        if not self.has_grad:
-            self._gradient = None
+        """Return the gradient, unless it was cleared. If `factor` is a tensor, None means zeros."""
+        self.was_cleared()
         return self._gradient
 
     def clear(self, set_to_none: bool) -> None:
         self._gradient = None
         self._passes.clear()  # of those that raised
         if set_to_none:
-            self._anchor.grad = self.scale.grad = None
-        elif self.has_grad:
+            self._anchor.grad = self.factor = None
+        elif self._anchor.grad is not None and self.factor is not None:
             self._anchor.grad.zero_()
-            self.scale.grad.zero_()
+            self.factor.zero_()
 
 
 class _State(Tensor):

@@ -244,7 +244,7 @@ class _PullRows(torch.autograd.Function):
     def forward(
         ctx: Context, anchor: Tensor, gatherer: Gatherer, pull: Pull, was_flat: bool
     ) -> Tensor:
-        ctx.gatherer, ctx.pull, ctx.was_flat = gatherer, pull, was_flat
+        ctx.anchor, ctx.gatherer, ctx.pull, ctx.was_flat = anchor, gatherer, pull, was_flat
         table, ids = pull.table, pull.ids
         if ids.device != device_of(table._target):
             return PULL([ids], table.size, table)
@@ -264,13 +264,15 @@ class _PullRows(torch.autograd.Function):
                 RuntimeWarning,
                 stacklevel=2,
             )
-        part = _Part(pull, grad.detach(), torch._C._current_graph_task_id())
+        task = pull.outer_task if pull.outer_task >= 0 else torch._C._current_graph_task_id()
+        part = _Part(pull, grad.detach(), task)
         pull.count(part.grad)
         if gatherer.has_optimizer:
+            gatherer.watch(ctx.anchor)
             return gatherer.gather(Pushes.of(part)), None, None, None
         _warn_of_a_scaler(pull.table)
         _push_parts([part])
-        return torch.zeros_like(gatherer._anchor), None, None, None
+        return torch.zeros_like(ctx.anchor), None, None, None
 
 
 def _joined_ids(table: SparseTable, slots: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
@@ -299,7 +301,6 @@ def pull_for_training(
 ) -> Tensor:
     """Pull the joined rows. The backward pass pushes, or gathers the gradient for a `TableStep`."""
     warn_if_replicated(table)
-    gatherer.watch(anchor)
     pull, base = Pull(table, *_joined_ids(table, slots), samples), slots[0]._base
     pull.guessed_samples = is_guess
     was_flat = base is not None and base.numel() == samples and samples not in base.shape

@@ -193,7 +193,7 @@ class Table(SavableTable):
         with checkpoints.opened(op, path) as saved:
             header = saved.header
             if header.parent is None:
-                raise ValueError(f"{op}: {path} is a whole table: use SparseTable.load")
+                raise ValueError(f"{op}: {path} is a whole table: use load")
             if any(self._on_each_shard(lambda: self._is_modified)):
                 raise ValueError(f"{op}: the table has changed since it was last loaded or saved")
             if header.parent != self._state or not self._follows_from(header.settings):

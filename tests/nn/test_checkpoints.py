@@ -78,6 +78,22 @@ def test_a_resumed_run_equals_an_unbroken_one(device, kind, way, tmp_path):
     assert_same_bits(train(*new, 2, 3), train(*old, 2, 3))
 
 
+def test_an_optimizer_that_is_made_after_a_load_with_assign_has_a_named_state():
+    model = start("whole", "cpu")[0]
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    train(model, optimizer := phi.optim.Adam(model), 0)
+    assert get_state_dict(model, optimizer)[1]["state"] == {"0.anchor": {"step": 1}}
+
+
+def test_a_state_that_is_mixed_with_a_dense_optimizers_is_refused():
+    """Both states have the anchor's name, so one would overwrite the other's learning rate."""
+    model, optimizer = start("whole", "cpu")
+    both = [torch.optim.SGD(model.parameters(), 0.5), optimizer]
+    model_state, mixed = get_state_dict(model, both)
+    with pytest.raises(ValueError, match="each optimizer by itself"):
+        set_state_dict(model, both, model_state_dict=model_state, optim_state_dict=mixed)
+
+
 @pytest.mark.parametrize("kind", ["whole", "tiered"])
 def test_a_base_and_its_deltas_cover_new_moments_evictions_and_waiting_keys(device, kind, tmp_path):
     (model, optimizer), (other, resumed) = start(kind, device.backend), start("whole", "cpu", 5)

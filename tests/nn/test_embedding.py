@@ -125,6 +125,8 @@ def several_passes(layer, optimizer, model, batches):
 
 
 def cleared_or_not(layer, optimizer, model, batches):
+    loss_of(layer(*batches[3])).backward()
+    optimizer.step()
     for owner in model, optimizer:
         for set_to_none in False, True:
             loss_of(layer(*batches[0])).backward()
@@ -195,6 +197,55 @@ def test_a_dense_optimizer_over_the_whole_model_unscales_and_clips_once(device):
     assert_same_bits(train(True), train(False))
 
 
+def zeros():
+    return phi.nn.Embedding(1, init_range=0, device="cpu")
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_an_overflow_in_a_layer_that_then_goes_unused_skips_one_step(set_to_none):
+    model = torch.nn.ModuleList([zeros(), zeros()])
+    optimizer, scaler = phi.optim.SGD(model, 1), torch.amp.GradScaler("cpu", 1024.0)
+    for layer, factor in (model[0], math.inf), (model[1], 1), (model[1], 1):
+        model.zero_grad(set_to_none)
+        scaler.scale(layer([1]).sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (model[1]([1]).item(), scaler.get_scale()) == (-2, 512)
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_penalty_on_all_parameters_neither_drops_nor_revives_a_gradient(set_to_none):
+    layer = zeros()
+    optimizers = torch.optim.SGD(layer.parameters(), 0.5), phi.optim.SGD(layer, 1)
+    for is_used in [True] * 40 + [False]:
+        layer.zero_grad(set_to_none)
+        penalty = sum(x.square().sum() for x in layer.parameters()) / 2
+        (penalty + layer([1]).sum() if is_used else penalty).backward()
+        torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
+        for each in optimizers:
+            each.step()
+    assert layer([1]).item() == -40
+
+
+def test_an_overflow_in_the_dense_parameters_clips_a_table_to_nothing():
+    layer, weight = zeros(), torch.nn.Parameter(torch.ones(1))
+    optimizer, scaler = phi.optim.SGD(layer, 1), torch.amp.GradScaler("cpu")
+    scaler.scale(layer([1]).sum() + weight.sum() * math.nan).backward()
+    scaler.unscale_(optimizer)
+    assert optimizer.clip_grad_norm_(1, [weight]).isnan()
+    scaler.step(optimizer)
+    assert layer([1]).item() == 0
+
+
+def test_a_gradient_that_a_dense_optimizer_clears_before_the_step_warns():
+    layer = zeros()
+    dense, optimizer = torch.optim.SGD(layer.parameters()), phi.optim.SGD(layer)
+    layer([1]).backward()
+    dense.zero_grad()
+    with pytest.warns(RuntimeWarning, match="after every optimizer's step"):
+        optimizer.step()
+
+
 def test_a_new_optimizer_starts_with_new_moments(device):
     twins = Twins("Adagrad", device=device.backend)
     for rule in "Adagrad", "Adagrad", "SGD", "Adam":
@@ -210,7 +261,7 @@ def test_a_new_optimizer_starts_with_new_moments(device):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # which the compiler reads at a break
 def test_groups_shared_layers_and_the_compiler():
-    first, second = (phi.nn.Embedding(1, init_range=0, device="cpu") for _ in range(2))
+    first, second = zeros(), zeros()
     groups = [{"params": torch.nn.ModuleList([first, first])}, {"params": [second], "lr": 2}]
     optimizer = phi.optim.SGD(groups, lr=1)
     torch.compile(lambda ids: (first(ids) + second(ids)).sum(), backend="aot_eager")(

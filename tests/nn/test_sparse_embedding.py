@@ -10,6 +10,8 @@ from support import assert_same_bits
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 IDS, LABELS = np.array([[1, 2], [1, 3], [4, 2]]), np.float32([1, 0, 1])
 COUNTS = np.stack([np.ones(3, "f4"), LABELS], 1)
 
@@ -169,6 +171,28 @@ def test_a_table_step_unscales_skips_accumulates_and_clips(place):
     assert optimizer.clip_grad_norm_(norm / 4).item() == pytest.approx(norm)
     optimizer.step()
     assert_took(layer, 1, 2, 0.25)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointed_pulls_of_one_backward_pass_are_the_same_samples(place, is_reentrant):
+    def column(one, k):
+        return (layer(torch.tensor(IDS[:, k], device=place))[:, 2:] * one).sum() / 3
+
+    layer, one = layer_on(place), torch.ones((), requires_grad=True)
+    optimizer = phi.optim.TableStep(layer)
+    sum(checkpoint(column, one, k, use_reentrant=is_reentrant) for k in range(2)).backward()
+    optimizer.step()
+    assert_took(layer, 1, clicks=np.zeros(3))
+
+
+def test_a_table_step_keeps_the_gradient_of_a_layer_in_float16():
+    layer = layer_on("cpu").half()
+    optimizer = phi.optim.TableStep(layer)
+    for _ in range(2):
+        (layer(torch.tensor(IDS)).sum() / 3).backward()
+        torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
+        optimizer.step()
+    assert_took(layer, 1, 1, clicks=np.zeros(3))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # which the compiler reads at a break
