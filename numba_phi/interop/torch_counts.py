@@ -8,7 +8,7 @@ backward pass hands the counts to that `Pull` itself.
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,18 @@ from .torch_memory import TorchContext, dense, plain
 _FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
 
 
+def _are_only_counts(counts: Tensor, given: Tensor) -> Tensor:
+    """Tell whether some shows and clicks are whole, with no more shows in all than were given."""
+    shows, clicks = counts.unbind(1)
+    are_whole = (counts == counts.round()).all() & ((clicks >= 0) & (clicks <= shows)).all()
+    return are_whole & (shows.sum(dtype=torch.float64) <= given.to(counts.device))
+
+
 class Detour:
     """What is known of the counts that reach one table only through its rows' gradient."""
+
+    # `CountsPassedBack.calls` after the last call on rows of no known pull, and the shows it gave.
+    last_call: ClassVar[tuple[int, Tensor] | None] = None
 
     def __init__(self) -> None:
         # The least show given so far, negated, and the greatest, on each device that gives them.
@@ -50,12 +60,15 @@ class Detour:
     def counts_in(self, grad: Tensor, calls: int) -> Tensor:
         """Read the counts from a gradient, after so many backward calls of the two operators.
 
-        Shows are kept within those that were given, and the clicks in proportion to them.
+        Shows are kept within those that were given, and the clicks in proportion to them. But a row
+        that was repeated for one call, as by `rows[inverse]`, has the counts of all its samples.
         """
         if calls <= 0 and not CountsPassedBack.may_be_replayed:
             return torch.eye(1, 2, dtype=grad.dtype, device=grad.device).expand(len(grad), 2)
         bounds = [each.to(grad.device, non_blocking=grad.is_cuda) for each in self._bounds.values()]
         (shows, clicks), (negated, most) = grad[:, :2].unbind(1), bounds[0].maximum(bounds[-1])
+        if calls == 1 and (last := self.last_call) and last[0] == CountsPassedBack.calls:
+            most = most.where(~_are_only_counts(grad[:, :2], last[1]), torch.inf)
         is_kept = (shows >= -negated) & (shows <= most) & (clicks >= 0) & (clicks <= most)
         kept = shows.nan_to_num().clamp(-negated, most)
         rates = torch.where(shows > 0, clicks / shows, 0).nan_to_num().clamp(0, 1)
@@ -178,6 +191,8 @@ class _Watch(torch.autograd.Function):
         for place, grad in pairs:
             if place:
                 place[0].note(place[1], grad)
+        if others := [grad.detach()[:, 0] for place, grad in pairs if not place and len(grad)]:
+            Detour.last_call = CountsPassedBack.calls, torch.cat(others).sum(dtype=torch.float64)
         return None, *grads
 
 
@@ -280,7 +295,8 @@ def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Res
     places = list(map(_place_of, slots))
     if not all(places):
         note_shows(op, args)
-    if not any(places) or (op is _FUSED and args[-1] < 2):
+    may_be_pulled = _detours and any(getattr(x, "grad_fn", None) for x in slots)
+    if not may_be_pulled or (op is _FUSED and args[-1] < 2):
         return run(op, args)
     watched = _Watch.apply(places, *map(as_tensor, slots))
     result = run(op, (list(watched) if op is _FUSED else watched[0], *args[1:]))

@@ -114,6 +114,22 @@ def test_rows_without_cvm_and_counts_that_take_a_detour(place, wrap):
     assert shows.tolist() == [4, 4, 2, 2]
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_rows_that_are_pulled_once_and_then_repeated_count_every_sample(place, is_fused):
+    def loss(rows):
+        if is_fused:
+            return phi.fused_seqpool_cvm(rows, None, use_cvm=False, cvm=counts).sum() / 3
+        return phi.cvm(rows, False, cvm=counts).sum() / 3
+
+    ids, counts = (torch.tensor(x, device=place) for x in (IDS.ravel(), COUNTS.repeat(2, 0)))
+    distinct, inverse = ids.unique(return_inverse=True)
+    loss((layer := layer_on(place))(distinct, batch_size=3)[inverse]).backward()
+    assert_took(layer, 1)
+    rows = (layer := layer_on(place))(ids, batch_size=3) * 1
+    (loss(rows) + rows[:, 0].mul(1 - counts[:, 1]).sum()).backward()  # which adds whole numbers
+    assert_took(layer, 1)
+
+
 def test_given_shows_and_hooks_on_the_rows_are_kept(place):
     layer, seen = layer_on(place), []
     rows = layer([torch.tensor([5, 5], device=place)])
