@@ -48,6 +48,41 @@ def test_each_rule_equals_pytorchs(device, rule, budgets):
     check()
 
 
+@hypothesis.given(
+    budget=st.sampled_from([0, 3000, 20_000]),
+    min_count=st.sampled_from([1, 2]),
+    history=st.lists(st.sampled_from(["read", "shrink", "assign", "grow"]), min_size=4, max_size=8),
+)
+@hypothesis.settings(max_examples=12)
+def test_rows_may_move_between_the_backward_pass_and_the_step(budget, min_count, history):
+    """The reference has no budget, and does the same upkeep before its backward pass."""
+
+    def upkeep(layer, call, ids):
+        if call == "shrink":
+            layer.table.shrink(decay=0.5)
+        elif call == "read":
+            layer(ids + 1)
+        else:
+            keys = np.unique(ids) if call == "assign" else -np.arange(1, 3 * len(layer) + 2)
+            layer.assign(keys[:900], np.ones((len(keys[:900]), 5)))
+
+    results = []
+    for limit in budget, None:
+        layer = phi.nn.Embedding(5, min_count=min_count, device="cpu", max_device_bytes=limit)
+        optimizer, rng = phi.optim.Adam(layer, lr=0.1), np.random.default_rng(0)
+        for call in history:
+            ids, grad = rng.zipf(1.1, 200), torch.tensor(rng.normal(size=(200, 5)))
+            optimizer.zero_grad()
+            if limit is None:
+                upkeep(layer, call, ids)
+            layer(ids).backward(grad)
+            if limit is not None:
+                upkeep(layer, call, ids)
+            optimizer.step()
+        results.append(layer.export())
+    assert_same_bits(*results)
+
+
 def test_first_rows_follow_their_definition_and_a_look_up_stores_nothing(device):
     layer = phi.nn.Embedding(6, features=2, init_range=0.25, seed=2**63 + 1, device=device.backend)
     ids, optimizer = IDS[:, None].expand(-1, 2), phi.optim.SGD(layer, lr=0)

@@ -1,7 +1,9 @@
 """The scenarios of `sharded_ranks.py` in which the ranks train `Embedding` and `EmbeddingBag`."""
 
 import copy
+import itertools
 import math
+import random
 
 import pytest
 import torch
@@ -10,17 +12,22 @@ import torch.distributed.checkpoint as dcp
 from torch.nn.parallel import DistributedDataParallel
 
 import numba_phi as phi
-from dense_twin import Twins, loss_of, place_of
+from dense_twin import RULES, Twins, loss_of, place_of
 from support import assert_same_bits
+
+
+def drawn_layers():
+    """Draw the same layers on every rank, for each rule with and without the host tier."""
+    choose = random.Random(0).choice
+    choices = {"dim": [1, 4, 6], "features": [None, 1, 3], "padding": [None, 1]}
+    for rule, budget, mode in itertools.product(RULES, [None, 1500], [None, "sum", "mean"]):
+        options = {name: choose(values) for name, values in choices.items()}
+        yield rule, mode, {**options, "max_device_bytes": budget}
 
 
 def equal_pytorchs(rank, ranks, device):
     """A dense table takes the mean of the ranks' losses. They take turns to have no samples."""
-    for rule, mode, options in [
-        ("SGD", None, {"padding": 1}),
-        ("Adagrad", "sum", {"features": 3, "max_device_bytes": 1500}),
-        ("Adam", "mean", {"dim": 4, "features": 2, "padding": 1}),
-    ]:
+    for rule, mode, options in drawn_layers():
         twins = Twins(rule, mode=mode, **options, device=device, group=dist.group.WORLD)
         for step in range(4):
             for _, optimizer in twins.sides():
