@@ -90,7 +90,13 @@ class _Optimizer(torch.optim.Optimizer):
             self._adopt(layers)
 
     def load_state_dict(self, state_dict: Group) -> None:
-        """Take the settings and the numbers of steps. The moments come with the layers' states."""
+        """Take the settings and the numbers of steps. The moments come with the layers' states.
+
+        >>> optimizer = phi.optim.Adam(embedding := phi.nn.Embedding(4))
+        >>> optimizer.load_state_dict(phi.optim.Adam(embedding, lr=0.5).state_dict())
+        >>> optimizer.param_groups[0]["lr"]
+        0.5
+        """
         if any("maximize" in group for group in state_dict["param_groups"]):
             raise ValueError(
                 f"{type(self).__name__}: the state is, at least in part, that of one of PyTorch's "

@@ -112,9 +112,9 @@ class Gatherer:
     def watch(self, anchor: Tensor) -> None:
         """Hear when autograd adds to the anchor's gradient, as `autograd.grad` does not."""
         if anchor is not self._anchor or not self._is_hooked:
-            me = weakref.ref(self)
-            anchor.register_hook(lambda grad: (own := me()) and own._prepare(grad))
-            anchor.register_post_accumulate_grad_hook(lambda _: (own := me()) and own._commit())
+            prepare, commit = weakref.WeakMethod(self._prepare), weakref.WeakMethod(self._commit)
+            anchor.register_hook(lambda grad: (own := prepare()) and own(grad))
+            anchor.register_post_accumulate_grad_hook(lambda _: (own := commit()) and own())
             self._anchor, self._is_hooked = anchor, True
 
     def gather(self, gradient: Gradient) -> Tensor:

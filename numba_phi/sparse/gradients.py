@@ -218,7 +218,8 @@ def _as_float(total: Int, top: Int, _: Float, terms: Int) -> Float:
 
 @jitable
 def _put(out: _Output, j: Int, column: int, values: Lanes) -> None:
-    store_vector(out.values, np.int64(j) * out.pitch + column, values)
+    at: Int = np.int64(j) * out.pitch + column
+    store_vector(out.values, at, values)
     a, b, c, d = lanewise(_largest, _NO_TOPS, values, ZEROS, 0)
     if max(max(a, b), max(c, d)) >= INFINITY_BITS:
         out.scale[0] = np.inf

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends.aliases import Int, Ptr
 from ..backends.jit import jitable
+from ..backends.launch import Constant
 from ..core.context import DeviceContext
 from ..core.symbols import minimum
 from ..funcs.access import load_quad, store_vector
@@ -39,7 +40,7 @@ def lanewise(function: Callable[..., Any], a: Lanes, b: Lanes, c: Lanes, shared:
 
 
 @jitable
-def load_in_row(matrix: Ptr, row: Int, column: int, columns: int, is_whole: bool) -> Lanes:
+def load_in_row(matrix: Ptr, row: Int, column: int, columns: int, is_whole: Constant) -> Lanes:
     """Read a vector of a contiguous matrix on 16 bytes, whose rows may be whole vectors.
 
     Past the end of its row, it is zeros.
