@@ -74,7 +74,7 @@ class Generator:
         >>> phi.Generator(7, 4).increment_offset(8)
         (7, 4)
         """
-        return self._advance(checks.word("Generator.increment_offset", "k", k, 4))
+        return self._draw(checks.word("Generator.increment_offset", "k", k, 4))
 
     def spawn(self, n: int) -> list["Generator"]:
         """Return `n` independent generators. Each call gives new ones, and this one does not move.

@@ -4,8 +4,9 @@ import dataclasses
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, get_origin
 
 import numpy as np
@@ -141,6 +142,13 @@ class Op:
         make = plans.Recorder(self).plan if self.recorded else functools.partial(plans.direct, self)
         self.plans = functools.lru_cache(MAX_PLANS)(make)
 
+    def move_to(self, owner: object) -> None:
+        """Take the rules from a copy of the kernel that owns them."""
+        for name, rule in list(vars(self).items()):
+            if isinstance(rule, MethodType) and rule.__self__ is self.owner:
+                setattr(self, name, MethodType(rule.__func__, owner))
+        self.owner = owner
+
     def alias(self, name: str, key: str = "") -> "Op":
         """Return the same operator under another name, which its errors and kernels carry."""
         return dataclasses.replace(self, name=name, key=key)
@@ -158,6 +166,8 @@ class Op:
             args = tuple(hooks.torch_ops().autocast(self, args))
         if is_compiling():
             return hooks.torch_ops().while_compiling(self, args, out)
+        if self.random and "torch" in sys.modules:
+            args = hooks.interop("torch_random").for_each_sample(args[0]), *args[1:]
         try:
             if self._is_unary and out is None and (adapter := by_type.get(type(args[0]))):
                 spec, address = adapter.describe(args[0])  # `run`, for the commonest call

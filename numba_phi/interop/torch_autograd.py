@@ -1,6 +1,7 @@
 """An `Op` as an `autograd.Function`: a quick one for backward passes, and one for `torch.func`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from .torch_arrays import TO_TORCH
 from .transforms import Call, batched, packed
 
 Context: TypeAlias = Any  # what autograd keeps between the two passes
+_LEGACY_LEVELS = 64  # PyTorch's limit on the nesting of its first `vmap`
 
 # A `vjp` calls functions by their names in the array API standard.
 _xp: Any = SimpleNamespace(**vars(torch))
@@ -48,7 +50,14 @@ def save(op: Op, ctx: Context, args: Args, result: Result) -> Residuals:
 
 
 def gradients(op: Op, ctx: Context, grads: Args, wanted: Sequence[bool]) -> list[Tensor | None]:
-    return op.gradients(grads, Residuals(ctx.saved_tensors, ctx.shapes), wanted, _xp)
+    residuals = Residuals(ctx.saved_tensors, ctx.shapes)
+    try:
+        return op.gradients(grads, residuals, wanted, _xp)
+    except TypeError:  # autograd may give a lazy conjugate or a sparse tensor, which is rare
+        plain = [x if x is None else x.to_dense().resolve_conj().resolve_neg() for x in grads]
+        if all(map(operator.is_, plain, grads)):
+            raise
+    return op.gradients(plain, residuals, wanted, _xp)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -96,6 +105,21 @@ def in_batch(
     moved = [x if k is None else x.movedim(k, 0) for x, k in zip(tensors, axes, strict=True)]
     xp: Any = _Batcher(run)
     return batched(xp, call, info.batch_size, moved, [k is not None for k in axes])
+
+
+def in_legacy_batch(op: Op, args: Args) -> Result:
+    """Run a call on the batched gradients of `is_grads_batched=True` or `vectorize=True`."""
+    call, tensors = Call.of(op, args), op.arrays_in(args)
+    like = call.infer_meta([adapters.meta_of(op.name, x) for x in tensors])
+    for level in range(1, _LEGACY_LEVELS):
+        bare = [torch._remove_batch_dim(x, level, 0, 0) for x in tensors]  # empty if it lacks one
+        if size := max(map(len, bare)):
+            break
+    are_batched = [len(x) > 0 for x in bare]
+    arrays = [x if len(x) else given for x, given in zip(bare, tensors, strict=True)]
+    xp: Any = _Batcher(Call.__call__)
+    results = batched(xp, call, size, arrays, are_batched)
+    return packed([torch._add_batch_dim(x, 0, level) for x in results], like)
 
 
 class _Transformed(torch.autograd.Function):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -21,6 +22,7 @@ from ..funcs.op import Args, Op, Parameter, Result, as_list
 from .torch_arrays import TO_TORCH, numpy_dtype
 from .torch_autograd import Context, gradients, in_batch, save
 from .torch_counts import note_shows
+from .torch_random import words_from
 from .transforms import Call
 
 CustomOp: TypeAlias = Any
@@ -44,9 +46,18 @@ def define(
     name: str, schema: str, run: Callable[..., Result], fake: Callable[..., Result], pure: bool
 ) -> CustomOp:
     """Register an operator. One that is not pure stays out of the compiler's CUDA graphs."""
+
+    @torch.no_grad()
+    def kernel(*args: object) -> Result:
+        if forward_ad._current_level < 0:
+            return run(*args)
+        # Looking for a tangent needs this key, which a dispatch mode has turned off.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+            return run(*args)
+
     custom = torch.library.custom_op(
         f"numba_phi::{name}",
-        torch.no_grad()(run),
+        kernel,
         mutates_args=["handle"] if "(a!) handle" in schema else [],
         schema=schema,
         tags=[] if pure else [torch.Tag.cudagraph_unsafe],
@@ -69,6 +80,13 @@ _draw = define(
         handles.owner(handle)._draw(k), dtype=torch.uint64, device="cpu"
     ),
     lambda handle, k: handle.new_empty(2, dtype=torch.uint64),
+    pure=False,
+)
+key_words = define(
+    "key_words",
+    "(Tensor state, SymInt[] shape) -> Tensor",
+    lambda state, shape: words_from(state.tolist(), shape),
+    lambda state, shape: state.new_empty(shape, dtype=torch.int64),
     pure=False,
 )
 

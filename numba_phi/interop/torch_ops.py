@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
-from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from ..core import adapters, checks
 from ..core.adapters import Adapter
-from ..core.generator import AnyGenerator, Drawn, Generator, default_generator, draw
+from ..core.generator import AnyGenerator, Drawn, Generator, Key, default_generator, draw
 from ..core.tensor import Array, Shape, Size
 from ..funcs import user_kernel
 from ..funcs.lazy import Lazy, LazyType
 from ..funcs.op import Args, Op, Parameter, Result, as_list, registry
-from . import torch_counts, torch_kernels, torch_library, torch_table
+from . import torch_counts, torch_kernels, torch_library, torch_random, torch_table
 from .torch_arrays import ADAPTER
-from .torch_autograd import as_tensor, transformed, with_backward
+from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
 
 user_kernel.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
 _HALVES = torch.float16, torch.bfloat16
@@ -68,7 +68,11 @@ def _differentiate(op: Op, args: Args, out: Array = None) -> Result:
 def _is_transformed(op: Op, args: Args) -> bool:
     """Tell whether `torch.func` or forward mode has to see a call, and can do so as a function."""
     if _are_functorch_transforms_active():
-        return all(each.key() != TransformType.Functionalize for each in get_interpreter_stack())
+        if all(each.key() != TransformType.Functionalize for each in get_interpreter_stack()):
+            return True
+        if forward_ad._current_level >= 0 and not op.stops_gradient:
+            raise TypeError(f"{op.name}: there is no forward mode under torch.func.functionalize")
+        return False
     return forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(x).tangent is not None for x in _tensors(op, args)
     )
@@ -79,6 +83,8 @@ def record(op: Op, args: Args, out: Array) -> Result:
     args = _as_tensors(op, _with_keys_moved(op, args), out)
     if op.writes:
         return _writing_kernel(op, args)
+    if any(map(is_legacy_batchedtensor, op.arrays_in(args))):
+        return _stored(op, in_legacy_batch(op, args), out)
     is_function = (op.vjp or op.stops_gradient) and _is_transformed(op, args)
     return _stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
 
@@ -161,6 +167,11 @@ for _op in filter(torch_library.is_derivable, list(registry.values())):
     torch_library.custom_op(_op)
 
 
+@torch.compiler.assume_constant_result
+def _dual_level() -> int:
+    return forward_ad._current_level
+
+
 @torch.compiler.disable
 def outside_the_graph(function: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     return function(*args, **kwargs)
@@ -171,14 +182,33 @@ def while_compiling(op: Op, args: Args, out: Array) -> Result:
     if not _tensors(op, args):
         return outside_the_graph(op, *args, out=out)
     args = _as_tensors(op, args, out)
-    if _are_functorch_transforms_active() and op.vjp and not op.random:
-        return _stored(op, _operator_in_graph(op.key, *args), out)
+    level, is_active = _dual_level(), _are_functorch_transforms_active()
+    if op.random and is_active:
+        args = _for_each_sample(args[0]), *args[1:]
+    if (is_active or level >= 0) and op.vjp and not op.random:
+        return _stored(op, _operator_in_graph(op.key, level, *args), out)
     return _stored(op, _as_custom(op, args), out)
 
 
 @torch.compiler.allow_in_graph
-def _operator_in_graph(key: str, *args: object) -> Result:
-    return record(registry[key], args, None)
+def _for_each_sample(x: Tensor) -> Tensor:
+    return torch_random.for_each_sample(x)
+
+
+def _record_at(level: int, op: Op, args: Args, out: Array) -> Result:
+    """A graph enters a level of forward mode without telling `forward_ad`, so tell it here."""
+    if level <= (known := forward_ad._current_level):
+        return record(op, args, out)
+    forward_ad._current_level = level
+    try:
+        return record(op, args, out)
+    finally:
+        forward_ad._current_level = known
+
+
+@torch.compiler.allow_in_graph
+def _operator_in_graph(key: str, level: int, *args: object) -> Result:
+    return _record_at(level, registry[key], args, None)
 
 
 def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
@@ -190,7 +220,7 @@ def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
         name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x)
         for name, x in named.items()
     }
-    return _kernel_in_graph(kernel._token, *[_plain(x) for x in args], **plain)
+    return _kernel_in_graph(kernel._token, _dual_level(), *[_plain(x) for x in args], **plain)
 
 
 def _plain(x: Any) -> Any:
@@ -212,11 +242,14 @@ def _restored(x: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def _kernel_in_graph(token: str, /, *args: Any, out: Array = None, **named: Any) -> Result:
+def _kernel_in_graph(
+    token: str, level: int, /, *args: Any, out: Array = None, **named: Any
+) -> Result:
     kernel = user_kernel.by_token[token]
     how = kernel._how_from({name: named.pop(name) for name in kernel._CALL_OPTIONS})
     restored = tuple(map(_restored, args)), {name: _restored(x) for name, x in named.items()}
-    return record(kernel._op, kernel._arguments(*restored, out, how), out)
+    call = kernel._arguments(*restored, out, how)  # which may replace the operator
+    return _record_at(level, kernel._op, call, out)
 
 
 def draw_in_graph(op: str, generator: AnyGenerator, k: int) -> Any:
@@ -226,8 +259,23 @@ def draw_in_graph(op: str, generator: AnyGenerator, k: int) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             raise TypeError(f"{op}: in a graph, generator must be a numba_phi.Generator")
         return outside_the_graph(draw, op, generator, k)
+    if _are_functorch_transforms_active() and _needs_keys(op):
+        return Key(*_keys_in_graph(generator._handle, k))
     state = torch_library.draw(generator._handle, k)
     return Drawn(state, 0), Drawn(state, 1)
+
+
+@torch.compiler.assume_constant_result
+def _needs_keys(op: str) -> bool:
+    return torch_random.needs_keys(op)
+
+
+@torch.compiler.allow_in_graph
+def _keys_in_graph(handle: Tensor, k: int) -> tuple[Tensor, ...]:
+    def words(shape: Shape) -> Tensor:
+        return torch_library.key_words(torch_library.draw(handle, k), shape)
+
+    return tuple(torch_random.keys(words))
 
 
 def adapter_of(x: Array) -> Adapter:

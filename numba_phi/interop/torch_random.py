@@ -1,14 +1,21 @@
 """Random state beside PyTorch: its generators, recomputation, `vmap` and a loader's workers."""
 
 import inspect
-import weakref
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch._C import _current_graph_task_id, _is_fwd_grad_enabled
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _current_graph_task_id,
+    _DisableFuncTorch,
+    _functorch,
+    _is_fwd_grad_enabled,
+)
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch.utils import _python_dispatch as modes
@@ -16,15 +23,18 @@ from torch.utils import checkpoint
 
 from ..core.dispatch import hooks
 from ..core.generator import Generator, Key, State, mixed, seed_worker
+from ..core.tensor import Array, Shape
 from .torch_arrays import mode_is_tracing
+
+AnyState = TypeVar("AnyState")
 
 
 class _Region:
     """The states that a checkpointed function drew, which each recomputation takes again."""
 
     def __init__(self) -> None:
-        self.drawn: list[tuple[weakref.ref[Generator], State]] = []
-        self.replays: dict[object, Iterator[tuple[weakref.ref[Generator], State]]] = {}
+        self.drawn: list[tuple[object, Any]] = []  # each after its generator
+        self.replays: dict[object, Iterator[tuple[object, Any]]] = {}
 
 
 def _regions() -> Iterator[tuple[_Region, object]]:
@@ -50,51 +60,58 @@ def _regions() -> Iterator[tuple[_Region, object]]:
                 yield vars(holder).setdefault("numba_phi_region", _Region()), replay
 
 
-def advance(generator: Generator, k: int) -> State:
-    """Advance a generator, unless a checkpoint is recomputing what it gave before."""
-    if generator._is_inherited and (worker := torch.utils.data.get_worker_info()):
-        seed_worker(worker.seed)
+def _may_be_checkpointed() -> bool:
     is_plain = _is_fwd_grad_enabled() and _current_graph_task_id() < 0
-    if is_plain and _top_saved_tensors_default_hooks(True) is None:
-        return generator._advance(k)
-    recording, state = [], None
+    return not is_plain or _top_saved_tensors_default_hooks(True) is not None
+
+
+def _repeatably(generator: object, draw: Callable[[], AnyState]) -> AnyState:
+    """Draw from a generator, unless a checkpoint is recomputing what it gave before."""
+    recording, logged = [], None
     for region, replay in _regions():
         if replay is not None:
             logged = next(region.replays.setdefault(replay, iter(region.drawn)), None)
-            state = logged[1] if logged and logged[0]() is generator else None
             break
         recording.append(region)
-    state = state or generator._advance(k)
+    # A generator that the checkpoint has made anew or has restored must move as it did before.
+    if not logged or logged[0] is not generator or _is_restored(generator):
+        fresh = draw()
+    drawn = logged[1] if logged else fresh
     for region in recording:
-        region.drawn.append((weakref.ref(generator), state))
-    return state
+        region.drawn.append((generator, drawn))
+    return drawn
+
+
+def _is_restored(generator: object) -> bool:
+    return generator is torch.default_generator or generator in torch.cuda.default_generators
+
+
+def advance(generator: Generator, k: int) -> State:
+    """Advance a generator of ours."""
+    if generator._is_inherited and (worker := torch.utils.data.get_worker_info()):
+        seed_worker(worker.seed)
+    if _may_be_checkpointed():
+        return _repeatably(generator, lambda: generator._advance(k))
+    return generator._advance(k)
 
 
 def for_operand(op: str, generator: Generator | torch.Generator, k: int) -> State | Key:
     """Draw the state of a lazy operand, which a tracer or `vmap` may have to see."""
     if modes._is_in_torch_dispatch_mode and mode_is_tracing():
         return hooks.torch_ops().draw_in_graph(op, generator, k)
-    state = (
-        advance(generator, k) if isinstance(generator, Generator) else _from_theirs(generator, k)
-    )
-    if not torch._C._are_functorch_transforms_active():
-        return state
-    levels: list[Any] = [
-        x for x in retrieve_all_functorch_interpreters() if hasattr(x, "randomness")
-    ]
-    if any(each.randomness() == "error" for each in levels):
-        raise RuntimeError(f'{op}: under torch.vmap, randomness must be "different" or "same"')
-    levels = [each for each in levels if each.randomness() == "different"]
-    if not levels or isinstance(state, Key):
-        return state
-    shape = *(each.batch_size() for each in levels), 2
-    with torch._C._DisableFuncTorch():
-        words = torch.from_numpy(
-            mixed(state, (), np.prod(shape), np.uint32).astype("i8").reshape(shape)
-        )
-    for each in levels:
-        words = torch._C._functorch._add_batch_dim(words, 0, each.level())
-    return Key(*words.unbind())
+    is_keyed = _are_functorch_transforms_active() and needs_keys(op)
+    if isinstance(generator, Generator):
+        state = advance(generator, k)
+        return keys(lambda shape: words_from(state, shape)) if is_keyed else state
+    if is_keyed:
+        return _repeatably(generator, lambda: keys(lambda shape: _their_words(generator, shape)))
+    if _may_be_checkpointed():
+        return _repeatably(generator, lambda: _from_theirs(generator, k))
+    return _from_theirs(generator, k)
+
+
+def _their_words(generator: torch.Generator, shape: Shape) -> Tensor:
+    return torch.randint(2**32, shape, generator=generator, device=generator.device)
 
 
 def _from_theirs(generator: torch.Generator, k: int) -> State | Key:
@@ -103,7 +120,57 @@ def _from_theirs(generator: torch.Generator, k: int) -> State | Key:
         offset = generator.get_offset()
         generator.set_offset(offset + k)
         return generator.initial_seed(), offset
-    with torch._C._DisableFuncTorch():
-        words = torch.randint(2**32, (2,), generator=generator, device=generator.device)
+    with _DisableFuncTorch():
+        words = _their_words(generator, (2,))
         high, low = words.unbind() if words.is_cuda else words.tolist()
     return Key(high, low) if words.is_cuda else (high << 32 | low, 0)
+
+
+# ---- Under torch.vmap ----
+
+
+def _batches(randomness: str) -> list[Any]:
+    """Return the levels of `vmap` that have this option, outermost first."""
+    levels: list[Any] = retrieve_all_functorch_interpreters()
+    return [x for x in levels if hasattr(x, "randomness") and x.randomness() == randomness]
+
+
+def needs_keys(op: str) -> bool:
+    """Tell whether `vmap` asks for a seed for each sample."""
+    if _batches("error"):
+        raise RuntimeError(f'{op}: under torch.vmap, randomness must be "different" or "same"')
+    return bool(_batches("different"))
+
+
+def words_from(state: State, shape: Sequence[int]) -> Tensor:
+    return torch.from_numpy(
+        mixed(state, (), math.prod(shape), np.uint32).astype("i8").reshape(shape)
+    )
+
+
+def _for_samples(levels: list[Any], make: Callable[[Shape], Tensor]) -> Tensor:
+    """Make an ordinary tensor that has a first axis for each level, and hand those to `vmap`."""
+    shape = tuple(each.batch_size() for each in levels)
+    with _DisableFuncTorch():
+        x = make(shape)
+    for each in levels:
+        x = _functorch._add_batch_dim(x, 0, each.level())
+    return x
+
+
+def keys(make_words: Callable[[Shape], Tensor]) -> Key:
+    """Give each sample a key, out of 32-bit words."""
+    return Key(*_for_samples(_batches("different"), lambda shape: make_words((*shape, 2))).unbind())
+
+
+def for_each_sample(x: Array) -> Array:
+    """Repeat a random operator's input along the batches that lack it and want different noise."""
+    if not (_are_functorch_transforms_active() and isinstance(x, Tensor)):
+        return x
+    own, inner = set(), x
+    while _functorch.is_functorch_wrapped_tensor(inner):
+        own.add(_functorch.maybe_get_level(inner))
+        inner = _functorch.get_unwrapped(inner)
+    if not (lacking := [each for each in _batches("different") if each.level() not in own]):
+        return x
+    return torch.where(_for_samples(lacking, lambda n: torch.ones(n, device=x.device) > 0), x, x)
