@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.kernel_cache import compiling
 from ..backends.launch import Tree
 from ..core import adapters, checks
 from ..core.context import DeviceContext
@@ -50,6 +51,8 @@ class Arguments(NamedTuple):
 class DifferentiableKernel(ScalarKernel):
     """A subclass gives `_op` a `vjp` that ends in `_pull_back`, and `_batch` as its `batch`."""
 
+    _earlier_bodies: dict[Any, Any]  # during a refresh, `_latest` as it was before
+
     def _make_op(self, infer_meta: Rule, kernel: Rule, **options: Any) -> None:
         name = self._function.__name__
         operator = functools.partial(Op, batch=self._batch, owner=self)
@@ -62,9 +65,22 @@ class DifferentiableKernel(ScalarKernel):
             key="_sums",
         )
 
+    def _refresh(self) -> None:
+        with compiling():
+            self._earlier_bodies = dict(self._latest)
+            super()._refresh()
+            self._earlier_bodies = {}
+
     def _forget_plans(self) -> None:
-        super()._forget_plans()
-        self._sums.forget_plans()
+        """Make new operators, and leave the old ones to a copy that keeps the earlier bodies.
+
+        So a call that a framework holds, for its backward pass or in a trace, keeps its meaning.
+        """
+        earlier = object.__new__(type(self))
+        vars(earlier).update(vars(self), _latest=self._earlier_bodies)
+        self._op, self._sums = dataclasses.replace(self._op), dataclasses.replace(self._sums)
+        earlier._op.move_to(earlier)
+        earlier._sums.move_to(earlier)
 
     # ---- For the bindings ----
 

@@ -105,11 +105,11 @@ class ElementwiseKernel(DifferentiableKernel):
             f"def shortcut({listed('x', range(len(classes)))}):",
             *(f"if not 0 <= x{k} < 2**63: return None" for k in scalars if classes[k] is int),
             *(f"spec{k}, address{k} = describe{k}(x{k})" for k in arrays),
-            f"plan = op.plans(attrs, None, {listed('spec', arrays)})",
+            f"plan = kernel._op.plans(attrs, None, {listed('spec', arrays)})",
             f"arrays, addresses = ({listed('x', arrays)}), ({listed('address', arrays)})",
             f"return plan(arrays, addresses, (({listed('x', scalars)}),))",
         ]
-        known: dict[str, Any] = {**scope, "op": self._op, "attrs": (range(len(arrays)), types, ())}
+        known: dict[str, Any] = {**scope, "kernel": self, "attrs": (range(len(arrays)), types, ())}
         exec(compile("\n ".join(lines), f"<call of {self._op.name}>", "exec"), known)
         return known["shortcut"]
 
@@ -137,7 +137,7 @@ class ElementwiseKernel(DifferentiableKernel):
     def _infer_meta(
         self, op: str, arrays: list[Meta], types: ArgumentTypes, sizes: Shape, scalars: PerCall
     ) -> Meta | tuple[Meta, ...]:
-        shape, strides, kinds, _, is_tuple, common = self._values(arrays, types, sizes)
+        shape, strides, kinds, _, is_tuple, common, _ = self._values(arrays, types, sizes)
         stored = self._stored_dtypes(self._result_dtypes(kinds, common))
         results = tuple(Meta(shape, dtype, strides) for dtype in stored)
         return results if is_tuple else results[0]

@@ -129,6 +129,14 @@ class FoldKernel(DifferentiableKernel):
             self._infer_meta, self._kernel, **rules, keeps_result=keeps, steps=self._steps
         )
         self._merge = Op(name, self._merge_infer_meta, self._merge_kernel, owner=self)
+        self.__signature__ = self._signature()
+
+    def _signature(self) -> inspect.Signature:
+        """Add a call's options to the body's parameters, so that `jax.jit` can make them static."""
+        own = inspect.signature(self._function, follow_wrapped=False).parameters
+        call = inspect.signature(self.__call__).parameters
+        options = [call[name] for name in self._CALL_OPTIONS if name not in own]
+        return inspect.Signature([*own.values(), *options])
 
     def __reduce__(self) -> tuple[Any, ...]:
         maker = functools.partial(_made, type(self))
@@ -169,6 +177,8 @@ class FoldKernel(DifferentiableKernel):
             own = [
                 x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
             ]
+        if values.is_staged:
+            results = tuple(map(compute_dtype, results))
         return Folded(sum(map(named.states, own), ()), results)
 
     def _folded_by_user(self, values: Values) -> Folded:

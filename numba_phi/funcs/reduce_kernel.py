@@ -189,6 +189,8 @@ class ReduceKernel(FoldKernel):
             return adapters.reshaped(x, tuple(1 if k in axes else n for k, n in enumerate(shape)))
 
         added = {j: [kept(each)] for j, each in enumerate(as_list(grad)) if each is not None}
+        if name in ("any", "all"):  # whose truth values `out_dtypes` may have made floats
+            return self._pull_back(call, wanted, {j: [0.0] for j in added})
         if name == "sum" or not added:
             return self._pull_back(call, wanted, added)
         if name == "mean":

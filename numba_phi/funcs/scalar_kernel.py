@@ -123,6 +123,7 @@ class Values(NamedTuple):
     own: Sequence[np.dtype]  # and its dtype, before any conversion
     is_tuple: bool
     common: np.dtype  # T
+    is_staged: bool  # they are a step of a gradient
 
 
 class ScalarKernel(UserKernel):
@@ -161,8 +162,8 @@ class ScalarKernel(UserKernel):
         return arrays, types, lazy.sizes_of(args), *options, scalars
 
     def _run(self, args: Args, named: dict[str, Array], out: Array, *options: object) -> Result:
-        outs = None if out is None else tuple(as_list(out))
-        return self._op(*self._arguments(args, named, out, options), out=outs)
+        call = self._arguments(args, named, out, options)  # which may replace the operator
+        return self._op(*call, out=None if out is None else tuple(as_list(out)))
 
     def _listing(self, args: Args, named: dict[str, Array], *options: object) -> str:
         ordered = self._in_order(args, named) if named else args
@@ -250,7 +251,8 @@ class ScalarKernel(UserKernel):
         checks.at_most(op, "the number of results", len(kinds), MAX_OPERANDS)
         strides = next((x.strides for x in _operands(arrays, types) if x.shape == shape), ())
         own = list(map(np.dtype, summary.own))
-        return Values(shape, strides, kinds, own, is_tuple, self._dtype(arrays, types))
+        common, is_staged = self._dtype(arrays, types), bool(stages_among(types))
+        return Values(shape, strides, kinds, own, is_tuple, common, is_staged)
 
     def _result_dtypes(self, kinds: str, common: np.dtype) -> list[np.dtype]:
         return [result_dtype(kind, common, self._like is not None) for kind in kinds]

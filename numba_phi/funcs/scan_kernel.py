@@ -10,6 +10,7 @@ import numpy as np
 from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
+from ..core.dtypes import HALVES
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from . import lazy
 from .differentiable import Arguments
@@ -18,6 +19,7 @@ from .fold_kernel import Folded, FoldKernel
 from .op import Args, Blocks, PerCall, Result, as_list
 from .reduce import reduce_elements
 from .scan import scan_elements
+from .stages import Unrounded
 from .user_kernel import ArgumentTypes, metas_of
 
 
@@ -180,13 +182,20 @@ class ScanKernel(FoldKernel):
         if self._name == "sum":
             added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
             return self._pull_back(call, wanted, added)
+        halves = [j for j in grads if self._dtype_of(as_list(result)[j]) in HALVES]
+        grads.update({j: _SINGLE(grads[j]) for j in halves})
+        if how.exclusive or halves:
+            inclusive = how._replace(exclusive=False)
+            result = self._op(arrays, (*types, Unrounded()), sizes, inclusive, scalars)
         if how.exclusive:
-            result = self._op(arrays, types, sizes, how._replace(exclusive=False), scalars)
             grads = {j: _SHIFT(x, **how.backwards(True)) for j, x in grads.items()}
         ys = as_list(result)
         added = {j: [_DECAYED(x, ys[j], 1, **how.backwards())[0], ys[j]] for j, x in grads.items()}
-        dtypes = tuple(adapters.meta_of(self._op.name, ys[j]).dtype for j in grads)
+        dtypes = tuple(self._dtype_of(ys[j]) for j in grads)
         return self._pull_back(call, wanted, added, "logsumexp", dtypes)
+
+    def _dtype_of(self, x: Array) -> np.dtype:
+        return adapters.meta_of(self._op.name, x).dtype
 
     def _chunks(
         self,
@@ -280,4 +289,5 @@ class _Shift(ScanKernel):
 _SUM: Any = ScanKernel("sum")(lambda x: x)
 _SHIFT: Any = _Shift(lambda p, q: q, 0.0)(lambda x: x)
 _DECAYED: Any = _Decayed(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
+_SINGLE = ElementwiseKernel(lambda x: x, out_dtypes="float32")
 _DIFFERENCE = ElementwiseKernel(lambda sign, a, b, c, d: sign * (a * b - c * d))

@@ -153,6 +153,14 @@ class Tally(Stage):
 
 
 @dataclass(frozen=True)
+class Unrounded(Stage):
+    """Gives the body's values. A fold of any stage's values does not round to a half type."""
+
+    def __call__(self, body: Body, *args: Scalar) -> Scalars:
+        return body(*args)
+
+
+@dataclass(frozen=True)
 class Nonzero(Stage):
     """Gives the body's values, with 1 in place of 0."""
 

@@ -16,6 +16,7 @@ from ..backends import disk_cache
 from ..core import adapters
 from ..core.generator import Drawn
 from ..funcs.op import Args, Op, Result, as_list
+from ..funcs.user_kernel import ArgumentTypes, stages_among
 from .torch_autograd import Context, gradients, in_batch, save
 from .torch_library import define, fake
 from .transforms import Call, packed
@@ -25,8 +26,9 @@ _PROCESS = secrets.token_hex(8)  # in place of a digest, while the package's sou
 
 
 class _Static(NamedTuple):
-    op: Op
-    types: Args
+    kernel: Any
+    key: str  # of the operator in the kernel, which makes a new one when its body changes
+    types: ArgumentTypes
     how: Args
     kinds: str  # of the scalars: a "n"umber, a "w"ord that wrapped, or a state's word "0" or "1"
 
@@ -37,7 +39,7 @@ _statics: dict[str, _Static] = {}
 def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> tuple[Op, Args]:
     if key not in _statics:
         raise ReferenceError("the kernel that this graph uses does not exist in this process")
-    (op, types, how, kinds), given, drawn = _statics[key], iter(numbers), iter(states)
+    (kernel, name, types, how, kinds), given, drawn = _statics[key], iter(numbers), iter(states)
     scalars = [
         Drawn(next(drawn), int(kind))
         if kind in "01"
@@ -46,12 +48,14 @@ def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> t
         else next(given)
         for kind in kinds
     ]
-    return op, (list(arrays), types, tuple(sizes), *how, scalars)
+    return getattr(kernel, name), (list(arrays), types, tuple(sizes), *how, scalars)
 
 
-def _run(*given: Any) -> list[Tensor]:
-    op, (*args, scalars) = _args(*given)
-    op.owner._notice_changes()  # type: ignore[attr-defined]
+def _run(key: str, *given: Any) -> list[Tensor]:
+    """A gradient keeps the body of the latest forward pass."""
+    if (static := _statics.get(key)) and not stages_among(static.types):
+        static.kernel._notice_changes()
+    op, (*args, scalars) = _args(key, *given)
     return as_list(
         op(*args, [x.state.tolist()[x.word] if type(x) is Drawn else x for x in scalars])
     )
@@ -93,8 +97,10 @@ for _each in _kernel, _random_kernel:
 
 def _key(static: _Static) -> str:
     """Kernels with equal content get a key each, since what they read may change apart."""
-    facts = static.op.owner._content(), static.op.key, *static[1:]  # type: ignore[attr-defined]
-    digest = disk_cache.name_for(static.op.name, facts) or repr((_PROCESS, facts))
+    facts = static.kernel._content(), *static[1:]
+    digest = disk_cache.name_for(getattr(static.kernel, static.key).name, facts) or repr(
+        (_PROCESS, facts)
+    )
     keys = (f"{digest}_{k}" for k in itertools.count())
     return next(key for key in keys if _statics.setdefault(key, static) == static)
 
@@ -113,6 +119,5 @@ def recorded(op: Op, args: Args) -> Result:
     states = [x.state for x in scalars if type(x) is Drawn]
     is_random = any(getattr(each, "is_seeded", False) for each in types)
     custom = getattr(torch.ops.numba_phi, "random_kernel" if is_random else "kernel").default
-    return packed(
-        custom(_key(_Static(op, types, tuple(how), kinds)), arrays, sizes, numbers, states), like
-    )
+    key = _key(_Static(op.owner, op.key, types, tuple(how), kinds))
+    return packed(custom(key, arrays, sizes, numbers, states), like)

@@ -32,6 +32,8 @@ def _labelled(
 
 class _XarrayAdapter(RedispatchAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
+        if op.key == "_sums":
+            raise TypeError(f"{op.name}: does not line dimensions up by name: pass x.data")
         given = op.arrays_in(args)
         arrays = (
             xr.align(*(x for x in given if isinstance(x, xr.DataArray)), join="exact", copy=False)

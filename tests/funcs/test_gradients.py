@@ -186,6 +186,27 @@ def test_a_logsumexp_scan_spans_any_range(device):
     np.testing.assert_allclose(got, [0, 1, 0, 2], 1e-12, 1e-12)
 
 
+def test_a_fold_of_halves_keeps_float32_between_its_steps(device):
+    scan, product = phi.ScanKernel("logsumexp")(lambda x: x), phi.ReduceKernel("prod")(lambda x: x)
+    [got] = grad(device, scan, np.float16([1000] * 3), out_grad=np.float16([0, 0, 1]))
+    np.testing.assert_array_equal(got, np.float16([1 / 3] * 3), strict=True)
+    assert grad(device, product, np.float16([2**-14, 2**-14, 1]))[0].tolist() == [2**-14, 2**-14, 0]
+
+
+def test_a_truth_value_that_is_stored_as_a_float_has_no_gradient(device):
+    kernel = phi.ReduceKernel("any", out_dtypes="float64")(lambda x: x)
+    assert grad(device, kernel, np.array([1.0, 0.0]))[0].tolist() == [0, 0]
+
+
+def test_a_power_of_zero_is_constant_in_its_exponent(device):
+    assert grad(device, E(lambda a, b: a**b), 0.0, np.arange(3.0))[1].tolist() == [0, 0, 0]
+
+
+def test_an_integer_result_carries_a_given_gradient_into_another_body(device):
+    rounded = E(lambda x: round(x), like="x", grad=lambda x, g: g)
+    assert grad(device, E(lambda x: rounded(x) * x), X)[0].tolist() == [*(X + np.round(X))]
+
+
 def test_a_given_gradient_replaces_the_derived_one_wherever_the_kernel_runs(device):
     straight = E(lambda x, step=0.5: round(x / step) * step, grad=lambda x, step, g: (g, None))
     assert grad(device, pickle.loads(pickle.dumps(straight)), X, out_grad=X)[0].tolist() == [*X]

@@ -161,6 +161,21 @@ def test_a_result_that_is_not_used_brings_no_nan(fw):
     assert fw.get(fw.vjp(lambda x: both(x)[0], [x], ones))[0].tolist() == [2, 2]
 
 
+def test_a_gradient_keeps_the_closure_that_its_forward_pass_read(fw):
+    scale = 0.0
+    kernel = phi.ElementwiseKernel(lambda x: scale * x)
+
+    def twice(x):
+        nonlocal scale
+        scale = 1.0
+        first = kernel(x)
+        scale = 10.0
+        return first + kernel(x)
+
+    x = fw.put(np.ones(2))
+    assert fw.get(fw.vjp(twice, [x], [x]))[0].tolist() == [11, 11]
+
+
 def test_a_fold_with_no_derivative_is_refused(fw):
     x, own = fw.put(np.ones(2)), phi.ScanKernel(lambda a, b: a + b, 0.0)(lambda x: x)
     for kernel, cause in (

@@ -74,6 +74,16 @@ def test_a_python_number_stays_weak_under_jit():
     assert jax.grad(lambda p: scaled(x, p, 3).sum().astype("f4"))(0.1) == 12
 
 
+def test_jit_takes_static_options_and_keeps_the_closure_that_it_traced():
+    scale, x = 2.0, jnp.ones((2, 3))
+    total = phi.ReduceKernel("sum")(lambda x: scale * x)
+    fast = jax.jit(total, static_argnames="axis")
+    assert fast(x, axis=1).tolist() == [6, 6]
+    scale = 3.0
+    assert total(x, axis=1).tolist() == [9, 9]
+    assert fast(x, axis=1).tolist() == [6, 6]
+
+
 def test_a_result_of_64_bits_is_cut_with_a_warning():
     x, top = jnp.asarray([[1.0, 5.0, 2.0]]), phi.ReduceKernel("argmax")(lambda x: x)
     for f in (lambda x: top(x, axis=1)), jax.jit(lambda x: top(x, axis=1)):

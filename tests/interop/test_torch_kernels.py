@@ -104,6 +104,41 @@ def test_compile_around_func_grad_vmap_and_a_checkpoint(place):
     close(torch.autograd.grad(y.sum(), x)[0] * x, y)
 
 
+def test_forward_mode_holds_under_the_tracers(place):
+    x, forward_ad = leaf(place, 3).detach(), torch.autograd.forward_ad
+    want = x * (2 * x + torch.polygamma(1, x))
+
+    def f(x):
+        return noisy(x, x) + phi.digamma(x)
+
+    def with_duals(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x))).tangent
+
+    def with_jvp(x):
+        return torch.func.jvp(f, (x,), (x,))[1]
+
+    close(compiled(with_duals)(x), want)
+    close(compiled(with_jvp)(x), want)
+    close(torch.func.linearize(f, x)[1](x), want)
+    with pytest.raises(TypeError, match="no forward mode under"):
+        torch.func.functionalize(with_jvp)(x)
+
+
+def test_autograd_may_batch_or_conjugate_the_gradient_that_it_gives(place):
+    x, a, functional = leaf(place, 2, 3), leaf(place, 3), torch.autograd.functional
+    close(*(functional.jacobian(f, (x, a), vectorize=True) for f in (snake, plain_snake)))
+    close(
+        *(
+            functional.hessian(lambda a, f=f: f(x, a).sum(), a, vectorize=True)
+            for f in (snake, plain_snake)
+        )
+    )
+    z = a * (1 + 2j)
+    losses = [(f(z, z).conj() * 3j).real.sum() for f in (noisy, torch.mul)]
+    close(*(torch.autograd.grad(loss, z) for loss in losses))
+
+
 def test_a_compiled_graph_follows_a_changed_global(place):
     scale, x = 2.0, leaf(place, 3)
     fast = compiled(phi.ElementwiseKernel(lambda x: scale * x).__call__)
@@ -180,6 +215,23 @@ def test_a_checkpoint_recomputes_the_same_noise(place, reentrant):
     close(model(lambda f, x, how: checkpoint(f, x, use_reentrant=how)), model(lambda f, x, _: f(x)))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_repeats_any_generator_and_leaves_it_as_it_was(place, reentrant):
+    w, ours, theirs = leaf(place, 8), phi.Generator(1), torch.Generator(place)
+    default = torch.default_generator if place == "cpu" else torch.cuda.default_generators[0]
+
+    def noise(x):
+        for generator in ours.spawn(1)[0], theirs, default:
+            x = noisy(x, phi.lazy.uniform(generator=generator))
+        return noisy(x * torch.rand_like(x), ours.increment_offset(4)[1] + 1.0)
+
+    y = checkpoint(noise, w, use_reentrant=reentrant)
+    before = ours.get_state(), theirs.get_state()
+    y.sum().backward()
+    close(w.grad * w, y)
+    close((ours.get_state(), theirs.get_state()), before)
+
+
 def test_a_torch_generator_supplies_the_state(place):
     rates, generator = torch.full((64,), 1e4, device=place), torch.Generator(place)
 
@@ -206,6 +258,22 @@ def test_vmap_decides_whether_samples_share_their_noise(place):
         assert len(y.unique(dim=0)) == distinct
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(of_sample)(x)
+
+
+def test_a_compiled_vmap_draws_what_an_eager_one_would(place):
+    x, rates = torch.ones(3, 8, device=place), torch.full((8,), 1e6, device=place)
+
+    def of_sample(x):
+        return noisy(x, phi.lazy.uniform()), phi.poisson(rates)
+
+    batch, results = torch.vmap(of_sample, randomness="different"), []
+    for f in batch, compiled(lambda x: batch(x)):
+        phi.seed(1)
+        results.append(f(x))
+    close(*results)
+    assert [len(y.unique(dim=0)) for y in results[0]] == [3, 3]
+    with pytest.raises(RuntimeError, match="randomness"):
+        compiled(lambda x: torch.vmap(of_sample)(x))(x)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -36,3 +36,8 @@ def test_results_have_the_labels_that_xarray_gives(x):
     np.testing.assert_array_equal(phi.flatten(x), x.values.ravel())
     with pytest.raises(ValueError, match="cannot align"):
         product(x, x[::-1])
+
+
+def test_a_gradient_is_refused_since_it_would_ignore_the_names(x):
+    with pytest.raises(TypeError, match="by name"):
+        phi.ElementwiseKernel(lambda x, y: x * y).grad(x[:2], x[:2].T, out_grad=1.0)

@@ -84,17 +84,21 @@ def by_given_gradient(function: Function, caller: Caller, *args: Scalar) -> Any:
     level = duals.level_of(args)
     primals = duals.primal_of(args, level)
     returned = caller(function, *primals)
-    ys, found = _as_tuple(returned), []
+    ys, is_tuple, found = _as_tuple(returned), isinstance(returned, tuple), []
     if any(getattr(x, "dtype", scalars.BOOL).kind == "c" for x in (*args, *ys)):
         raise TypeError(f"there is no derivative through the grad= of {function.name} for complex")
+    if not function.results and all(y.dtype.kind != "f" for y in ys):
+        # An integer, such as that of `round(x)`, could not carry the gradient that was given.
+        dtype = next(x.dtype for x in args if duals.level_of(x))
+        ys = tuple(chain_rule.convert(y, dtype) for y in ys)
     for j, y in enumerate(ys):
         if y.dtype.kind == "f":
             unit = tuple(constant(j == k, each.dtype) for k, each in enumerate(ys))
-            grads = _given_gradient(caller, function, primals, unit if ys is returned else unit[0])
+            grads = _given_gradient(caller, function, primals, unit if is_tuple else unit[0])
             partials = tuple(0 if x is None else chain_rule.term(x, y.dtype) for x in grads)
             y = chain_rule.chained(level, y, args, partials)
         found.append(y)
-    return tuple(found) if ys is returned else found[0]
+    return tuple(found) if is_tuple else found[0]
 
 
 class Stage:

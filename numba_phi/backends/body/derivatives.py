@@ -92,8 +92,11 @@ def _power(y: Term, a: Term, b: Term) -> Partial:
             less = Term(cast(n, INT64) - 1 if known is None else constant(known - 1, INT64))
         return times(t, times(b, apply(operator.pow, a, less)))
 
-    base = apply(complex, a) if y.is_complex else a
-    return by_base, lambda t: times(t, times(y, log(base)))
+    def by_exponent(t: Term) -> Term:
+        base = where((a == 0) & (b == 0), 1, a)  # so that `0 ** 0` has 0, as in the frameworks
+        return times(t, times(y, log(apply(complex, base) if y.is_complex else base)))
+
+    return by_base, by_exponent
 
 
 # ---- Choices ----
