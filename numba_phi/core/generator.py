@@ -91,7 +91,12 @@ class Generator:
         return [Generator(int(mixed(state, (k,), 1, np.uint64)[0])) for k in children]
 
     def _draw(self, k: int) -> State:
-        """Advance for a random operator, which PyTorch may be running for the second time."""
+        """Advance for a random operator, which a framework may be running for the second time."""
+        if "paddle" in sys.modules:
+            return hooks.interop("checkpoints").beside_paddle(self, lambda: self._beside_torch(k))
+        return self._beside_torch(k)
+
+    def _beside_torch(self, k: int) -> State:
         if "torch" in sys.modules:
             return hooks.interop("torch_random").advance(self, k)
         return self._advance(k)
@@ -155,7 +160,7 @@ def draw(op: str, generator: AnyGenerator, k: int) -> State | Key:
         hooks.interop("jax_arrays").refuse_stateful(op)
     if torch:
         return hooks.interop("torch_random").for_operand(op, generator, k)
-    return generator._advance(k)
+    return generator._draw(k)
 
 
 def seed_worker(worker_seed: int) -> None:

@@ -1,6 +1,7 @@
 """The Paddle binding: a call whose tensors need a gradient is a `PyLayer`."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -38,6 +39,7 @@ class _Layer(paddle.autograd.PyLayer):
         ctx.op, ctx.wanted = op, [not x.stop_gradient for x in tensors]
         ctx.inputs = [(x.shape, x.dtype, x.device) for x in tensors]
         ctx.save_for_backward(*kept)
+        ctx.versions = [(weakref.ref(x), x.inplace_version) for x in kept if x is not None]
         if constant := [
             x for x in as_list(result) if not (x.is_floating_point() or x.is_complex())
         ]:
@@ -48,6 +50,11 @@ class _Layer(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Args:
         """Paddle takes None for exactly those tensors that need no gradient."""
+        for saved, version in ctx.versions:  # a `PyLayer` does not check this itself
+            if (x := saved()) is not None and x.inplace_version != version:
+                raise RuntimeError(
+                    f"{ctx.op.name}: a tensor that its gradient needs has been changed in place"
+                )
         found = ctx.op.gradients(grads, Residuals(ctx.saved_tensor(), ctx.shapes), ctx.wanted, _xp)
         return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x
@@ -61,7 +68,11 @@ class _PaddleAdapter(ForeignAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         arrays = op.arrays_in(args)
         if op.stops_gradient or not any(map(_needs_gradient, [*arrays, *as_list(out)])):
-            return super().binding(op, args, out)
+            result = super().binding(op, args, out)
+            for x in as_list(out):
+                if isinstance(x, Tensor):
+                    x._bump_inplace_version()
+            return result
         if out is not None or not op.vjp:
             raise TypeError(
                 f"{op.name}: a tensor needs a gradient, which would be lost "

@@ -1,10 +1,8 @@
 """Random state beside PyTorch: its generators, recomputation, `vmap` and a loader's workers."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,45 +17,27 @@ from torch._C import (
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
 from torch.utils import _python_dispatch as modes
-from torch.utils import checkpoint
 
 from ..core.dispatch import hooks
 from ..core.generator import Generator, Key, State, mixed, seed_worker
 from ..core.tensor import Array, Shape
+from .checkpoints import AnyState, Checkpoint, frames_of, repeatably
 from .torch_arrays import mode_is_tracing
 
-AnyState = TypeVar("AnyState")
 
-
-class _Region:
-    """The states that a checkpointed function drew, which each recomputation takes again."""
-
-    def __init__(self) -> None:
-        self.drawn: list[tuple[object, Any]] = []  # each after its generator
-        self.replays: dict[object, Iterator[tuple[object, Any]]] = {}
-
-
-def _regions() -> Iterator[tuple[_Region, object]]:
-    """Yield the checkpoints around this call, innermost first, each with its recomputation or None.
-
-    PyTorch restores only its own generators, and has no hook for others. So this reads the frames
-    of `torch.utils.checkpoint`, where both passes hold the same object.
-    """
-    frame: FrameType | None = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals is vars(checkpoint):
-            name, known = frame.f_code.co_name, frame.f_locals
-            if name == "checkpoint" and "gen" in known:
-                holder, replay = known["gen"].gi_frame.f_locals.get("new_frame"), None
-            elif name == "unpack_hook":
-                holder, replay = known["frame"], known["gid"]
-            else:
-                holder, replay = (
-                    known.get("ctx"),
-                    _current_graph_task_id() if name == "backward" else None,
-                )
-            if holder is not None:
-                yield vars(holder).setdefault("numba_phi_region", _Region()), replay
+def _checkpoints() -> Iterator[Checkpoint]:
+    """Yield the checkpoints around this call, innermost first."""
+    for frame in frames_of("torch.utils.checkpoint"):
+        name, known, replay = frame.f_code.co_name, frame.f_locals, None
+        if name == "checkpoint" and "gen" in known:
+            holder = known["gen"].gi_frame.f_locals.get("new_frame")
+        elif name == "unpack_hook":
+            holder, replay = known["frame"], known["gid"]
+        else:
+            holder = known.get("ctx")
+            replay = _current_graph_task_id() if name == "backward" else None
+        if holder is not None:
+            yield holder, replay
 
 
 def _may_be_checkpointed() -> bool:
@@ -66,24 +46,8 @@ def _may_be_checkpointed() -> bool:
 
 
 def _repeatably(generator: object, draw: Callable[[], AnyState]) -> AnyState:
-    """Draw from a generator, unless a checkpoint is recomputing what it gave before."""
-    recording, logged = [], None
-    for region, replay in _regions():
-        if replay is not None:
-            logged = next(region.replays.setdefault(replay, iter(region.drawn)), None)
-            break
-        recording.append(region)
-    # A generator that the checkpoint has made anew or has restored must move as it did before.
-    if not logged or logged[0] is not generator or _is_restored(generator):
-        fresh = draw()
-    drawn = logged[1] if logged else fresh
-    for region in recording:
-        region.drawn.append((generator, drawn))
-    return drawn
-
-
-def _is_restored(generator: object) -> bool:
-    return generator is torch.default_generator or generator in torch.cuda.default_generators
+    is_restored = generator in (torch.default_generator, *torch.cuda.default_generators)
+    return repeatably(_checkpoints(), generator, draw, is_restored)
 
 
 def advance(generator: Generator, k: int) -> State:
@@ -101,7 +65,7 @@ def for_operand(op: str, generator: Generator | torch.Generator, k: int) -> Stat
         return hooks.torch_ops().draw_in_graph(op, generator, k)
     is_keyed = _are_functorch_transforms_active() and needs_keys(op)
     if isinstance(generator, Generator):
-        state = advance(generator, k)
+        state = generator._draw(k)
         return keys(lambda shape: words_from(state, shape)) if is_keyed else state
     if is_keyed:
         return _repeatably(generator, lambda: keys(lambda shape: _their_words(generator, shape)))

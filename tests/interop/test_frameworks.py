@@ -208,3 +208,33 @@ def test_paddle_follows_its_own_rules_for_gradients(fw):
     half = x.astype("bfloat16")
     KERNELS[0].call(half, half).astype("float32").sum().backward()
     np.testing.assert_allclose(x.grad.numpy(), 1 + math.sin(2) - math.sin(1) ** 2 / 2, 1e-2)
+
+
+@only("paddle")
+def test_paddle_refuses_a_gradient_whose_tensors_have_changed(fw):
+    total = phi.ReduceKernel("logsumexp")(lambda x: x)
+    for change in (
+        lambda x, y: x.scale_(2.0),
+        lambda x, y: y.scale_(2.0),
+        lambda x, y: phi.flip(np.zeros(2), 0, out=x.detach()),
+    ):
+        x = fw.xp.to_tensor(np.ones(2), stop_gradient=False) * 2
+        change(x, y := total(x))
+        with pytest.raises(Exception, match="changed in place"):
+            y.backward()
+
+
+@only("paddle")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_paddle_recomputes_the_same_noise(fw, reentrant):
+    from paddle.distributed.fleet.utils import recompute
+
+    noisy = phi.ElementwiseKernel(lambda x, u: x * u)
+
+    def noise(x):
+        return noisy(x, phi.lazy.uniform()) * phi.poisson(x.detach() * 1e4)
+
+    x = fw.xp.to_tensor(np.ones(8), stop_gradient=False)
+    y = recompute(noise, x, use_reentrant=reentrant, preserve_rng_state=False)
+    y.sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), y.numpy(), 1e-15)
