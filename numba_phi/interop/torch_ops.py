@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _current_graph_task_id
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
@@ -27,6 +27,10 @@ _FAR = 2**62  # a size beyond any array, which a schema can still hold
 
 def _tensors(op: Op, args: Args) -> list[Tensor]:
     return [x for x in op.arrays_in(args) if isinstance(x, Tensor)]
+
+
+def _has_legacy_batch(op: Op, args: Args) -> bool:
+    return any(map(is_legacy_batchedtensor, _tensors(op, args)))
 
 
 def _as_tensors(op: Op, args: Args, out: Array) -> Args:
@@ -52,6 +56,8 @@ def differentiate(op: Op, args: Args, out: Array) -> Result:
     """Run a call in which an ordinary tensor requires grad."""
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return record(op, args, out)
+    if _current_graph_task_id() >= 0 and _has_legacy_batch(op, args):
+        return record(op, args, out)  # autograd follows only the tensors inside such a batch
     if op.unread and out is None:
         return torch_counts.on_pulled_rows(op, args, _differentiate)
     return _differentiate(op, args, out)
@@ -83,7 +89,7 @@ def record(op: Op, args: Args, out: Array) -> Result:
     args = _as_tensors(op, _with_keys_moved(op, args), out)
     if op.writes:
         return _writing_kernel(op, args)
-    if any(map(is_legacy_batchedtensor, op.arrays_in(args))):
+    if _has_legacy_batch(op, args):
         return _stored(op, in_legacy_batch(op, args), out)
     is_function = (op.vjp or op.stops_gradient) and _is_transformed(op, args)
     return _stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)

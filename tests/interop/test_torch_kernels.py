@@ -127,13 +127,12 @@ def test_forward_mode_holds_under_the_tracers(place):
 
 def test_autograd_may_batch_or_conjugate_the_gradient_that_it_gives(place):
     x, a, functional = leaf(place, 2, 3), leaf(place, 3), torch.autograd.functional
-    close(*(functional.jacobian(f, (x, a), vectorize=True) for f in (snake, plain_snake)))
-    close(
-        *(
-            functional.hessian(lambda a, f=f: f(x, a).sum(), a, vectorize=True)
-            for f in (snake, plain_snake)
-        )
-    )
+
+    def derivatives(f):
+        for_x, for_a = functional.jacobian(f, (x, a), create_graph=True, vectorize=True)
+        return for_x, for_a, torch.autograd.grad(for_x.sum() + for_a.sum(), (x, a))
+
+    close(derivatives(snake), derivatives(plain_snake))
     z = a * (1 + 2j)
     losses = [(f(z, z).conj() * 3j).real.sum() for f in (noisy, torch.mul)]
     close(*(torch.autograd.grad(loss, z) for loss in losses))
