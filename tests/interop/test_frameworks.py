@@ -161,6 +161,21 @@ def test_a_result_that_is_not_used_brings_no_nan(fw):
     assert fw.get(fw.vjp(lambda x: both(x)[0], [x], ones))[0].tolist() == [2, 2]
 
 
+def test_a_gradient_keeps_the_closure_that_its_forward_pass_read(fw):
+    scale = 0.0
+    kernel = phi.ElementwiseKernel(lambda x: scale * x)
+
+    def twice(x):
+        nonlocal scale
+        scale = 1.0
+        first = kernel(x)
+        scale = 10.0
+        return first + kernel(x)
+
+    x = fw.put(np.ones(2))
+    assert fw.get(fw.vjp(twice, [x], [x]))[0].tolist() == [11, 11]
+
+
 def test_a_fold_with_no_derivative_is_refused(fw):
     x, own = fw.put(np.ones(2)), phi.ScanKernel(lambda a, b: a + b, 0.0)(lambda x: x)
     for kernel, cause in (
@@ -193,3 +208,33 @@ def test_paddle_follows_its_own_rules_for_gradients(fw):
     half = x.astype("bfloat16")
     KERNELS[0].call(half, half).astype("float32").sum().backward()
     np.testing.assert_allclose(x.grad.numpy(), 1 + math.sin(2) - math.sin(1) ** 2 / 2, 1e-2)
+
+
+@only("paddle")
+def test_paddle_refuses_a_gradient_whose_tensors_have_changed(fw):
+    total = phi.ReduceKernel("logsumexp")(lambda x: x)
+    for change in (
+        lambda x, y: x.scale_(2.0),
+        lambda x, y: y.scale_(2.0),
+        lambda x, y: phi.flip(np.zeros(2), 0, out=x.detach()),
+    ):
+        x = fw.xp.to_tensor(np.ones(2), stop_gradient=False) * 2
+        change(x, y := total(x))
+        with pytest.raises(Exception, match="changed in place"):
+            y.backward()
+
+
+@only("paddle")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_paddle_recomputes_the_same_noise(fw, reentrant):
+    from paddle.distributed.fleet.utils import recompute
+
+    noisy = phi.ElementwiseKernel(lambda x, u: x * u)
+
+    def noise(x):
+        return noisy(x, phi.lazy.uniform()) * phi.poisson(x.detach() * 1e4)
+
+    x = fw.xp.to_tensor(np.ones(8), stop_gradient=False)
+    y = recompute(noise, x, use_reentrant=reentrant, preserve_rng_state=False)
+    y.sum().backward()
+    np.testing.assert_allclose(x.grad.numpy(), y.numpy(), 1e-15)
