@@ -4,6 +4,7 @@ import cmath
 import math
 import operator
 import pickle
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -97,6 +98,22 @@ def on_device(x, scale=3):
     return scale * x, x > 0
 
 
+class Pair(NamedTuple):
+    a: float
+    b: float
+
+
+def over_tuples(x):
+    total, pair = 0.0, Pair(x, 2.0) if x > 0 else Pair(1.0, x * x)
+    for k, (a, b) in enumerate(zip((x, x * x), (1.0, 2.0))):  # noqa: B905
+        total += (k + 1) * a * b
+    for a, b in (x, 1.0), (2.0, x):
+        total += a * b
+    for a in reversed((x, x * x)):
+        total += a
+    return total + pair.a * pair.b
+
+
 TABLE = np.array([0.0, 1.0, 4.0])
 HALF_SQUARE = E(lambda x: x * x, out_dtypes="float16")
 IDIOMS = {
@@ -112,6 +129,8 @@ IDIOMS = {
     ),
     "jitted helpers": (lambda x: declared(x) + on_device(x)[0], 2 * X + 3),
     "a table": (lambda x: np.interp(x, TABLE, TABLE) + TABLE[int(x > 1) + 1] * x, [1, 1, 2, 5]),
+    "a search": (lambda x: np.searchsorted(TABLE, x) * x * isinstance(x, float), [0, 0, 1, 2]),
+    "tuples of unlike duals": (over_tuples, 5 + 10 * X + np.where(X > 0, 2, 2 * X)),
     "another kernel": (lambda x: HALF_SQUARE(x), 2 * X),
     "a sample": (lambda x: phi.device.poisson_quantile(0.5, abs(x) + 3) * x, [4, 3, 4, 5]),
 }

@@ -82,7 +82,13 @@ class Paddle(Framework):
         return [x.detach() * 0 if x.grad is None else x.grad for x in xs]
 
     def compile(self, f):
-        dynamic = self.xp.jit.marker.force_dynamic(lambda xs: f(*xs))
+        from paddle.jit.sot import psdb
+
+        @self.xp.jit.marker.force_dynamic
+        def dynamic(xs):
+            psdb.fallback(recursive=True)
+            return f(*xs)
+
         static = self.xp.jit.to_static(lambda xs: dynamic(xs))
         return lambda *xs: static(xs)
 

@@ -18,7 +18,7 @@ from numba.np.numpy_support import from_dtype
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from . import arithmetic
 from .chain_rule import OWN_RULES, PARTIALS, Partial, Term, apply, times
-from .rules import RULES, Rule
+from .rules import RULES, Rule, no_duals
 from .scalars import BOOL, INT64, cast, constant, literal
 
 _LN2, _LN10 = math.log(2), math.log(10)
@@ -209,4 +209,5 @@ for _code in "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c
         OWN_RULES[_name] = Rule(functools.partial(arithmetic.convert, dtype=_dtype))
         PARTIALS[_name] = PARTIALS[float]
 PARTIALS[FLOAT16.type] = PARTIALS[BFLOAT16.type] = PARTIALS[float]
+PARTIALS[no_duals] = PARTIALS[round]
 OWN_RULES[operator.not_] = RULES[np.logical_not]

@@ -57,6 +57,10 @@ class _Typing:
         return type(self._context).unify_types(self, *kinds)
 
     def unify_pairs(self, first: NumbaType, second: NumbaType) -> NumbaType:
+        cls = getattr(first, "instance_class", None)
+        if has_duals([first, second]) and cls and cls is getattr(second, "instance_class", None):
+            members = list(map(self.unify_pairs, first, second))
+            return None if None in members else types.BaseTuple.from_types(members, cls)
         dtypes = [dtype_of(getattr(kind, "number", kind)) for kind in (first, second)]
         if first == second or dtypes[0] is None or dtypes[1] is None:
             return type(self._context).unify_pairs(self, first, second)

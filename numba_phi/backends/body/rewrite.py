@@ -27,6 +27,7 @@ from ..disk_cache import meaning
 from . import array_functions, cuda_calls, rules
 from .calls import Call, Callee, Function, RuleCall, own_rule_of, rule_of
 from .duals import DualType, has_duals
+from .joined import JOINED
 from .pipeline import Node, Pipeline
 
 SINGLES = types.float32, types.complex64
@@ -222,6 +223,8 @@ class Rewrite:
         if op in ("getiter", "getitem") and self._is_mixed_tuple(value.value):
             rule = functools.partial(rules.one_type, self._precision is Precision.SINGLE)
             value.value = self._pipeline.assign(self._call(rule, [value.value], value.loc))
+        elif op in ("getiter", "getitem") and self._has_duals:
+            value.value = self._joined(value.value)
         if known is numba.literal_unroll and self._pipeline.on_gpu:
             from numba.cuda.misc.special import literal_unroll
 
@@ -266,7 +269,23 @@ class Rewrite:
             own = function.original if isinstance(function, Function) else function
             value.func = self._pipeline.assign(self._callee(own, value.loc, narrows=False))
             return value
+        if function is zip or function is enumerate:
+            value.args = [self._joined(x) for x in value.args]
+        elif function is np.searchsorted or function is isinstance:
+            k = int(function is np.searchsorted)
+            for x in value.args[k : k + 1]:
+                value.args[k] = self._pipeline.assign(self._call(rules.no_duals, [x], value.loc))
         return None
+
+    def _joined(self, variable: Node) -> Node:
+        """Return a variable for a loop or an index, which needs a tuple's duals to be alike."""
+        made = self._definition(variable)
+        maker = self._constant(made.func) if getattr(made, "op", None) == "call" else None
+        is_other = any(maker is each for each in (range, zip, enumerate, numba.literal_unroll))
+        if is_other or self._constant(variable) is not _UNKNOWN:
+            return variable
+        ir, assign, loc = self._ir, self._pipeline.assign, variable.loc
+        return assign(ir.Expr.call(assign(ir.Global("joined", JOINED, loc)), [variable], (), loc))
 
     def _rewritten_call(self, call: Node, known: object) -> Node:
         ir, assign, function = self._ir, self._pipeline.assign, self._constant(call.func)
@@ -354,8 +373,6 @@ class Rewrite:
         if type(known) is tuple:
             return set(map(type, known)) == {int, float}
         kind = self._pipeline.state.args[value.index] if isinstance(value, self._ir.Arg) else None
-        if self._has_duals and getattr(value, "op", None) == "build_tuple":
-            return True  # its members may depend on different arguments
         numbers = types.Number, DualType
         return isinstance(kind, types.Tuple) and all(isinstance(x, numbers) for x in kind)
 

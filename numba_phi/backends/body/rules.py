@@ -412,5 +412,10 @@ def one_type(is_single: bool, items: Scalars) -> Scalars:
     return tuple(duals.conform(x, example) for x in items)
 
 
+def no_duals(x: Scalar) -> Scalar:
+    """Give a number without its derivatives, since its partial derivative is 0."""
+    return x
+
+
 def fail(kind: type[BaseException], args: tuple[object, ...]) -> None:
     require(constant(False, BOOL), kind, *args)
