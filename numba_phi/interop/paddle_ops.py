@@ -30,13 +30,27 @@ def _needs_gradient(x: Array) -> bool:
     return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
 
 
+class _Once:
+    """A hook that refuses a second backward pass, in which a `PyLayer` of Paddle 3.3.1 crashes."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_spent = name, False
+
+    def __call__(self, grad: Tensor) -> None:
+        if self.is_spent:
+            raise RuntimeError(
+                f"{self.name}: Paddle can take only one backward pass through this call, even "
+                "with retain_graph=True: add the losses up, or make the call again"
+            )
+
+
 class _Layer(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Result:
+    def forward(ctx: Any, call: Call, once: _Once, *tensors: Tensor) -> Result:
         op, args = call.op, call.args(tensors)
         result = op(*args)
         kept, ctx.shapes = op.residuals(args, result)
-        ctx.op, ctx.wanted = op, [not x.stop_gradient for x in tensors]
+        ctx.op, ctx.once, ctx.wanted = op, once, [not x.stop_gradient for x in tensors]
         ctx.inputs = [(x.shape, x.dtype, x.device) for x in tensors]
         ctx.save_for_backward(*kept)
         ctx.versions = [(weakref.ref(x), x.inplace_version) for x in kept if x is not None]
@@ -50,6 +64,7 @@ class _Layer(paddle.autograd.PyLayer):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Args:
         """Paddle takes None for exactly those tensors that need no gradient."""
+        ctx.once.is_spent = True
         for saved, version in ctx.versions:  # a `PyLayer` does not check this itself
             if (x := saved()) is not None and x.inplace_version != version:
                 raise RuntimeError(
@@ -87,9 +102,11 @@ class _PaddleAdapter(ForeignAdapter):
             for x in arrays
         ]
         pairs = zip(tensors, call.parameters(), strict=True)
-        return _Layer.apply(
-            call, *(x.detach() if each.name in op.unread else x for x, each in pairs)
-        )
+        inputs = (x.detach() if each.name in op.unread else x for x, each in pairs)
+        result = _Layer.apply(call, once := _Once(op.name), *inputs)
+        for x in filter(_needs_gradient, as_list(result)):
+            x.register_hook(once)
+        return result
 
     def meta(self, op: str, x: Tensor) -> Meta:
         return Meta(tuple(x.shape), np.dtype(str(x.dtype).removeprefix("paddle.")))

@@ -211,6 +211,16 @@ def test_paddle_follows_its_own_rules_for_gradients(fw):
 
 
 @only("paddle")
+def test_paddle_refuses_a_second_backward_pass_and_does_not_crash(fw):
+    x = fw.xp.to_tensor(np.ones(2), stop_gradient=False)
+    first, second = (y.sum() for y in phi.ElementwiseKernel(lambda x: (2 * x, 3 * x))(x))
+    first.backward(retain_graph=True)
+    with pytest.raises(Exception, match="only one backward pass"):
+        second.backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+@only("paddle")
 def test_paddle_refuses_a_gradient_whose_tensors_have_changed(fw):
     total = phi.ReduceKernel("logsumexp")(lambda x: x)
     for change in (
