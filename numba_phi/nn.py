@@ -43,10 +43,10 @@ def _integers(op: str, name: str, values: Array) -> Tensor:
         if isinstance(values := adapters.as_array(op, values), np.ndarray):
             values = values.astype(values.dtype.newbyteorder("="), copy=False)
         values = as_tensor(values)
-    if values.dtype not in _ID_DTYPES or values.layout != torch.strided or values.is_nested:
-        raise TypeError(
-            f"{op}: {name} must be a dense array of int32, int64 or uint64, got {values.dtype}"
-        )
+    if values.layout != torch.strided or values.is_nested:
+        raise TypeError(f"{op}: {name} must be a dense array, and not a sparse or nested one")
+    if values.dtype not in _ID_DTYPES:
+        raise TypeError(f"{op}: {name} must be of int32, int64 or uint64, got {values.dtype}")
     return values.view(torch.int64) if values.dtype is torch.uint64 else values
 
 
@@ -85,6 +85,8 @@ class _Rows(TableLayer):
         super().__init__(table, device_of(table._target))
         self.anchor.data = self.anchor.data.float()
         self.padding_idx, self._dtype = padding_idx, torch.get_default_dtype()
+
+    __init__.__qualname__ = "Embedding.__init__"  # which Python's errors about arguments name
 
     @property
     def embedding_dim(self) -> int:
@@ -219,7 +221,8 @@ class EmbeddingBag(_Rows):
 
     def __init__(self, dim: int, mode: str = "mean", **options: Any) -> None:
         if mode not in ("mean", "sum"):
-            raise ValueError(f'EmbeddingBag: mode must be "mean" or "sum", got {mode!r}')
+            hint = ": there is no num_embeddings, so dim comes first" * isinstance(mode, int)
+            raise ValueError(f'EmbeddingBag: mode must be "mean" or "sum", got {mode!r}{hint}')
         super().__init__(dim, **options)
         self.mode = mode
 

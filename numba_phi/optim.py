@@ -39,6 +39,14 @@ def _has_grad(gatherer: Gatherer) -> bool:
             RuntimeWarning,
             stacklevel=4,
         )
+    if gatherer.missed_a_rescaling():
+        warnings.warn(
+            "step: the gradients of the model's parameters were scaled or clipped, which does not "
+            "reach an embedding layer's table. Scale the loss instead, and clip with this "
+            "optimizer's clip_grad_norm_(max_norm, model.parameters())",
+            RuntimeWarning,
+            stacklevel=4,
+        )
     return gatherer.factor is not None
 
 
@@ -89,6 +97,19 @@ class _Optimizer(torch.optim.Optimizer):
             self._layers = []
             self._adopt(layers)
 
+    def state_dict(self) -> Group:
+        """Return the settings and each layer's number of steps.
+
+        >>> phi.optim.SGD(phi.nn.Embedding(4)).state_dict()["state"]
+        {0: {'step': tensor(0)}}
+        """
+        saved = super().state_dict()
+        # `torch.distributed.checkpoint` loads only tensors under keys that are not strings.
+        steps = {
+            k: {"step": torch.tensor(x["step"], device="cpu")} for k, x in saved["state"].items()
+        }
+        return {**saved, "state": steps}
+
     def load_state_dict(self, state_dict: Group) -> None:
         """Take the settings and the numbers of steps. The moments come with the layers' states.
 
@@ -103,7 +124,16 @@ class _Optimizer(torch.optim.Optimizer):
                 "optimizers. If one of them holds model.parameters() too, call get_state_dict and "
                 "set_state_dict for each optimizer by itself"
             )
+        for group in state_dict["param_groups"]:
+            if missing := self.defaults.keys() - group.keys() - {"differentiable"}:
+                raise ValueError(
+                    f"{type(self).__name__}: the state has no {min(missing)!r}, and so is that of "
+                    "another kind of optimizer"
+                )
         super().load_state_dict(state_dict)
+        for layer in self._layers:
+            state = self.state[layer._gatherer.scale]
+            state["step"] = int(state.get("step", 0))
 
     def _check(self, group: Group) -> None:
         """Refuse bad settings."""

@@ -82,11 +82,14 @@ def scale_of(layer: Any) -> Scale:
     return layer._gatherer.scale
 
 
+def _marker_value(dtype: torch.dtype) -> float:
+    return -(2.0**-24) if dtype is torch.float16 else -(2.0**-100)
+
+
 @functools.cache
 def _marker(device: torch.device, dtype: torch.dtype) -> Tensor:
-    size = 2.0**-24 if dtype is torch.float16 else 2.0**-100
     with torch.inference_mode(False):
-        return torch.full((1,), -size, device=device, dtype=dtype)
+        return torch.full((1,), _marker_value(dtype), device=device, dtype=dtype)
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -106,6 +109,7 @@ class Gatherer:
         self.factor: Any = None  # the scale's gradient or None, as of the last `was_cleared`
         self.has_optimizer, self.has_stepped, self._has_warned = False, False, False
         self._is_hooked, self._version = False, 0
+        self._markers, self._rescaling = 0, 1.0  # added to the anchor's gradient, and what is left
         self._gradient: Gradient | None = None
         self._passes: dict[int, list[Gradient]] = {}  # what each running backward pass has brought
 
@@ -144,11 +148,14 @@ class Gatherer:
         return None
 
     def _commit(self) -> None:
-        if not (new := self._passes.pop(torch._C._current_graph_task_id(), None)):
+        new = self._passes.pop(torch._C._current_graph_task_id(), None)
+        self._markers += 1
+        if not new or self._anchor.grad is None:  # as after a freeze since the forward pass
             return
         if self._gradient:
             self.keep(self._gradient.plus(new, finite_or_one(self.factor)))
         else:
+            self._markers, self._rescaling = 1, 1.0
             self.keep(new[0].plus(new[1:], None) if new[1:] else new[0])
 
     def keep(self, gradient: Gradient) -> None:
@@ -165,9 +172,21 @@ class Gatherer:
             self._gradient = self.factor = None
         elif had_one and grad._version != self._version:
             value, self._version = grad.item(), grad._version
+            if grad.dtype is torch.float32:  # in which the markers add up exactly
+                self._rescaling = value / (self._markers * _marker_value(grad.dtype))
             if value == 0 and math.copysign(1, value) > 0:
                 self._gradient, self.factor = None, torch.zeros_like(self.factor)
         return had_one and self._gradient is None
+
+    def missed_a_rescaling(self) -> bool:
+        """Tell whether code other than a `GradScaler` has shrunk the anchor's gradient."""
+        if not (self._gradient and 0 < (rescaling := self._rescaling) < 0.999):
+            return False
+        factor = self.factor.item()
+        is_a_scalers = math.frexp(rescaling)[0] == 0.5 or math.isclose(
+            rescaling, factor, rel_tol=1e-5
+        )
+        return factor == 1 or not is_a_scalers
 
     def gradient(self) -> Any:
         """Return the gradient, unless it was cleared. If `factor` is a tensor, None means zeros."""

@@ -268,6 +268,8 @@ class _PullRows(torch.autograd.Function):
         part = _Part(pull, grad.detach(), task)
         pull.count(part.grad)
         if gatherer.has_optimizer:
+            if not ctx.anchor.requires_grad:  # after a freeze since the forward pass
+                return None, None, None, None
             gatherer.watch(ctx.anchor)
             return gatherer.gather(Pushes.of(part)), None, None, None
         _warn_of_a_scaler(pull.table)

@@ -59,7 +59,14 @@ def distributed(old, new, folder, save=dcp.save):
     return new
 
 
+def stateful(old, new, folder):
+    dcp.save(dict(zip("mo", old, strict=True)), checkpoint_id=folder)
+    dcp.load(dict(zip("mo", new, strict=True)), checkpoint_id=folder)
+    return new
+
+
 WAYS = {
+    "stateful": stateful,
     "state_dict": state_dicts,
     "distributed": distributed,
     "async": lambda *args: distributed(*args, lambda *x, **y: dcp.async_save(*x, **y).result()),
@@ -83,6 +90,37 @@ def test_an_optimizer_that_is_made_after_a_load_with_assign_has_a_named_state():
     model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     train(model, optimizer := phi.optim.Adam(model), 0)
     assert get_state_dict(model, optimizer)[1]["state"] == {"0.anchor": {"step": 1}}
+
+
+def test_the_state_of_another_rule_is_refused():
+    model, adam = start("whole", "cpu")
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        phi.optim.Adagrad(model).load_state_dict(adam.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["whole", "box"])
+def test_a_layer_that_is_frozen_before_the_backward_pass_takes_no_step(kind):
+    model, optimizer = start(kind, "cpu")
+    loss = model(torch.ones(4, 2, dtype=torch.int64)).sum()
+    model.requires_grad_(False)
+    loss.backward()
+    optimizer.step()
+    assert len(model[0].table) == 0
+
+
+@pytest.mark.parametrize(
+    "shrink",
+    [lambda xs: torch.nn.utils.clip_grad_norm_(xs, 0.1), lambda xs: [x.grad.div_(2) for x in xs]],
+    ids=["clipped", "divided"],
+)
+def test_a_step_warns_if_only_the_other_gradients_were_shrunk(shrink):
+    model, optimizer = start("whole", "cpu")
+    model.append(torch.nn.Linear(3, 1))
+    for _ in range(2):
+        model(torch.ones(4, 2, dtype=torch.int64)).sum().backward()
+    shrink(list(model.parameters()))
+    with pytest.warns(RuntimeWarning, match="does not reach"):
+        optimizer.step()
 
 
 def test_a_state_that_is_mixed_with_a_dense_optimizers_is_refused():
