@@ -271,9 +271,13 @@ class _Decayed(ScanKernel):
         return ""
 
     def _vjp(self, grad: Result, arrays: Args, how: How, scalars: Args) -> Result:  # type: ignore[override]
+        if grad[0] is None:
+            return []
         (x, y), [sign], options = arrays, scalars, how._replace(reverse=not how.reverse).backwards()
         for_x = self(grad[0], y, -sign, **how.backwards())[0]
-        return [[for_x, _DIFFERENCE(sign, grad[0], self(x, y, sign, **options)[0], x, for_x)]]
+        both = for_x, _DIFFERENCE(sign, grad[0], self(x, y, sign, **options)[0], x, for_x)
+        # In a batch, x and y may have been broadcast.
+        return [list(both if x.shape == y.shape else _PAIR.grad(x, y, out_grad=both))]
 
 
 class _Shift(ScanKernel):
@@ -283,11 +287,12 @@ class _Shift(ScanKernel):
         return ""
 
     def _vjp(self, grad: Result, how: How) -> Result:  # type: ignore[override]
-        return [[self(grad[0], **how.backwards(True))]]
+        return [] if grad[0] is None else [[self(grad[0], **how.backwards(True))]]
 
 
 _SUM: Any = ScanKernel("sum")(lambda x: x)
 _SHIFT: Any = _Shift(lambda p, q: q, 0.0)(lambda x: x)
 _DECAYED: Any = _Decayed(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
 _SINGLE = ElementwiseKernel(lambda x: x, out_dtypes="float32")
+_PAIR = ElementwiseKernel(lambda x, y: (x, y))
 _DIFFERENCE = ElementwiseKernel(lambda sign, a, b, c, d: sign * (a * b - c * d))

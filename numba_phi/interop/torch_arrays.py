@@ -67,7 +67,9 @@ class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
         if modes._is_in_torch_dispatch_mode and mode_is_tracing():
             raise Redispatch(_record)
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        if forward_ad._current_level >= 0 and (
+            torch._C._functorch.is_batchedtensor(x) or forward_ad.unpack_dual(x).tangent is not None
+        ):
             raise Redispatch(_record)
         if x.requires_grad and is_grad_enabled():
             raise Redispatch(_record if _is_tracing() else _differentiate)

@@ -172,6 +172,7 @@ def _zeros(shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
+@torch.compiler.disable  # or `torch.func` around a compiled function would trace the library
 def transformed(op: Op, args: Args) -> Result:
     """Run a call under `torch.func`, or with a tangent of forward mode."""
     call, tensors = Call.of(op, args), op.arrays_in(args)

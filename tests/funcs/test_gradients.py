@@ -119,10 +119,15 @@ HALF_SQUARE = E(lambda x: x * x, out_dtypes="float16")
 IDIOMS = {
     "a guarded root": (lambda x: math.sqrt(x) if x > 0 else 0.0, [0, 0, 0.5 / 0.75**0.5, 8**-0.5]),
     "a root in np.where": (lambda x: np.where(x > 1, np.sqrt(x), x), [1, 1, 1, 8**-0.5]),
-    "a root of a maximum": (lambda x: max(0.0, x) ** 0.5, [0, 0, 0.5 / 0.75**0.5, 8**-0.5]),
+    "a root of a maximum": (lambda x: max(0.5, x) ** 0.5, [0, 0, 0.5 / 0.75**0.5, 8**-0.5]),
+    "a stable softplus": (
+        lambda x: max(x, 0) + math.log1p(math.exp(-abs(x))),
+        1 / (1 + np.exp(-X)),
+    ),
+    "ties of three": (lambda x: max(x, 0, 2 * x) + min((x, 1.5, 1.0)), [1, 2, 3, 2]),
     "an overflow in a sigmoid": (lambda x: 1 / (1 + math.exp(1e4 * (x - 1))), [0, 0, 0, 0]),
     "a power of zero": (lambda x: x**0 + x**1 + x**2.0, 1 + 2 * X),
-    "ties": (lambda x: np.maximum(x, 0) + 2 * max(x, 0) + 4 * abs(x), [-4, 2.5, 7, 7]),
+    "ties": (lambda x: np.maximum(x, 0) + 2 * max(x, 0) + 4 * abs(x), [-4, 1.5, 7, 7]),
     "truth and casts": (
         lambda x: np.float32(x) * int(x) if x and not (x - 2) else float(x),
         [1, 1, 1, 2],

@@ -53,6 +53,16 @@ def test_hessians_and_gradients_for_each_sample(place):
         close(transform(snake), transform(plain_snake))
 
 
+@pytest.mark.parametrize("name", ["sum", "logsumexp"])
+def test_the_hessian_of_a_scan_by_every_route(place, name):
+    x, scan, func = leaf(place, 3).detach(), phi.ScanKernel(name)(lambda x: x * x), torch.func
+    plain = torch.cumsum if name == "sum" else torch.logcumsumexp
+    want = func.hessian(lambda x: plain(x * x, 0).square().sum())(x)
+    for transform in func.hessian, lambda f: func.jacfwd(func.jacfwd(f)):
+        close(transform(lambda x: scan(x).square().sum())(x), want)
+    assert torch.autograd.gradgradcheck(lambda x: scan(x, exclusive=True)[1:], x.requires_grad_())
+
+
 def test_the_second_derivative_of_a_product_holds_at_zeros(place):
     product = phi.ReduceKernel("prod")(lambda x: x)
     for values in [2.0, 0.0, 3.0], [0.0, 0.0, 3.0]:

@@ -105,7 +105,7 @@ _define("where", lambda y, c, a, b: (0, only(c.given), lambda t: where(c.given, 
 _define("heaviside", lambda y, x, at_zero: (0, only(x.given == 0)))
 
 
-@_partials("max min clip")
+@_partials("clip")
 def _first_that_is_chosen(y: Term, *xs: Term | None) -> Partial:
     partials, is_open = list[Partial](), Term(constant(True, BOOL))
     for x in xs:
@@ -114,9 +114,16 @@ def _first_that_is_chosen(y: Term, *xs: Term | None) -> Partial:
     return tuple(partials)
 
 
-@_partials("maximum minimum fmax fmin")
-def _shared_in_a_tie(y: Term, a: Term, b: Term) -> Partial:
-    return tuple(lambda t, x=x: where(a == b, t * 0.5, only(is_same(x, y))(t)) for x in (a, b))
+@_partials("max min maximum minimum fmax fmin")
+def _shared_in_a_tie(y: Term, *xs: Term) -> Partial:
+    """With 0 for `abs`, this makes `max(x, 0) + log1p(exp(-abs(x)))` right at 0."""
+
+    def share(t: Term) -> Term:
+        if len(xs) == 2:
+            return where(xs[0] == xs[1], t * 0.5, t)
+        return t / functools.reduce(operator.add, (where(is_same(x, y), 1, 0) for x in xs))
+
+    return tuple(lambda t, x=x: where(is_same(x, y), share(t), 0) for x in xs)
 
 
 @_partials("nan_to_num")
