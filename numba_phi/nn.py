@@ -35,6 +35,11 @@ def _outside_the_graph(function: Callable[..., Tensor], *args: object, **named: 
     return function(*args, **named)
 
 
+@torch.compiler.assume_constant_result  # PyTorch 2.11 would read it as true in any compile
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _integers(op: str, name: str, values: Array) -> Tensor:
     """Return some ids or offsets as a tensor of int32 or int64."""
     if not isinstance(values, Tensor):
@@ -314,12 +319,7 @@ class SparseEmbedding(TableLayer):
         """
         table, anchor, gatherer = self.table, self.anchor, self._gatherer
         trains = anchor.requires_grad and torch.is_grad_enabled()
-        if (
-            trains
-            and is_compiling()
-            and gatherer.has_optimizer
-            and not torch.compiler.is_exporting()
-        ):
+        if trains and is_compiling() and gatherer.has_optimizer and not _is_exporting():
             return _outside_the_graph(SparseEmbedding.forward, self, ids, batch_size=batch_size)
         slots, is_list = as_slots("SparseEmbedding", table, ids)
         slots, samples = [as_tensor(slot) for slot in slots], 0

@@ -23,10 +23,27 @@ class hooks:
     interop: Callable[[str], ModuleType]  # any other module there, by its name
 
 
+_torch: Any = None
+
+
+def _finds_torch(module: str) -> bool:
+    """Tell whether a module of PyTorch has been imported, and if so set `_torch`."""
+    global _torch
+    if module not in sys.modules:
+        return False
+    _torch = sys.modules["torch"]
+    return True
+
+
+# This is `torch.compiler.assume_constant_result`, without the import. The compiler would otherwise
+# go through all of `sys.modules`, which its own imports change meanwhile.
+_finds_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_compiling() -> bool:
     """Tell whether `torch.compile` is reading this code."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    return _finds_torch("torch._dynamo") and _torch.compiler.is_dynamo_compiling()
 
 
 def is_autocasting() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"]._C._is_any_autocast_enabled()
+    return _finds_torch("torch") and _torch._C._is_any_autocast_enabled()

@@ -62,12 +62,12 @@ def _warn_of_a_scaler(table: SparseTable) -> None:
 def _pull_with_ticket(
     anchor: Tensor | None, handle: Tensor, ids: list[Tensor], size: int, batch_size: int
 ) -> tuple[Tensor, Tensor]:
-    """The ticket holds `CountsPassedBack.calls` as of now, and 1 until the shows are counted."""
+    """The ticket holds `CountsPassedBack.calls` as of now."""
     table = handles.owner(handle)
     if anchor is not None:
         detour_to(table, ids[0].device)
         warn_if_replicated(table)
-    return PULL(ids, size, table), torch.tensor([CountsPassedBack.calls, 1], device="cpu")
+    return PULL(ids, size, table), torch.tensor([CountsPassedBack.calls], device="cpu")
 
 
 def _push(handle: Tensor, ids: list[Tensor], grads: list[Tensor], batch_size: int) -> None:
@@ -80,8 +80,10 @@ def _push_for_anchor(
 ) -> Tensor:
     table, (ticket, batch_size) = handles.owner(handle), rest
     _warn_of_a_scaler(table)
-    calls, is_new = ticket.tolist()
-    ticket.numpy()[:] = CountsPassedBack.calls, 0
+    # The compiler may merge equal pulls, which then share a ticket but each count their shows.
+    pushes = vars(ticket.untyped_storage()).setdefault("numba_phi_pushes", {})
+    is_new, calls = serial not in pushes, pushes.get(serial, ticket.item())
+    pushes[serial] = CountsPassedBack.calls
     grad = torch.cat(
         [
             detour_to(table, grad.device).counts_in(grad, CountsPassedBack.calls - calls),
@@ -91,7 +93,7 @@ def _push_for_anchor(
     )
     if not is_new:
         grad[:, 1] = 0
-    PUSH(ids, split_rows(grad, ids, table.size), table.size, batch_size, (bool(is_new),), table)
+    PUSH(ids, split_rows(grad, ids, table.size), table.size, batch_size, (is_new,), table)
     return torch.zeros_like(anchor)
 
 
@@ -100,7 +102,7 @@ _pull = define(
     "(Tensor? anchor, Tensor handle, Tensor[] ids, int size, SymInt batch_size) "
     "-> (Tensor, Tensor)",
     _pull_with_ticket,
-    lambda anchor, handle, ids, size, _: (fake(PULL, ids, size, None), handle.new_empty(2)),
+    lambda anchor, handle, ids, size, _: (fake(PULL, ids, size, None), handle.new_empty(1)),
     pure=False,
 )
 _push_in_order = define(
@@ -125,12 +127,13 @@ _pull_grad = define(
 def _setup_context(ctx: Context, inputs: Args, output: tuple[Tensor, Tensor]) -> None:
     anchor, ctx.handle, ids, _, ctx.batch_size = inputs
     ctx.save_for_backward(anchor, output[1], *ids)
+    ctx.serial = next(_serials)
 
 
 def _backward(ctx: Context, grad: Tensor, _: Tensor) -> Args:
     anchor, ticket, *ids = ctx.saved_tensors
     args = ctx.handle, ids, grad.detach(), ticket, ctx.batch_size
-    return _pull_grad(anchor.detach(), next(_serials), *args), None, [None] * len(ids), None, None
+    return _pull_grad(anchor.detach(), ctx.serial, *args), None, [None] * len(ids), None, None
 
 
 _pull.register_autograd(_backward, setup_context=_setup_context)

@@ -12,6 +12,7 @@ from support import HAS_GPU, assert_same_bits, gradients, listed, run_python, sa
 
 torch = pytest.importorskip("torch")
 torch_ops = pytest.importorskip("numba_phi.interop.torch_ops")
+torch_table = pytest.importorskip("numba_phi.interop.torch_table")
 pytestmark = [
     pytest.mark.filterwarnings(f"ignore::{category}:torch")
     for category in ("DeprecationWarning", "FutureWarning", "UserWarning")
@@ -165,7 +166,9 @@ def test_opcheck_passes_for_every_operator_that_calls_reach(place):
             with_gradients(call, leaves(arrays, place))
         for call in pooled, spread:
             with_gradients(call, slots(place))
-        phi.cvm(phi.nn.SparseEmbedding(table)(torch.tensor([1, 2], device=place))).sum().backward()
+        with mock.patch.object(torch_table, "is_traced", lambda: True):
+            rows = phi.nn.SparseEmbedding(table)(torch.tensor([1, 2], device=place))
+        phi.cvm(rows).sum().backward()
         push = [torch.tensor([1], device=place), *leaves([gradients(1, 4)], place)]
         phi.push_box_sparse(table, *push, batch_size=1)
     calls = dict(recorder.calls)
@@ -236,7 +239,7 @@ def test_inductor_in_a_process_whose_first_call_is_compiled(place):
         step = torch.compile(twice, fullgraph=True)
         for _ in range(2):
             step(torch.tensor([5, 5, 6], device=sys.argv[1])).backward()
-        assert table.export()[1][:, 0].tolist() == [8, 4]
+        assert (shows := table.export()[1][:, 0].tolist()) == [8, 4], shows
         """,
         place,
         NUMBA_PHI_BACKEND="cpu",

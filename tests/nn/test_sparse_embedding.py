@@ -114,6 +114,14 @@ def test_rows_without_cvm_and_counts_that_take_a_detour(place, wrap):
     assert shows.tolist() == [4, 4, 2, 2]
 
 
+def test_a_recorded_pull_counts_once_in_two_backward_passes(place):
+    layer, ids = layer_on(place), torch.tensor([5, 5, 6], device=place)
+    loss = torch.export.export(layer, (ids,)).module()(ids).mean()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    assert layer.table.export()[1][:, 0].tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("is_fused", [False, True])
 def test_rows_that_are_pulled_once_and_then_repeated_count_every_sample(place, is_fused):
     def loss(rows):
