@@ -468,6 +468,16 @@ def test_a_wrong_kernel_is(kernel, message):
     assert message in verdict(kernel, (1, 8), np.zeros(8))
 
 
+@pytest.mark.parametrize(("dtype", "first"), [("f4", 1), ("f4", -9), ("i8", -9), ("u4", 1)])
+@pytest.mark.parametrize("extreme", [min, max])
+def test_an_extreme_does_not_hide_a_lane_that_takes_no_part(extreme, dtype, first):
+    def fold(x):
+        own = x[cuda.laneid]
+        x[cuda.laneid] = extreme(own, x.dtype.type(cuda.shfl_down_sync(FULL, own + 0, 4)))
+
+    assert "take no part" in verdict(fold, (1, 8), np.arange(first, first + 8, dtype=dtype))
+
+
 def test_arguments_that_overlap_race():
     def shift(x, out):
         out[cuda.grid(1)] = x[cuda.grid(1)] + 1

@@ -34,6 +34,8 @@ from .source import ThreadSource
 from .threads import Steps
 
 _checked: ContextVar[list[Tree] | None] = ContextVar("numba_phi_checked", default=None)
+# These bytes make a huge number, a hugely negative one and zero. A `min` or a `max` shows one.
+_OTHER_FILLERS = 0x7F, 0xFE, 0x00
 
 
 def _widened(kind: NumbaType) -> NumbaType:
@@ -160,7 +162,7 @@ def _check(run: Callable[[Checker], None], written: Sequence[np.ndarray]) -> Non
         return [x.tobytes() for x in written]
 
     expected = results(first := Checker())
-    if first.absent_lane and results(Checker(filler=0x7F)) != expected:
+    if first.absent_lane and any(results(Checker(filler=x)) != expected for x in _OTHER_FILLERS):
         raise first.absent_lane
     if first.depends_on_the_order:
         results(Checker(is_backwards=True))
