@@ -325,6 +325,32 @@ def _starts_with_an_exchange(x):
     x[cuda.threadIdx.x] = cell[0]
 
 
+@cuda.jit(device=True)
+def _sync_unless(skips):
+    if skips:
+        return
+    cuda.syncthreads()
+
+
+def _ends_after_another_call_of_a_device_function(x):
+    t = cuda.threadIdx.x
+    if t > 3:
+        _sync_unless(t > 0)
+        return
+    x[t] = t
+    _sync_unless(t < 0)
+    x[t + 4] = x[3 - t]
+
+
+def _stores_and_ends_in_a_loop(x):
+    t = cuda.threadIdx.x
+    for k in range(8):
+        cuda.syncthreads()
+        if k == t:
+            x[t] = k
+            return
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -337,6 +363,8 @@ def _starts_with_an_exchange(x):
         _loops_long_over_zeros,
         _unrolls_a_mixed_tuple,
         _starts_with_an_exchange,
+        _ends_after_another_call_of_a_device_function,
+        _stores_and_ends_in_a_loop,
     ],
 )
 def test_a_right_kernel_is_not_blamed(kernel):
@@ -351,11 +379,13 @@ def _halves_with_a_barrier_for_some(x):
         half //= 2
 
 
-@cuda.jit(device=True)
-def _sync_unless(skips):
-    if skips:
-        return
-    cuda.syncthreads()
+def _goes_around_a_barrier_and_a_return(x):
+    t = cuda.threadIdx.x
+    if t < 4:
+        cuda.syncthreads()
+        if x[t] < 0:
+            return
+    x[t] = 1
 
 
 def _skips_in_a_device_function(x):
@@ -449,6 +479,7 @@ def _overruns_a_row(x):
     [
         (_halves_with_a_barrier_for_some, MISSED),
         (_skips_in_a_device_function, "thread 3 of block 0 went around"),
+        (_goes_around_a_barrier_and_a_return, "thread 4 of block 0 went around"),
         (_meets_in_different_turns, MISSED),
         (_spins_on_what_follows_the_barrier, "thread 0 of block 0 loops"),
         (_spins_for_ever, "never ends"),

@@ -70,16 +70,20 @@ def from_absent_lane(lane: int, dtype: np.dtype) -> np.generic:
 
 
 def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
-    """Raise if a thread has already run code that the waiting one is still sure to come to.
+    """Raise if a thread has already run code that lies beyond the waiting one's barrier.
 
     A thread that ended before that code is no longer live, and a GPU does not wait for it.
     """
-    places = [(frame.f_globals[".source"], frame.f_locals[".block"]) for frame in waiting.frames()]
+    places = [
+        (frame.f_globals[".source"], frame.f_locals[".path"], frame.f_locals[".block"])
+        for frame in waiting.frames()
+    ]
+    loops = [[(path, x) for x in source.loops(label)] for source, path, label in places]
     # A live thread is at the same barrier, so it can only have gone around in an earlier turn.
-    turns = {key: waiting.visits[key] for source, label in places for key in source.loops(label)}
+    turns = {key: waiting.visits[key] for key in itertools.chain(*loops)}
     others = [x for x in others if not x.steps or any(x.visits[k] != turns[k] for k in turns)]
-    for depth, (source, label) in enumerate(places if others else ()):
-        for key in source.ahead(label, depth > 0):
+    for depth, (source, path, label) in enumerate(places if others else ()):
+        for key in ((path, x) for x in source.ahead(label, depth > 0, any(loops[: depth + 1]))):
             visits = waiting.visits[key]
             for other in others:
                 if other.visits[key] > visits:

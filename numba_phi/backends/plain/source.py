@@ -71,12 +71,13 @@ def _field(label: str, name: str, record: np.void, *value: Interpreted) -> Inter
 
 
 def _entering(call: Call) -> Step:
-    """Return what starts a device function's generator."""
+    """Return what starts a device function's generator, from its caller's path and arguments."""
     start, parameters = _converting(call.interpret, call.args), call.parameters
     assert parameters is not None
     is_plain = all(x.kind is not x.VAR_POSITIONAL for x in parameters.parameters.values())
 
-    def step(*args: Interpreted, **keywords: Interpreted) -> Steps:
+    def step(path: str, /, *args: Interpreted, **keywords: Interpreted) -> Steps:
+        running.thread.path = f"{path}/{id(step)}"
         if is_plain and len(args) == len(call.args):
             return start(*args)
         bound = parameters.bind(*args, **keywords)
@@ -107,21 +108,24 @@ class ThreadSource(Source):
         function.__globals__.update({".function": self._original, ".source": self})
         return function
 
-    def _key(self, label: int | None) -> str:
-        """Name a basic block in a thread's `visits`. None stands for all that return."""
-        return f"{id(self)}:{label}"
-
-    def loops(self, label: int) -> list[str]:
+    def loops(self, label: int) -> list[int]:
         """List the first blocks of the loops that this one is in."""
-        return [self._key(loop.header) for loop in self._graph.in_loops(label)]
+        return [loop.header for loop in self._graph.in_loops(label)]
 
-    def _ahead(self, label: int, is_called: bool) -> list[str]:
-        """List the blocks with work in them that each thread in this one will come to, once."""
+    def _ahead(self, label: int, is_called: bool, is_repeated: bool) -> list[int | None]:
+        """List the blocks with work in them that no thread may enter more often than one in this.
+
+        Outside all loops, those are all that may follow. Otherwise, they are the ones that each
+        thread in this block will come to, once. None stands for the return to a caller.
+        """
         graph, loops = self._graph, self._graph.in_loops(label)
-        later = graph.post_dominators().get(label, set()) - {label}
-        found = [x for x in later if all(loop in loops for loop in graph.in_loops(x))]
-        keys = [self._key(x) for x in sorted(found) if not all(map(self._is_idle, self._blocks[x]))]
-        return keys + [self._key(None)] * is_called
+        if is_repeated:
+            later = graph.post_dominators().get(label, set()) - {label}
+            later = {x for x in later if all(loop in loops for loop in graph.in_loops(x))}
+        else:
+            later = graph.descendents(label)
+        working = [x for x in sorted(later) if not all(map(self._is_idle, self._blocks[x]))]
+        return [*working, *[None] * is_called]
 
     def _is_idle(self, statement: Node) -> bool:
         ir, value = self._ir, getattr(statement, "value", None)
@@ -129,10 +133,13 @@ class ThreadSource(Source):
             return isinstance(value, ir.Const | ir.Var) or getattr(value, "op", None) == "cast"
         return isinstance(statement, ir.Jump | ir.Return)
 
-    def _counting(self, label: int | None) -> ast.stmt:
+    def _of_thread(self, name: str) -> ast.expr:
         thread = ast.Attribute(self._known(running), "thread", ast.Load())
-        visits = ast.Attribute(thread, "visits", ast.Load())
-        count = ast.Subscript(visits, ast.Constant(self._key(label)), ast.Store())
+        return ast.Attribute(thread, name, ast.Load())
+
+    def _counting(self, label: int | None) -> ast.stmt:
+        key = ast.Tuple([ast.Name(".path", ast.Load()), ast.Constant(label)], ast.Load())
+        count = ast.Subscript(self._of_thread("visits"), key, ast.Store())
         return ast.AugAssign(count, ast.Add(), ast.Constant(1))
 
     def _loop(self) -> ast.While:
@@ -146,6 +153,10 @@ class ThreadSource(Source):
             if any(target <= label for target in last.get_targets()):  # a turn of a loop ends
                 branch.body.append(ast.copy_location(ast.Expr(ast.Yield()), branch.body[-1]))
                 ast.fix_missing_locations(branch.body[-1])
+        path = ast.Assign([ast.Name(".path", ast.Store())], self._of_thread("path"))
+        first = loop.body[0]  # Numba's first block, to which nothing jumps
+        assert isinstance(first, ast.If)
+        first.body.insert(0, path)
         loop.orelse.append(ast.Expr(ast.Yield()))  # never runs, but makes any function a generator
         return loop
 
@@ -255,7 +266,8 @@ class ThreadSource(Source):
             if own and own.name == "cuda.atomic.exch":  # which needs no earlier write
                 access = self._access("exchanges", value.args[0], line)
                 return calling(functools.partial(call.interpret, access))
-            return ast.YieldFrom(calling(_entering(call))) if call.function else None
+            args = [ast.Name(".path", ast.Load()), *value.args]
+            return ast.YieldFrom(calling(_entering(call), args)) if call.function else None
         function: Any = getattr(callee, "typing_key", None)
         if function is literal_unroll:  # Numba has unrolled the loop by now
             return calling(lambda items: items)

@@ -62,7 +62,9 @@ class Thread(Accessor):
         self.steps: Steps | None = steps  # None once it has ended
         self.wait: Wait | None = None
         self.reply: Any = None
-        self.visits: Counter[str] = Counter()  # how often it has entered each basic block
+        self.path = ""  # names the chain of calls by which it last entered a function
+        # This counts its entries to each basic block, by the function's path and the block's label.
+        self.visits: Counter[tuple[str, int | None]] = Counter()
         self.items = 0  # how many items its loops have taken from arrays
         self.locals: dict[object, np.ndarray] = {}
         self.released: Mapping[object, Clock] = {}  # what fences have covered, for each scope
