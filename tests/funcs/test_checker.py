@@ -17,6 +17,7 @@ from numba import cuda, float32, from_dtype, int32, literal_unroll
 import gallery
 import numba_phi as phi
 from gallery_faults import FAULTS, GLOBAL, MISSED, SHARED, UNWRITTEN, planted, symbol
+from numba_phi.backends.body.checker import Access
 from numba_phi.backends.plain import compiled
 from numba_phi.testing import KernelError, check
 from support import SCRIPTS
@@ -201,6 +202,17 @@ def test_a_plain_read_may_guess_for_a_swap(reads_the_result):
 
     found = verdict(maximum, (2, 2), np.arange(4), np.zeros(1, int))
     assert found.startswith(GLOBAL) if reads_the_result else not found
+
+
+def test_a_count_that_all_threads_read_takes_linear_time():
+    def count(total, out):
+        cuda.atomic.add(total, 0, 1)
+        cuda.syncthreads()
+        out[cuda.threadIdx.x] = total[0]
+
+    with mock.patch.object(Access, "precedes", autospec=True, side_effect=Access.precedes) as spy:
+        assert not verdict(count, (1, 64), np.zeros(1, "i4"), np.zeros(64))
+    assert spy.call_count == 64
 
 
 def test_a_grid_waits_for_a_block_that_has_ended():

@@ -14,6 +14,7 @@ from .scalars import Interpreted, Raised
 # known to be done. Many threads may share one, so none is ever changed.
 Clock = Mapping[object, int]
 ATOMIC = "updates", "exchanges"
+_Kind = tuple[int, int, str, bytes]  # the start and the end of some bytes, a verb and a value
 _WORD = 8
 
 
@@ -24,17 +25,16 @@ class Accessor:
         self.name, self.keys = name, (self, *groups)
         self.clock: Clock = {}
 
-    def follows(self, access: "Access") -> bool:
-        """Tell whether an access comes before this thread's next one in every possible run."""
-        clock, (other, time, *_) = self.clock, access
-        return other is self or any(clock.get(key, 0) > time for key in other.keys)
-
 
 class Access(NamedTuple):
     by: Accessor
     time: int
     verb: str  # "reads", "writes", one of `ATOMIC`, or "guesses", a read that a swap will verify
     label: str  # the element and the line
+
+    def precedes(self, clock: Clock) -> bool:
+        """Tell whether a thread with this clock comes after the access in every possible run."""
+        return any(clock.get(key, 0) > self.time for key in self.by.keys)
 
     def __str__(self) -> str:
         return f"{self.by.name} {self.verb} {self.label}"
@@ -53,6 +53,25 @@ def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.n
             yield from elements(element[name], ...)
 
 
+class _Latest(dict[Accessor, Access]):
+    """Each thread's last access of one kind."""
+
+    # They all precede this clock. A barrier gives its threads one, so only the first has to look.
+    _done: Clock | None = None
+
+    def add(self, access: Access) -> None:
+        self[access.by], self._done = access, None
+
+    def unordered(self, by: Accessor) -> Access | None:
+        """Return an access that need not come before this thread's next one, if there is any."""
+        if by.clock is self._done:
+            return None
+        unknown = [x for x in self.values() if not x.precedes(by.clock)]
+        if not unknown:
+            self._done = by.clock
+        return next((x for x in unknown if x.by is not by), None)
+
+
 class History:
     """The accesses to some memory that a later one could still race with.
 
@@ -62,32 +81,34 @@ class History:
 
     def __init__(self, complaint: str) -> None:
         self._complaint = complaint
-        self._words: dict[int, dict[tuple[int, int, str, bytes], dict[Accessor, Access]]] = {}
+        self._words: dict[int, dict[_Kind, _Latest]] = {}
 
     def note(self, access: Access, start: int, element: np.ndarray, is_last: bool = False) -> None:
         """Check an access and keep it. If it `is_last`, it follows all others of its kind."""
-        by, end = access.by, start + element.itemsize
+        end = start + element.itemsize
         verb = "updates" if access.verb in ATOMIC else access.verb
         own = start, end, verb, element.tobytes() if verb == "writes" else b""
         for word in range(start // _WORD, -(-end // _WORD)):
             kinds = self._words.setdefault(word, {})
             for kind, accesses in kinds.items():
-                if kind[0] < end and start < kind[1] and kind != own and not _commute(kind, own):
-                    for earlier in accesses.values():
-                        if not by.follows(earlier):
-                            raise Race(f"{self._complaint}\n{earlier}\n{access}")
+                if _conflict(kind, own) and (earlier := accesses.unordered(access.by)):
+                    raise Race(f"{self._complaint}\n{earlier}\n{access}")
             # Two values are enough to keep, since a later write differs from one of them.
-            accesses = kinds.pop(own, {})
+            accesses = kinds.pop(own, None) or _Latest()
             if is_last:
                 accesses.clear()
             for kind in [x for x in kinds if x[:3] == own[:3]][:-1]:
                 del kinds[kind]
-            kinds[own], accesses[by] = accesses, access
+            kinds[own] = accesses
+            accesses.add(access)
 
 
-def _commute(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
+def _conflict(first: _Kind, second: _Kind) -> bool:
+    """Tell whether accesses of two kinds race if nothing orders them."""
+    if first == second or first[1] <= second[0] or second[1] <= first[0]:
+        return False
     verbs = {first[2], second[2]}
-    return "writes" not in verbs and verbs != {"reads", "updates"}
+    return "writes" in verbs or verbs == {"reads", "updates"}
 
 
 def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
