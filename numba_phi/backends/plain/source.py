@@ -123,7 +123,9 @@ class ThreadSource(Source):
             later = graph.post_dominators().get(label, set()) - {label}
             later = {x for x in later if all(loop in loops for loop in graph.in_loops(x))}
         else:
-            later = graph.descendents(label)
+            later, new = set(), {label}  # Numba's `descendents` fails on some graphs
+            while new := {x for each in new for x, _ in graph.successors(each)} - later:
+                later |= new
         working = [x for x in sorted(later) if not all(map(self._is_idle, self._blocks[x]))]
         return [*working, *[None] * is_called]
 
