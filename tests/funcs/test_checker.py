@@ -482,6 +482,11 @@ def _misaligns_a_view(x):
     cuda.shared.array(8, int32)[1:5].view(np.float64)[0] = 1
 
 
+def _overruns_a_tuple(x):
+    weights = 1.0, 2.0
+    x[cuda.threadIdx.x] = weights[cuda.threadIdx.x]
+
+
 def _overruns_a_row(x):
     cuda.shared.array((4, 4), float32)[0, cuda.threadIdx.x] = 0
 
@@ -504,6 +509,7 @@ def _overruns_a_row(x):
         (_races_in_an_operator_on_an_array, GLOBAL),
         (_counts_on_an_earlier_call, f"local {UNWRITTEN}"),
         (_misaligns_a_view, "misaligned for float64"),
+        (_overruns_a_tuple, "thread 2 of block 0: weights[2] is out of bounds"),
         (_overruns_a_row, "[0, 4] is out of bounds"),
     ],
 )

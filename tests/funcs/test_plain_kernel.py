@@ -98,6 +98,20 @@ def numbas_types(words, singles, out):
     out[17] = np.uint64(big) << 33 >> 62
 
 
+@phi.Kernel
+@cuda.jit
+def edges(x, out):
+    zero, huge = x[0], x[1]
+    out[0], out[1], out[2] = zero**-1, pow(-zero, -3), int32(zero + 0x3FC00000).view(float32)
+    out[3], out[4] = cuda.fma(huge, 2.0, -huge), cuda.fma(huge, -3.0, huge)
+    out[5] = cuda.fma(huge, huge, -math.inf)
+
+
+def test_numbers_at_their_edges(device):
+    *_, got = run(device, edges, (1, 1), np.float64([0, 1e308]), np.zeros(6))
+    assert got.tolist() == [np.inf, -np.inf, 1.5, 1e308, -np.inf, -np.inf]
+
+
 def test_a_kernel_has_numbas_types(device):
     big, singles = 2**31 - 1, np.float32([3, 1e30, np.nan])
     *_, got = run(device, numbas_types, (1, 1), np.int32([big, 0]), singles, np.zeros(18))

@@ -293,9 +293,15 @@ def _remainder(x: Interpreted, y: Interpreted) -> float:
 
 def _fma(a: Interpreted, b: Interpreted, c: Interpreted) -> Interpreted:
     x, y, z = float(a), float(b), float(c)
-    if not math.isfinite(x * y + z):
+    if not (math.isfinite(x) and math.isfinite(y)):
         return x * y + z
-    return float(Fraction(x) * Fraction(y) + Fraction(z)) or x * y + z  # a zero keeps its sign
+    if not math.isfinite(z):
+        return z
+    exact = Fraction(x) * Fraction(y) + Fraction(z)
+    try:
+        return float(exact) if exact else x * y + z  # a zero keeps its sign
+    except OverflowError:
+        return math.inf if exact > 0 else -math.inf
 
 
 _GRID_GROUP = _namespace("cuda.cg.this_grid()", sync=_barrier("the grid's sync", "grid"))

@@ -40,10 +40,17 @@ def _converting(function: Step, kinds: Any) -> Step:
     return lambda *args: function(*map(operator.call, converters, args))
 
 
+def _power(base: Interpreted, exponent: Interpreted) -> Interpreted:
+    try:
+        return on_the_cpu(operator.pow)(base, exponent)
+    except ZeroDivisionError:  # The CPU's negative power of zero raises, and a GPU's is infinite.
+        return 1 / base**-exponent
+
+
 def _operator(function: Step, signature: Signature) -> Step:
     """Numba converts the operands of arithmetic to the type of the result, and NumPy does not."""
     if function in (operator.pow, operator.ipow):
-        return _converting(on_the_cpu(operator.pow), signature.args)
+        return _converting(_power, signature.args)
     kinds, result = signature.args, signature.return_type
     is_arithmetic = all(dtype_of(x) is not None for x in kinds) and isinstance(result, types.Number)
     return _converting(function, [result] * len(kinds) if is_arithmetic else kinds)
@@ -242,6 +249,8 @@ class ThreadSource(Source):
         if op and value in self._guesses:
             index = self._known(value.index) if op == "static_getitem" else value.index
             return self._apply(self._access("guesses", value.value, line), value.value, index)
+        if op == "getitem" and isinstance(self._types[value.value.name], types.UniTuple):
+            return self._apply(self._access("reads", value.value, line), value.value, value.index)
         if op in ("getattr", "getitem", "static_getitem"):
             return self._of_record(value.value, value) or super()._value(value, kind, line)
         if op == "getiter":
@@ -273,10 +282,14 @@ class ThreadSource(Source):
         function: Any = getattr(callee, "typing_key", None)
         if function is literal_unroll:  # Numba has unrolled the loop by now
             return calling(lambda items: items)
+        if function is pow and len(value.args) == 2:
+            return calling(_operator(operator.pow, signature))
         if isinstance(callee, types.NumberClass) or any(function is x for x in (int, float, bool)):
             return calling(converter(signature.return_type)) if value.args else None
         method: Node = self._definitions.get(value.func.name)
         owner = [method.value] if isinstance(callee, types.BoundFunction) else []
+        if owner and method.attr == "view":  # which may be given a type of Numba's
+            return calling(_view, [*owner, *value.args])
         if any(map(self._is_array, [*owner, *value.args])):
             return self._call_on_arrays(value, owner, line)
         if function in (max, min) and isinstance(signature.return_type, types.Float):
@@ -293,8 +306,6 @@ class ThreadSource(Source):
         callee = self._types[value.func.name]
         name, inputs = origin(callee)[1], getattr(callee.typing_key, "nin", len(value.args))
         if name in _VIEWS:
-            if name == "view":  # which may be given a type of Numba's
-                return self._apply(_view, *owner, *value.args)
             return None
         if name in _ITERATORS:
             args = [self._iterated(x, line) for x in value.args]
@@ -304,5 +315,5 @@ class ThreadSource(Source):
         return self._using([*owner, *value.args[:inputs]], result, outs, line)
 
 
-def _view(array: np.ndarray, dtype: Any) -> np.ndarray:
-    return array.view(numpy_dtype(dtype))
+def _view(x: np.ndarray | np.generic, dtype: Any) -> Interpreted:
+    return x.view(numpy_dtype(dtype))
