@@ -94,7 +94,7 @@ class History:
                 if _conflict(kind, own) and (earlier := accesses.unordered(access.by)):
                     raise Race(f"{self._complaint}\n{earlier}\n{access}")
             # Two values are enough to keep, since a later write differs from one of them.
-            accesses = kinds.pop(own, None) or _Latest()
+            accesses = kinds.pop(own, _Latest())
             if is_last:
                 accesses.clear()
             for kind in [x for x in kinds if x[:3] == own[:3]][:-1]:

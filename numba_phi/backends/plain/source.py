@@ -26,7 +26,7 @@ from .threads import Steps, running
 
 _ACCESSES = Accesses()
 _ACCESSES.watch = memory.watch
-_VIEWS = {"len", "view", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
+_VIEWS = {"len", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
 _ITERATORS = {"iter", "enumerate", "zip"}
 _SWAPS = {"cuda.atomic.cas", "cuda.atomic.compare_and_swap"}
 
