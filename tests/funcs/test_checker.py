@@ -17,6 +17,7 @@ from numba import cuda, float32, from_dtype, int32, literal_unroll
 import gallery
 import numba_phi as phi
 from gallery_faults import FAULTS, GLOBAL, MISSED, SHARED, UNWRITTEN, planted, symbol
+from numba_phi.backends.body.checker import Access
 from numba_phi.backends.plain import compiled
 from numba_phi.testing import KernelError, check
 from support import SCRIPTS
@@ -203,6 +204,17 @@ def test_a_plain_read_may_guess_for_a_swap(reads_the_result):
     assert found.startswith(GLOBAL) if reads_the_result else not found
 
 
+def test_a_count_that_all_threads_read_takes_linear_time():
+    def count(total, out):
+        cuda.atomic.add(total, 0, 1)
+        cuda.syncthreads()
+        out[cuda.threadIdx.x] = total[0]
+
+    with mock.patch.object(Access, "precedes", autospec=True, side_effect=Access.precedes) as spy:
+        assert not verdict(count, (1, 64), np.zeros(1, "i4"), np.zeros(64))
+    assert spy.call_count == 64
+
+
 def test_a_grid_waits_for_a_block_that_has_ended():
     def meet(x):
         if cuda.grid(1) < len(x):
@@ -325,6 +337,32 @@ def _starts_with_an_exchange(x):
     x[cuda.threadIdx.x] = cell[0]
 
 
+@cuda.jit(device=True)
+def _sync_unless(skips):
+    if skips:
+        return
+    cuda.syncthreads()
+
+
+def _ends_after_another_call_of_a_device_function(x):
+    t = cuda.threadIdx.x
+    if t > 3:
+        _sync_unless(t > 0)
+        return
+    x[t] = t
+    _sync_unless(t < 0)
+    x[t + 4] = x[3 - t]
+
+
+def _stores_and_ends_in_a_loop(x):
+    t = cuda.threadIdx.x
+    for k in range(8):
+        cuda.syncthreads()
+        if k == t:
+            x[t] = k
+            return
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -337,6 +375,8 @@ def _starts_with_an_exchange(x):
         _loops_long_over_zeros,
         _unrolls_a_mixed_tuple,
         _starts_with_an_exchange,
+        _ends_after_another_call_of_a_device_function,
+        _stores_and_ends_in_a_loop,
     ],
 )
 def test_a_right_kernel_is_not_blamed(kernel):
@@ -351,11 +391,13 @@ def _halves_with_a_barrier_for_some(x):
         half //= 2
 
 
-@cuda.jit(device=True)
-def _sync_unless(skips):
-    if skips:
-        return
-    cuda.syncthreads()
+def _goes_around_a_barrier_and_a_return(x):
+    t = cuda.threadIdx.x
+    if t < 4:
+        cuda.syncthreads()
+        if x[t] < 0:
+            return
+    x[t] = 1
 
 
 def _skips_in_a_device_function(x):
@@ -440,6 +482,11 @@ def _misaligns_a_view(x):
     cuda.shared.array(8, int32)[1:5].view(np.float64)[0] = 1
 
 
+def _overruns_a_tuple(x):
+    weights = 1.0, 2.0
+    x[cuda.threadIdx.x] = weights[cuda.threadIdx.x]
+
+
 def _overruns_a_row(x):
     cuda.shared.array((4, 4), float32)[0, cuda.threadIdx.x] = 0
 
@@ -449,6 +496,7 @@ def _overruns_a_row(x):
     [
         (_halves_with_a_barrier_for_some, MISSED),
         (_skips_in_a_device_function, "thread 3 of block 0 went around"),
+        (_goes_around_a_barrier_and_a_return, "thread 4 of block 0 went around"),
         (_meets_in_different_turns, MISSED),
         (_spins_on_what_follows_the_barrier, "thread 0 of block 0 loops"),
         (_spins_for_ever, "never ends"),
@@ -461,11 +509,22 @@ def _overruns_a_row(x):
         (_races_in_an_operator_on_an_array, GLOBAL),
         (_counts_on_an_earlier_call, f"local {UNWRITTEN}"),
         (_misaligns_a_view, "misaligned for float64"),
+        (_overruns_a_tuple, "thread 2 of block 0: weights[2] is out of bounds"),
         (_overruns_a_row, "[0, 4] is out of bounds"),
     ],
 )
 def test_a_wrong_kernel_is(kernel, message):
     assert message in verdict(kernel, (1, 8), np.zeros(8))
+
+
+@pytest.mark.parametrize(("dtype", "first"), [("f4", 1), ("f4", -9), ("i8", -9), ("u4", 1)])
+@pytest.mark.parametrize("extreme", [min, max])
+def test_an_extreme_does_not_hide_a_lane_that_takes_no_part(extreme, dtype, first):
+    def fold(x):
+        own = x[cuda.laneid]
+        x[cuda.laneid] = extreme(own, x.dtype.type(cuda.shfl_down_sync(FULL, own + 0, 4)))
+
+    assert "take no part" in verdict(fold, (1, 8), np.arange(first, first + 8, dtype=dtype))
 
 
 def test_arguments_that_overlap_race():

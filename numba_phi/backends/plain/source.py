@@ -26,7 +26,7 @@ from .threads import Steps, running
 
 _ACCESSES = Accesses()
 _ACCESSES.watch = memory.watch
-_VIEWS = {"len", "view", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
+_VIEWS = {"len", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
 _ITERATORS = {"iter", "enumerate", "zip"}
 _SWAPS = {"cuda.atomic.cas", "cuda.atomic.compare_and_swap"}
 
@@ -40,10 +40,17 @@ def _converting(function: Step, kinds: Any) -> Step:
     return lambda *args: function(*map(operator.call, converters, args))
 
 
+def _power(base: Interpreted, exponent: Interpreted) -> Interpreted:
+    try:
+        return on_the_cpu(operator.pow)(base, exponent)
+    except ZeroDivisionError:  # The CPU's negative power of zero raises, and a GPU's is infinite.
+        return 1 / base**-exponent
+
+
 def _operator(function: Step, signature: Signature) -> Step:
     """Numba converts the operands of arithmetic to the type of the result, and NumPy does not."""
     if function in (operator.pow, operator.ipow):
-        return _converting(on_the_cpu(operator.pow), signature.args)
+        return _converting(_power, signature.args)
     kinds, result = signature.args, signature.return_type
     is_arithmetic = all(dtype_of(x) is not None for x in kinds) and isinstance(result, types.Number)
     return _converting(function, [result] * len(kinds) if is_arithmetic else kinds)
@@ -71,12 +78,13 @@ def _field(label: str, name: str, record: np.void, *value: Interpreted) -> Inter
 
 
 def _entering(call: Call) -> Step:
-    """Return what starts a device function's generator."""
+    """Return what starts a device function's generator, from its caller's path and arguments."""
     start, parameters = _converting(call.interpret, call.args), call.parameters
     assert parameters is not None
     is_plain = all(x.kind is not x.VAR_POSITIONAL for x in parameters.parameters.values())
 
-    def step(*args: Interpreted, **keywords: Interpreted) -> Steps:
+    def step(path: str, /, *args: Interpreted, **keywords: Interpreted) -> Steps:
+        running.thread.path = f"{path}/{id(step)}"
         if is_plain and len(args) == len(call.args):
             return start(*args)
         bound = parameters.bind(*args, **keywords)
@@ -107,21 +115,26 @@ class ThreadSource(Source):
         function.__globals__.update({".function": self._original, ".source": self})
         return function
 
-    def _key(self, label: int | None) -> str:
-        """Name a basic block in a thread's `visits`. None stands for all that return."""
-        return f"{id(self)}:{label}"
-
-    def loops(self, label: int) -> list[str]:
+    def loops(self, label: int) -> list[int]:
         """List the first blocks of the loops that this one is in."""
-        return [self._key(loop.header) for loop in self._graph.in_loops(label)]
+        return [loop.header for loop in self._graph.in_loops(label)]
 
-    def _ahead(self, label: int, is_called: bool) -> list[str]:
-        """List the blocks with work in them that each thread in this one will come to, once."""
+    def _ahead(self, label: int, is_called: bool, is_repeated: bool) -> list[int | None]:
+        """List the blocks with work in them that no thread may enter more often than one in this.
+
+        Outside all loops, those are all that may follow. Otherwise, they are the ones that each
+        thread in this block will come to, once. None stands for the return to a caller.
+        """
         graph, loops = self._graph, self._graph.in_loops(label)
-        later = graph.post_dominators().get(label, set()) - {label}
-        found = [x for x in later if all(loop in loops for loop in graph.in_loops(x))]
-        keys = [self._key(x) for x in sorted(found) if not all(map(self._is_idle, self._blocks[x]))]
-        return keys + [self._key(None)] * is_called
+        if is_repeated:
+            later = graph.post_dominators().get(label, set()) - {label}
+            later = {x for x in later if all(loop in loops for loop in graph.in_loops(x))}
+        else:
+            later, new = set(), {label}  # Numba's `descendents` fails on some graphs
+            while new := {x for each in new for x, _ in graph.successors(each)} - later:
+                later |= new
+        working = [x for x in sorted(later) if not all(map(self._is_idle, self._blocks[x]))]
+        return [*working, *[None] * is_called]
 
     def _is_idle(self, statement: Node) -> bool:
         ir, value = self._ir, getattr(statement, "value", None)
@@ -129,10 +142,13 @@ class ThreadSource(Source):
             return isinstance(value, ir.Const | ir.Var) or getattr(value, "op", None) == "cast"
         return isinstance(statement, ir.Jump | ir.Return)
 
-    def _counting(self, label: int | None) -> ast.stmt:
+    def _of_thread(self, name: str) -> ast.expr:
         thread = ast.Attribute(self._known(running), "thread", ast.Load())
-        visits = ast.Attribute(thread, "visits", ast.Load())
-        count = ast.Subscript(visits, ast.Constant(self._key(label)), ast.Store())
+        return ast.Attribute(thread, name, ast.Load())
+
+    def _counting(self, label: int | None) -> ast.stmt:
+        key = ast.Tuple([ast.Name(".path", ast.Load()), ast.Constant(label)], ast.Load())
+        count = ast.Subscript(self._of_thread("visits"), key, ast.Store())
         return ast.AugAssign(count, ast.Add(), ast.Constant(1))
 
     def _loop(self) -> ast.While:
@@ -146,6 +162,10 @@ class ThreadSource(Source):
             if any(target <= label for target in last.get_targets()):  # a turn of a loop ends
                 branch.body.append(ast.copy_location(ast.Expr(ast.Yield()), branch.body[-1]))
                 ast.fix_missing_locations(branch.body[-1])
+        path = ast.Assign([ast.Name(".path", ast.Store())], self._of_thread("path"))
+        first = loop.body[0]  # Numba's first block, to which nothing jumps
+        assert isinstance(first, ast.If)
+        first.body.insert(0, path)
         loop.orelse.append(ast.Expr(ast.Yield()))  # never runs, but makes any function a generator
         return loop
 
@@ -229,6 +249,8 @@ class ThreadSource(Source):
         if op and value in self._guesses:
             index = self._known(value.index) if op == "static_getitem" else value.index
             return self._apply(self._access("guesses", value.value, line), value.value, index)
+        if op == "getitem" and isinstance(self._types[value.value.name], types.UniTuple):
+            return self._apply(self._access("reads", value.value, line), value.value, value.index)
         if op in ("getattr", "getitem", "static_getitem"):
             return self._of_record(value.value, value) or super()._value(value, kind, line)
         if op == "getiter":
@@ -255,14 +277,19 @@ class ThreadSource(Source):
             if own and own.name == "cuda.atomic.exch":  # which needs no earlier write
                 access = self._access("exchanges", value.args[0], line)
                 return calling(functools.partial(call.interpret, access))
-            return ast.YieldFrom(calling(_entering(call))) if call.function else None
+            args = [ast.Name(".path", ast.Load()), *value.args]
+            return ast.YieldFrom(calling(_entering(call), args)) if call.function else None
         function: Any = getattr(callee, "typing_key", None)
         if function is literal_unroll:  # Numba has unrolled the loop by now
             return calling(lambda items: items)
+        if function is pow and len(value.args) == 2:
+            return calling(_operator(operator.pow, signature))
         if isinstance(callee, types.NumberClass) or any(function is x for x in (int, float, bool)):
             return calling(converter(signature.return_type)) if value.args else None
         method: Node = self._definitions.get(value.func.name)
         owner = [method.value] if isinstance(callee, types.BoundFunction) else []
+        if owner and method.attr == "view":  # which may be given a type of Numba's
+            return calling(_view, [*owner, *value.args])
         if any(map(self._is_array, [*owner, *value.args])):
             return self._call_on_arrays(value, owner, line)
         if function in (max, min) and isinstance(signature.return_type, types.Float):
@@ -279,8 +306,6 @@ class ThreadSource(Source):
         callee = self._types[value.func.name]
         name, inputs = origin(callee)[1], getattr(callee.typing_key, "nin", len(value.args))
         if name in _VIEWS:
-            if name == "view":  # which may be given a type of Numba's
-                return self._apply(_view, *owner, *value.args)
             return None
         if name in _ITERATORS:
             args = [self._iterated(x, line) for x in value.args]
@@ -290,5 +315,5 @@ class ThreadSource(Source):
         return self._using([*owner, *value.args[:inputs]], result, outs, line)
 
 
-def _view(array: np.ndarray, dtype: Any) -> np.ndarray:
-    return array.view(numpy_dtype(dtype))
+def _view(x: np.ndarray | np.generic, dtype: Any) -> Interpreted:
+    return x.view(numpy_dtype(dtype))
