@@ -170,7 +170,7 @@ def _band(limit: int, lengths: Sequence[int], strides: Sequence[int]) -> int:
 def _tile_shape(
     target: Target, lengths: Sequence[int], x: Layout, axis: int, lanes: int, scatters: bool
 ) -> Tile:
-    """Take the rows in the input's order, in strips as narrow as whole sectors allow.
+    """Take the rows in the input's order, in strips that are two sectors wide.
 
     Scattered stores are dearer than those reads, and get a wide strip.
     """
@@ -182,16 +182,16 @@ def _tile_shape(
         return Tile(order, _band(128, *down), 1, 1, lanes)
     rows = _band(maximum(_BAND // (step * x.itemsize), 128), *down)
     per_sector = min(max(_SECTOR // (lanes * x.itemsize), 1), 4)
+    vectors = 16 if scatters else per_sector * (2 if lanes > 1 else 1)
     is_regular = x.itemsize >= 4 and math.prod(lengths[:axis]) * x.itemsize % _SECTOR == 0
-    is_wide = lanes > 1 and (is_regular or step * x.itemsize > _SECTOR)
-    vectors = 16 if scatters else per_sector * (2 if is_wide else 1)
-    return Tile(order, rows, vectors, _steps(x.itemsize, rows), lanes * per_sector)
+    steps = 1 if is_regular or lanes == 1 else _steps(rows)
+    return Tile(order, rows, vectors, steps, lanes * per_sector)
 
 
 @unguarded
-def _steps(itemsize: int, rows: int) -> int:
-    """Give a thread several strips of narrow elements, since neighbouring strips share sectors."""
-    return 4 if itemsize < 4 and rows >= WARP else 1
+def _steps(rows: int) -> int:
+    """Give each thread of a tall tile two strips, since neighbouring strips share sectors."""
+    return 2 if rows >= WARP else 1
 
 
 def _ragged_axes(
