@@ -125,7 +125,10 @@ class Gatherer:
         """Take a gradient in a backward pass, and return the anchor's."""
         if (task := torch._C._current_graph_task_id()) not in self._passes:
             self._passes[task], engine = [], torch.autograd.Variable._execution_engine
-            engine.queue_callback(functools.partial(self._passes.pop, task, None))
+            # A plain `backward()` always reaches `_commit`. It does without the callback, which
+            # autograd's thread would need the GIL to free while the caller's thread runs on.
+            if not torch.autograd._is_checkpoint_valid():
+                engine.queue_callback(functools.partial(self._passes.pop, task, None))
         self._passes[task].append(gradient)
         return _marker(self._anchor.device, self._anchor.dtype)
 
