@@ -22,6 +22,7 @@ from .variants import WARP, Access, OffsetMode
 Body = Callable[..., Any]
 Lanes = Sequence[Number]
 CARRY_BITS = 16
+_MANY_LANES = 16  # from which a test of each lane's mask takes longer than storing zeros
 _COPY_REGISTERS = 64  # that a copy of many arrays may fill between its loads and its stores
 
 
@@ -66,6 +67,15 @@ class Offsets(NamedTuple):
 
     def of(self, index: int, space: Space) -> int:
         return space.positions[self.which].of(index, space.axes)
+
+    def upper_bound(self, at: Vector) -> int:
+        """Return a number that no offset of a regular vector exceeds, from its two ends."""
+        space, last = at.space, at.start + at.space.lanes - 1
+        _, step, steps = space.positions[self.which]
+        moves = [step * (space.lanes - 1)]
+        for axis, jump in zip(space.axes, steps, strict=True):
+            moves.append((divide(axis, last) - divide(axis, at.start)) * jump)
+        return sum((select(move > 0, move, 0) for move in moves), self.of(at.start, space))
 
     def read(self, at: Vector, lanes: Lanes = ()) -> Lanes:
         """Return the offset of each lane, by default in order."""
@@ -219,8 +229,19 @@ class Job(NamedTuple):
         results = [self._compute(at, apply) for at in vectors]
         return functools.reduce(operator.and_, checks, True), store
 
+    def _copy_or_clear(self, start: int, x: MaskedOperand) -> bool:
+        """Copy a regular vector, or store zeros if its ends show that the mask keeps nothing."""
+        jobs = self, self._replace(inputs=(memory.zero_for(x.source.data),))
+        may_keep = x.depth.upper_bound(Vector(start, True, self.space)) >= 0
+        branch(may_keep, *(lambda job=job: job.attempt([start], True)[1]() for job in jobs))
+        return True
+
     def run(self, starts: Sequence[int], regular: bool) -> Any:
         """Store the vectors if all are exact, and return whether they were."""
+        if regular and self.function is None and self.space.lanes >= _MANY_LANES:
+            (x, *others), is_one = self.inputs, len(starts) == 1
+            if is_one and not others and isinstance(x, MaskedOperand) and x.limit is None:
+                return self._copy_or_clear(starts[0], x)
         batch = _COPY_REGISTERS // min(self.space.lanes, 4)
         if self.function is None and len(self.inputs) > batch:
             for part in slice(batch), slice(batch, None):

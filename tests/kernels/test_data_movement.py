@@ -45,6 +45,15 @@ def test_any_diagonal_and_masked_nans_become_plus_zero(device, diagonal):
     assert_same_bits(device.call(phi.triu, x, diagonal), np.triu(x, clamped))
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_triangles_of_bytes_in_any_order_of_axes(device, order):
+    for shape in (3, 37, 7), (2, 5, 41):
+        x = np.ones([shape[k] for k in order], "u1").transpose(np.argsort(order))
+        for diagonal in -20, 0, 3:
+            assert_same_bits(device.call(phi.tril, x, diagonal), np.tril(x, diagonal))
+            assert_same_bits(device.call(phi.triu, x, diagonal), np.triu(x, diagonal))
+
+
 def test_flatten_is_a_view_when_it_can_be(device):
     base = sample((2, 3, 8))
     x = device.put(base[..., ::2])
