@@ -6,6 +6,9 @@ import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
 SHOWN = {
+    "grad_snake": "a user's Snake, both passes",
+    "grad_negbin_sum": "a user's loss, both passes",
+    "reduce_logsumexp": "a user's logsumexp",
     "flip_u8_nhwc_w": "flip, 64 RGB frames",
     "tril_f32": "tril, 2$^{28}$ float32",
     "partial_sum_ctr": "partial_sum, 26 slots",
@@ -34,7 +37,7 @@ def times() -> dict[str, tuple[float, ...]]:
 
 def main() -> None:
     plt.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "h100"})
-    figure, ax = plt.subplots(figsize=(8, 2.7), layout="constrained")
+    figure, ax = plt.subplots(figsize=(8, 3.3), layout="constrained")
     measured = times()
     for row, (ours, floor, peer) in enumerate(measured[name] for name in SHOWN):
         ax.barh(row, 100, 0.75, color="#dfe3e8", label="eager PyTorch")

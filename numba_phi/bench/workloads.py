@@ -40,12 +40,12 @@ def _tril(shape: Shape, dtype: npt.DTypeLike, m: Machine) -> Case:
     return cases.tril(_random(m, shape, dtype))
 
 
-def _flatten_permuted(m: Machine) -> Case:
-    x = _random(m, _FEATURES, f32)
+def _permuted(stored: Shape, dtype: npt.DTypeLike, order: Shape, m: Machine) -> Case:
+    x = _random(m, stored, dtype)
     shape, strides = (
-        [each[i] for i in (0, 2, 3, 1)] for each in (x.shape, contiguous_strides(x.shape))
+        tuple(each[i] for i in order) for each in (x.shape, contiguous_strides(x.shape))
     )
-    return cases.flatten(m.view(x, tuple(shape), tuple(strides)), 1)
+    return cases.flatten(m.view(x, shape, strides), 0)
 
 
 def _partial(
@@ -167,7 +167,12 @@ WORKLOADS: dict[str, Workload] = {
     "tril_f32": partial(_tril, (16, 4096, 4096), f32),
     "tril_f16": partial(_tril, (16, 4096, 4096), f16),
     "tril_f32_small": partial(_tril, (65536, 63, 63), f32),
-    "flatten_permuted": _flatten_permuted,
+    "flatten_permuted": partial(_permuted, _FEATURES, f32, (0, 2, 3, 1)),
+    "transpose_u8_to_nchw": partial(_permuted, (24, 1080, 1920, 3), u8, (0, 3, 1, 2)),
+    "transpose_u8_to_nhwc": partial(_permuted, (24, 3, 1080, 1920), u8, (0, 2, 3, 1)),
+    "transpose_u8_odd": partial(_permuted, (12001, 12007), u8, (1, 0)),
+    "transpose_u8_short_rows": partial(_permuted, (91, 89, 7, 5, 499), u8, (4, 2, 0, 3, 1)),
+    "transpose_f16_odd": partial(_permuted, (8191, 9001), f16, (1, 0)),
     "partial_sum_wide": partial(_partial, cases.partial_sum, 8, (1 << 20, 64), 16, 32),
     "partial_sum_ctr": partial(_partial, cases.partial_sum, 26, (1 << 18, 11), 2, 9),
     "partial_concat_wide": partial(_partial, cases.partial_concat, 8, (1 << 20, 64), 16, 32),
