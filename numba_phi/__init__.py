@@ -40,7 +40,7 @@ from .sparse.table import SparseTable
 if _TYPE_CHECKING:
     from . import distributed, nn, optim, testing  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ElementwiseKernel",
