@@ -1,6 +1,7 @@
-"""Every patch of Numba and numba-cuda, and every use of their private parts.
+"""Patches of Numba and numba-cuda, and shared access to their private parts.
 
-These hold only for the versions in `SUPPORTED`, which setup.cfg repeats.
+These, like the compiler passes and intrinsics elsewhere in `backends`, hold only for the versions
+in `SUPPORTED`, which setup.cfg repeats.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Hand a call to another library: PyTorch's autograd and compiler, Dask, or DLPack.
+"""Hand a call to another library: PyTorch, JAX, Paddle, Dask, xarray or DLPack.
 
 Ordinary calls do not search their arguments for such arrays. An adapter that meets one raises
 `Redispatch`, which is always before anything has changed.

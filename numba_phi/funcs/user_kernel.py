@@ -33,7 +33,8 @@ ARRAY = np.ndarray  # the argument type of any library's array
 WEAK = type("WeakArray", (), {})  # and of one that JAX has made of a Python number
 ARRAYS = ARRAY, WEAK
 SYMBOLIC: dict[type, type] = {}  # for the classes of a tracer's scalars, those of Python's
-ArgumentTypes = tuple[Any, ...]  # for each argument, `ARRAY`, a scalar's type or a `LazyType`
+# Each entry is one of `ARRAYS`, a scalar's type, a `LazyType`, `Omitted` or a `Stage`.
+ArgumentTypes = tuple[Any, ...]
 NO_ARRAYS = (np.empty(()),)  # stands in when every argument is a scalar, and picks the backend
 _INT64_LIMIT = 1 << 63
 _H100 = 9, 0
