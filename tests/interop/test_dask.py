@@ -232,7 +232,7 @@ def test_an_exclusive_scan_never_combines_the_identity(put, reverse):
 def test_a_pointwise_operator_takes_chunks_of_unknown_size():
     x = da.arange(-3.0, 5.0, chunks=2)
     positive, product = x[x > 0], phi.ElementwiseKernel(lambda a, b: a * b)
-    with phi.backend("cpu"):
+    with phi.backend("cpu"), dask.config.set(scheduler="synchronous"):
         assert_same_bits(phi.digamma(positive).compute(), phi.digamma(np.arange(1.0, 5)))
         assert product(positive, positive).compute().tolist() == [1, 4, 9, 16]
 
