@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 AnyState = TypeVar("AnyState")
 # A checkpoint's object, and what tells its recomputations apart or else None in its forward pass.
 Checkpoint = tuple[object, object]
+_LOG = "numba_phi_log"
 
 
 class _Log:
@@ -29,6 +30,10 @@ def frames_of(prefix: str) -> Iterator[FrameType]:
             yield frame
 
 
+def has_drawn(holder: object) -> bool:
+    return _LOG in vars(holder)
+
+
 def repeatably(
     checkpoints: Iterable[Checkpoint],
     generator: object,
@@ -38,7 +43,7 @@ def repeatably(
     """Draw from a generator, unless a checkpoint is recomputing what it gave before."""
     recording, logged = [], None
     for holder, replay in checkpoints:
-        log = vars(holder).setdefault("numba_phi_log", _Log())
+        log = vars(holder).setdefault(_LOG, _Log())
         if replay is not None:
             logged = next(log.replays.setdefault(replay, itertools.cycle(log.drawn)), None)
             break

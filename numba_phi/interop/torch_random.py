@@ -21,7 +21,7 @@ from torch.utils import _python_dispatch as modes
 from ..core.dispatch import hooks
 from ..core.generator import Generator, Key, State, mixed, seed_worker
 from ..core.tensor import Array, Shape
-from .checkpoints import AnyState, Checkpoint, frames_of, repeatably
+from .checkpoints import AnyState, Checkpoint, frames_of, has_drawn, repeatably
 from .torch_arrays import mode_is_tracing
 
 
@@ -29,10 +29,15 @@ def _checkpoints() -> Iterator[Checkpoint]:
     """Yield the checkpoints around this call, innermost first."""
     for frame in frames_of("torch.utils.checkpoint"):
         name, known, replay = frame.f_code.co_name, frame.f_locals, None
-        if name == "checkpoint" and "gen" in known:
+        if "gen" in known:  # the function that holds it differs between versions
             holder = known["gen"].gi_frame.f_locals.get("new_frame")
         elif name == "unpack_hook":
             holder, replay = known["frame"], known["gid"]
+            if not has_drawn(holder):
+                raise RuntimeError(
+                    "a checkpoint's recomputation draws random numbers, but its forward pass was "
+                    f"not seen to: the two differ, or PyTorch {torch.__version__} is too new"
+                )
         else:
             holder = known.get("ctx")
             replay = _current_graph_task_id() if name == "backward" else None

@@ -241,6 +241,13 @@ def test_a_checkpoint_repeats_any_generator_and_leaves_it_as_it_was(place, reent
     close((ours.get_state(), theirs.get_state()), before)
 
 
+def test_a_recomputation_cannot_draw_what_the_forward_pass_did_not():
+    operands = iter([lambda: 0.5, phi.lazy.uniform])
+    y = checkpoint(lambda x: noisy(x, next(operands)()), leaf("cpu", 8), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="its forward pass was not seen to"):
+        y.sum().backward()
+
+
 def test_a_torch_generator_supplies_the_state(place):
     rates, generator = torch.full((64,), 1e4, device=place), torch.Generator(place)
 
