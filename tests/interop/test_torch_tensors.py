@@ -91,6 +91,7 @@ def make_fx(**options):
     return lambda f, x: torch.fx.experimental.proxy_tensor.make_fx(f, **options)(x)
 
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch has removed it")
 TRACERS = {
     "jit": lambda f, x: torch.jit.trace(f, x),
     "make_fx": make_fx(),
@@ -99,7 +100,9 @@ TRACERS = {
 }
 
 
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize(
+    "tracer", [pytest.param(name, marks=needs_jit if name == "jit" else ()) for name in TRACERS]
+)
 @pytest.mark.unsanitized
 def test_a_tracer_records_operators_and_users_kernels(x, tracer):
     def model(v):
@@ -112,10 +115,14 @@ def test_a_tracer_records_operators_and_users_kernels(x, tracer):
         assert TRACERS[tracer](lambda v: double(v), x)(x + 1).tolist() == [4, 6, 8, 10]
 
 
-def test_what_a_tracer_cannot_record_is_refused():
+@needs_jit
+def test_what_jit_cannot_record_is_refused():
     for call in lambda v: phi.flatten_grad(v, v), lambda v: double(v):
         with pytest.raises(TypeError, match=r"torch\.jit\.trace cannot record it"):
             torch.jit.trace(call, torch.ones(2))
+
+
+def test_symbolic_tracing_is_refused():
     for call in lambda v: phi.flip(v, 0), lambda v: double(v), lambda v: phi.flatten(v):
         with pytest.raises(ValueError, match="cannot make an array of a Proxy"):
             torch.fx.symbolic_trace(call)
