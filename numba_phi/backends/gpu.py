@@ -191,3 +191,8 @@ def gpu(ordinal: int) -> Gpu:
 def current_gpu() -> Gpu:
     """Return the GPU whose context is current in this thread, or else the first."""
     return gpu(driver.current_ordinal())
+
+
+def capability_for_ptx() -> tuple[int, int]:
+    """Return the compute capability of the current GPU, or with none that of an H100."""
+    return (9, 0) if why_unusable() else current_gpu().capability

@@ -7,6 +7,7 @@ gives the values of those leaves as one flat sequence of numbers.
 import contextlib
 import functools
 import inspect
+import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ class ArrayType:
     ndim: int
     contiguous: bool
     writable: bool
+
+    def layout(self, values: Iterator[int]) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """Take this array's values, and return its address, shape and strides."""
+        _, _, _, _, address, *sizes = itertools.islice(values, 5 + 2 * self.ndim)
+        return address, tuple(sizes[: self.ndim]), tuple(sizes[self.ndim :])
 
 
 # Types compare by identity, which is quick, so these three make each one once.

@@ -6,7 +6,6 @@ check bounds and alignment.
 
 import contextlib
 import ctypes
-import itertools
 import operator
 import os
 import threading
@@ -52,8 +51,7 @@ def bind(leaf: Tree, values: Iterator[Number]) -> object:
     if isinstance(leaf, PointerType):
         return CheckedPointer(next(values), leaf.dtype, next(values), next(values))
     if isinstance(leaf, ArrayType):
-        _, _, _, _, address, *layout = itertools.islice(values, 5 + 2 * leaf.ndim)
-        array = array_at(address, layout[: leaf.ndim], layout[leaf.ndim :], leaf.dtype)
+        array = array_at(*leaf.layout(values), leaf.dtype)
         array.flags.writeable = leaf.writable
         return array
     if leaf.dtype.kind == "c":

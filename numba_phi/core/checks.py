@@ -1,8 +1,9 @@
 """Checks of arguments. Each error names the operator, the argument and what is allowed."""
 
+import inspect
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -115,3 +116,15 @@ def broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
                 listed = ", ".join(str(list(each)) for each in shapes)
                 raise ValueError(f"{op}: the shapes must broadcast, got {listed}")
     return tuple(result)
+
+
+def arguments(
+    op: str, function: Callable[..., object], count: int, names: Iterable[str] = ()
+) -> list[str]:
+    """Check that a function takes `count` arguments and then these, and name its parameters."""
+    signature = inspect.signature(function, follow_wrapped=False)
+    try:
+        signature.bind(*range(count), **dict.fromkeys(names))
+    except TypeError as error:
+        raise TypeError(f"{op}: {error}") from None
+    return list(signature.parameters)

@@ -16,7 +16,7 @@ from .context import DeviceContext, flatten
 from .symbols import Tape
 from .tensor import Argument, Shape
 
-_MAX_PLANS = 256
+MAX_PLANS = 256
 _Fixed = tuple[Hashable, ...]
 
 
@@ -34,7 +34,7 @@ class Replay:
 
     def __init__(self, function: Callable[..., None]) -> None:
         self._function = function
-        self._plans: Callable[..., Any] = functools.lru_cache(_MAX_PLANS)(self._plan)
+        self._plans: Callable[..., Any] = functools.lru_cache(MAX_PLANS)(self._plan)
         self._recordings: defaultdict[object, list[Callable[..., Any]]] = defaultdict(list)
 
     def __call__(self, dev_ctx: DeviceContext, sizes: Shape, fixed: _Fixed, *args: Tree) -> None:

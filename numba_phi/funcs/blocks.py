@@ -14,6 +14,7 @@ from ..backends.aliases import Float, Int, Ptr
 from ..backends.primitives import memory
 from ..backends.primitives.conversion import decode, encode, storage_dtype
 from ..backends.tracing import Traced, branch, call, carry, index_like, loop, select, smaller, when
+from .indexing import ceil_div
 from .monoids import Dtypes, Monoid, State
 from .rows import each_row, row_from
 from .tiling import Tile, Tiling
@@ -39,7 +40,7 @@ class Cells(NamedTuple):
 
     @staticmethod
     def nbytes(dtypes: Dtypes, count: int) -> int:
-        return sum(-(-count * dtype.itemsize // 16) * 16 for dtype in dtypes)
+        return sum(ceil_div(count * dtype.itemsize, 16) * 16 for dtype in dtypes)
 
     @classmethod
     def inside(cls, shared: Ptr, start: int, dtypes: Dtypes, count: int) -> Self:

@@ -8,7 +8,7 @@ from ..backends.launch import Constant
 from ..core.context import DeviceContext
 from ..core.dtypes import bits_dtype, compute_dtype
 from ..core.tensor import DenseTensor
-from .indexing import merge_axes
+from .indexing import ceil_div, merge_axes
 from .mapping import map_elements
 from .operands import MAX_OPERANDS, Masked
 
@@ -35,7 +35,7 @@ def _widened(pair: list[DenseTensor]) -> list[DenseTensor]:
                     shape=(*lengths[:0:-1], lengths[0] // group),
                     strides=(*(stride // group for stride in strides[:0:-1]), 1),
                     offset=x.offset // group,
-                    bounds=(-(-x.bounds[0] // group), x.bounds[1] // group),
+                    bounds=(ceil_div(x.bounds[0], group), x.bounds[1] // group),
                     dtype=bits_dtype(word),
                 )
                 for x, strides in zip(pair, merged, strict=True)

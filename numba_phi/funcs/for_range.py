@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.body.checker import check_accesses
+from ..backends.body.checker import check_accesses, watch_only
 from ..backends.body.entry import ArgumentType, Entry
 from ..backends.cpu import CPU
 from ..backends.launch import Target
@@ -97,8 +97,7 @@ class ForRange(UserKernel):
         self._infer_meta(self._op.name, [], n, types, ())
         entry = self._entry(CPU, metas_of(self._op.name, arrays), types)
         written = [args[position - 1] for position in entry.summary.written]
-        for x in arrays:  # the checker watches only what is writable
-            x.flags.writeable = any(x is each or np.may_share_memory(x, each) for each in written)
+        watch_only(written, arrays)
         values = [x for x, cls in zip(args, types, strict=True) if cls is not Omitted]
         check_accesses(entry, ((i, *values) for i in range(n)))
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backends.aliases import Int
+from ..backends.aliases import Int, Ptr
+from ..backends.jit import jitable
 from ..backends.launch import scalar_type
 from ..backends.primitives.integers import multiply_high
 from ..backends.tracing import for_bodies, index_like, one_index_more
@@ -31,7 +32,7 @@ def index_of(value: int, width: int) -> Int:
 @unguarded
 def _multiplier_and_shift(value: int, width: int) -> tuple[int, int]:
     shift = (value - 1).bit_length()
-    return -(-(1 << (width - 1 + shift)) // value), shift
+    return ceil_div(1 << (width - 1 + shift), value), shift
 
 
 def divisor(value: int, width: int) -> Divisor:
@@ -64,6 +65,19 @@ def unravel(index: int, by: tuple[Divisor, ...]) -> tuple[int, ...]:
         coordinates.append(rest - quotient * axis.value)
         rest = quotient
     return rest, *reversed(coordinates)
+
+
+@jitable
+def segment_of(starts: Ptr, count: int, position: int) -> int:
+    """Find the last of `count` segments that starts at or before a position."""
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if starts[middle] <= position:
+            low = middle
+        else:
+            high = middle
+    return low
 
 
 def merge_axes(

@@ -23,7 +23,7 @@ from ..backends.tracing import Traced, branch, call, carry, when
 from ..core.dtypes import UINT32, UINT64
 from ..core.symbols import unguarded
 from .blocks import Threads, barrier, choose
-from .indexing import divide
+from .indexing import ceil_div, divide
 from .monoids import Accumulator, Monoid, State
 from .tiling import Tile, Tiling
 
@@ -39,7 +39,7 @@ def layout(splits: int, radix: int) -> tuple[int, int]:
 
 def words(monoid: Accumulator | Monoid) -> int:
     """Return the number of 32-bit words in which a state travels."""
-    return sum(-(-dtype.itemsize // 4) for dtype in monoid.dtypes)
+    return sum(ceil_div(dtype.itemsize, 4) for dtype in monoid.dtypes)
 
 
 def _to_words(x: Scalar) -> Scalars:
@@ -81,7 +81,7 @@ class Board(NamedTuple):
     def _await(self, monoid: Monoid, at: Int) -> State:
         state, first = [], at * words(monoid) + 1
         for dtype in monoid.dtypes:
-            count = -(-dtype.itemsize // 4)
+            count = ceil_div(dtype.itemsize, 4)
             parts = tuple(await_word(self.slots, first + k) for k in range(count))
             state.append(apply_rule(functools.partial(_from_words, dtype), parts))
             first += count

@@ -16,13 +16,13 @@ from ..core import adapters
 from ..core.adapters import Spec, by_type
 from ..core.dispatch import Redispatch, hooks, is_autocasting, is_compiling
 from ..core.generator import Generator
+from ..core.replay import MAX_PLANS
 from ..core.tensor import Array, Meta, Shape
 from . import plans
 
 Args: TypeAlias = Sequence[Any]  # a value for each of an operator's parameters
 Result: TypeAlias = Any  # one item, a tuple or a list of them, or None
 PerCall = Annotated[Any, "per call"]  # a value that a plan takes anew in each call
-MAX_PLANS = 256
 _ARRAYS = Meta, Meta | None, list[Meta], list[Meta | None]
 
 registry: dict[str, "Op"] = {}  # the library's operators, by `key`

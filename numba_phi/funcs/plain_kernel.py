@@ -1,7 +1,6 @@
 """`Kernel`: launch an ordinary `@cuda.jit` kernel on any library's arrays."""
 
 import functools
-import inspect
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +14,16 @@ from ..backends.plain import arguments
 from ..backends.plain.arguments import Config
 from ..backends.plain.compiled import Loaded
 from ..backends.plain.simulated import Simulated
-from ..core import adapters
+from ..core import adapters, checks
 from ..core.adapters import Spec, by_type
 from ..core.backend import using
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
+from ..core.replay import MAX_PLANS
 from ..core.symbols import Term, unguarded
 from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
 from .execution import Operand
-from .op import MAX_PLANS, Args, Op, PerCall
+from .op import Args, Op, PerCall
 from .plain_arguments import Kinds, assembled, flatten, type_of, values_of
 from .plans import Plan
 from .user_kernel import NO_ARRAYS, signature_of
@@ -142,10 +142,7 @@ class Kernel:
         stream: PerCall,
     ) -> None:
         function = self._kernel.py_func
-        try:
-            inspect.signature(function, follow_wrapped=False).bind(*kinds)
-        except TypeError as error:
-            raise TypeError(f"{op}: {error}") from None
+        checks.arguments(op, function, len(kinds))
         if len(kinds) < function.__code__.co_argcount:
             raise TypeError(f"{op}: Numba gives a kernel no default values: pass every argument")
 

@@ -37,7 +37,6 @@ SYMBOLIC: dict[type, type] = {}  # for the classes of a tracer's scalars, those 
 ArgumentTypes = tuple[Any, ...]
 NO_ARRAYS = (np.empty(()),)  # stands in when every argument is a scalar, and picks the backend
 _INT64_LIMIT = 1 << 63
-_H100 = 9, 0
 
 
 by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -178,18 +177,13 @@ class UserKernel:
         """Put named arguments after the others. The function's first `skipped` are not given."""
         key = len(args), *named
         if key not in self._orders:
-            signature = inspect.signature(self._function, follow_wrapped=False)
-            try:
-                signature.bind(*range(skipped + len(args)), **named)
-            except TypeError as error:
-                raise TypeError(f"{self._op.name}: {error}") from None
-            names = list(signature.parameters)
+            names = checks.arguments(self._op.name, self._function, skipped + len(args), named)
             self._orders[key] = names[skipped + len(args) : max(map(names.index, named)) + 1]
         return *args, *[named.get(name, _OMITTED) for name in self._orders[key]]
 
     def _ptx(self, arrays: Args, attrs: Attrs) -> str:
         infos = [_info_for_ptx(self._op.name, x) for x in arrays or NO_ARRAYS]
-        capability = _H100 if gpu.why_unusable() else gpu.current_gpu().capability
+        capability = gpu.capability_for_ptx()
         attrs = range(len(infos)), *attrs
         job = functools.partial(_compile, self._op, infos, attrs, capability)
         return offline.with_gpu_compiler(job)
@@ -199,10 +193,7 @@ class UserKernel:
         raise NotImplementedError
 
     def _check_arguments(self, count: int) -> None:
-        try:
-            inspect.signature(self._function, follow_wrapped=False).bind(*range(count))
-        except TypeError as error:
-            raise TypeError(f"{self._op.name}: {error}") from None
+        checks.arguments(self._op.name, self._function, count)
 
     def _notice_changes(self) -> None:
         for has_changed in self._tests:

@@ -74,7 +74,12 @@ def _function(name: str) -> Callable[..., Result]:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     cls = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return super(torch.autograd.Function, cls).apply  # type: ignore[arg-type]
+    return quick_apply(cls)
+
+
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its wrapper in Python, which only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 
 
 def with_backward(op: Op, args: Args, tensors: Sequence[Tensor]) -> Result:

@@ -7,28 +7,20 @@ backward pass hands the counts to that `Pull` itself.
 
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..backends import gpu
-from ..backends.cpu import CPU
-from ..backends.launch import Target
-from ..backends.simulator import SIMULATOR
-from ..core.backend import current_target
-from ..core.dtypes import FLOAT32
 from ..funcs.op import Args, Op, Result
-from ..kernels import _offsets
 from ..kernels import fused_seqpool_cvm as seqpool
 from ..kernels._offsets import CountsPassedBack
 from ..kernels.cvm import CVM
 from ..sparse.optimizers import EMBED_W
 from ..sparse.table import SparseTable
 from .torch_autograd import Context, as_tensor
-from .torch_layer import quick_apply
-from .torch_memory import TorchContext, dense, plain
+from .torch_pooling import Pooling, pool_slots, stacked_offsets
 
 _FUSED, _CPU = seqpool.FUSED_SEQPOOL_CVM, torch.device("cpu")
 
@@ -196,102 +188,17 @@ class _Watch(torch.autograd.Function):
         return None, *grads
 
 
-class _Pooling(NamedTuple):
-    pull: Pull
-    offsets: Tensor  # int64, with a row for each slot
-    cvm: Any
-    pad_value: float
-    use_cvm: bool
-
-
-def _target_for(x: Tensor) -> Target:
-    """Choose the operator's own target, unless that would have to copy the tensor to a GPU."""
-    if x.is_cuda:
-        return gpu.gpu(x.get_device())
-    return SIMULATOR if current_target() is SIMULATOR else CPU
-
-
-class _PoolSlots(torch.autograd.Function):
-    """`fused_seqpool_cvm` on all the slots of a pull, which the host handles as one matrix."""
-
-    @staticmethod
-    def forward(ctx: Context, call: _Pooling, *slots: Tensor) -> Tensor:
-        ctx.target = _target_for(slots[0])
-        joined, context = slots[0]._base, TorchContext(ctx.target)
-        (count, ends), size = call.offsets.shape, joined.shape[1]
-        offsets = dense(call.offsets)
-        if call.offsets.device != context.device:
-            offsets = context.upload(call.offsets.numpy())
-        ctx.call, ctx.parts = (
-            call,
-            seqpool.Parts(call.pull.lengths, ends - 1, size, offsets, call.use_cvm),
-        )
-        ctx.save_for_backward(call.cvm)
-        out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
-        seqpool.pool_parts(context, ctx.parts, dense(joined), call.pad_value, dense(out))
-        return out
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, parts, [cvm] = ctx.call, ctx.parts, ctx.saved_tensors
-        context = TorchContext(ctx.target)
-        if cvm is None:
-            cvm = torch.eye(1, 2, device=grad.device).expand(parts.samples, 2)
-        cvm, lengths = plain(cvm, grad.device, torch.float32), call.pull.lengths
-        if torch.is_grad_enabled():  # for a second derivative
-            grads, attrs = (
-                grad.split(parts.samples),
-                (tuple(lengths), parts.columns, call.use_cvm, 2),
-            )
-            out = seqpool.FUSED_SEQPOOL_CVM_GRAD(list(grads), list(call.offsets), cvm, *attrs)
-            CountsPassedBack.calls -= 1
-        else:
-            out, grad = (
-                context.tensor((sum(lengths), parts.columns), FLOAT32),
-                plain(grad, grad.device, torch.float32),
-            )
-            seqpool.pool_parts_grad(context, parts, dense(grad), dense(cvm), dense(out))
-        call.pull.note(slice(0, len(out), 1), out)
-        return None, *out.split_with_sizes(lengths)
-
-
-_pool_slots = quick_apply(_PoolSlots)
-
-
-def _stacked_offsets(pull: Pull, slots: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor | None:
-    """Stack the offsets, if they are right and the slots are all those of the pull in order."""
-    split, lengths = slots[0].grad_fn, pull.lengths
-    if (
-        len(slots) != len(lengths)
-        or not split
-        or split.next_functions[0][0] is not slots[0]._base.grad_fn
-    ):
-        return None
-    for k, x in enumerate(slots):
-        if getattr(x, "grad_fn", None) is not split or x.output_nr != k or x.ndim != 2:
-            return None
-    try:
-        stacked = torch.stack([as_tensor(each) for each in offsets])
-    except (RuntimeError, TypeError, ValueError):  # which the operator itself explains
-        return None
-    if stacked.dtype not in (torch.int32, torch.int64) or stacked.ndim != 2 or stacked.shape[1] < 2:
-        return None
-    if stacked.is_cpu:
-        return stacked.long() if _offsets.are_rising(stacked.numpy(), lengths) else None
-    return stacked.long() if stacked.device == slots[0].device else None
-
-
 def on_pulled_rows(op: Op, args: Args, run: Callable[[Op, Args], Result]) -> Result:
     """Run a call of any operator under autograd, and see to its counts if it passes some back."""
     if op is not CVM and op is not _FUSED:
         return run(op, args)
     slots = args[0] if op is _FUSED else args[:1]
     if op is _FUSED and (pull := _pull_of(slots[0])) and args[-1] == 2:
-        offsets = _stacked_offsets(pull, slots, args[1])
+        offsets = stacked_offsets(pull, slots, args[1])
         if offsets is not None:
             cvm = None if args[2] is None else as_tensor(args[2]).detach()
             pull.note_samples(offsets.shape[1] - 1)
-            return _pool_slots(_Pooling(pull, offsets, cvm, *args[3:5]), *slots)
+            return pool_slots(Pooling(pull, offsets, cvm, *args[3:5]), *slots)
     places = list(map(_place_of, slots))
     if not all(places):
         note_shows(op, args)

@@ -13,9 +13,9 @@ from ..sparse import updates
 from ..sparse.embedding_table import EmbeddingTable
 from ..sparse.lanes import padded
 from . import torch_bags
-from .torch_autograd import Context
+from .torch_autograd import Context, quick_apply
 from .torch_bags import Merged, TensorBags, TensorKeys
-from .torch_layer import Gatherer, quick_apply
+from .torch_layer import Gatherer
 from .torch_memory import TorchContext, dense, plain
 from .torch_shards import Route, Sharded
 

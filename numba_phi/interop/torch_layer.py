@@ -15,7 +15,6 @@ import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any, Protocol, Self, cast
 
 import torch
@@ -90,11 +89,6 @@ def _marker_value(dtype: torch.dtype) -> float:
 def _marker(device: torch.device, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
         return torch.full((1,), _marker_value(dtype), device=device, dtype=dtype)
-
-
-def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return `function.apply` without its wrapper in Python, which only `torch.func` needs."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 
 
 def finite_or_one(scale: Tensor) -> Tensor:

@@ -15,10 +15,12 @@ from ..core.context import DeviceContext
 from ..core.dtypes import BOOL, FLOAT32, INT32
 from ..core.symbols import minimum
 from ..core.tensor import Array, DenseTensor, scalar
+from ..funcs.indexing import ceil_div
 from ..funcs.plain_kernel import Kernel
+from ..funcs.variants import WARP
 from ._nms_overlap import Box, overlaps
 
-WARP, ALL_LANES = 32, 0xFFFFFFFF
+ALL_LANES = 0xFFFFFFFF
 BLOCK = MAX_BLOCK = 256  # the threads in a block, and so the boxes in a tile that it sorts
 CHUNK = 1024  # the most threads that a block can have
 MAX_KEPT_GROUPS = 256  # the rows of blocks that share out the boxes kept so far
@@ -184,8 +186,8 @@ def suppress(
     count: DenseTensor,
 ) -> None:
     n = boxes.shape[0]
-    groups = -(-minimum(n, CHUNK) // WARP)
-    tiles, size = (-(-n // BLOCK), 1), groups * WARP
+    groups = ceil_div(minimum(n, CHUNK), WARP)
+    tiles, size = (ceil_div(n, BLOCK), 1), groups * WARP
     tile_scores, tile_indices, order, dropped, masks = dev_ctx.carve(
         (n, scores.dtype), (n, INT32), (n, INT32), (n, BOOL), (groups * size, INT32)
     )
@@ -195,7 +197,7 @@ def suppress(
     dev_ctx.call(merge_tiles._launcher(dev_ctx, tiles, BLOCK, *merged))
 
     masks, limit = masks.reshaped((groups, size)), scalar(threshold, FLOAT32)
-    grid = -(-size // BLOCK), groups + minimum((n - 1) // size * groups, MAX_KEPT_GROUPS)
+    grid = ceil_div(size, BLOCK), groups + minimum((n - 1) // size * groups, MAX_KEPT_GROUPS)
     compared = boxes, labels, limit, order, kept, count, masks, dropped, 0
     compare = compare_chunk._launcher(dev_ctx, grid, BLOCK, *compared)
     keep = keep_chunk._launcher(dev_ctx, (1, 1), size, order, masks, dropped, kept, count, 0)

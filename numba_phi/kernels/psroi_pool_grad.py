@@ -22,7 +22,7 @@ from ..core.dtypes import UINT32
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, Shape
 from ..funcs.access import add_vector, load_pair
 from ..funcs.copy import plain_input, plain_output
-from ..funcs.indexing import Divisor, divisors, unravel
+from ..funcs.indexing import Divisor, ceil_div, divisors, unravel
 from ..funcs.loops import for_range
 from ..funcs.mapping import map_elements
 from ..funcs.op import Args, Op
@@ -63,7 +63,7 @@ def _cover_masks(i: int, edges: Ptr, masks: Ptr, boxes: int, axes: tuple[Divisor
 
 def _masks(dev_ctx: DeviceContext, edges: DenseTensor, lines: int) -> DenseTensor:
     bins, boxes, _ = edges.shape
-    masks = dev_ctx.empty((bins, -(-boxes // _WORD), lines), UINT32)
+    masks = dev_ctx.empty((bins, ceil_div(boxes, _WORD), lines), UINT32)
     if masks.size:
         args = edges, masks, boxes, divisors(masks.shape)
         for_range(dev_ctx, _cover_masks, masks.size, *args, cost=_WORD)
@@ -78,7 +78,7 @@ def _per_pixel(grad: Float, top: Int, bottom: Int, left: Int, right: Int) -> Flo
 def _shares(dev_ctx: DeviceContext, grad: DenseTensor, bins: Bins, together: int) -> DenseTensor:
     """Find what a bin gives each pixel, as `[R, groups, PH, PW, together]` padded with zeros."""
     (count, channels, height, width), (box, channel, row, column) = grad.shape, grad.strides
-    shape = count, -(-channels // together), height, width, together
+    shape = count, ceil_div(channels, together), height, width, together
     grouped = grad.view(shape, (box, together * channel, row, column, channel))
     padded = where(Index((0, together, 0, 0, 1)).within(0, channels), grouped)
     edges = [bins.rows.view(shape, (2, 0, 2 * count, 0, 0), end) for end in (0, 1)]
@@ -148,10 +148,11 @@ def psroi_pool_grad_kernel(
         return
     (images, _, height, width), (count, channels, _, _) = shape, out_grad.shape
     # A thread takes the number of channels, in whole vectors, that makes the least work.
-    together = min((4, 8, 12), key=lambda some: -(-channels // some) * (some + 8))
+    together = min((4, 8, 12), key=lambda some: ceil_div(channels, some) * (some + 8))
     masks = _masks(dev_ctx, bins.rows, height), _masks(dev_ctx, bins.columns, width)
     shares = _shares(dev_ctx, plain_input(dev_ctx, out_grad), bins, together)
-    groups, words, zeros = shares.shape[1], -(-count // _WORD), (shares.dtype.type(0),) * together
+    groups, words = shares.shape[1], ceil_div(count, _WORD)
+    zeros = (shares.dtype.type(0),) * together
     space = images, groups, *size, height, width
     n = _Sizes(
         divisors(space), images, channels, groups, words, size[1], math.prod(size), *shape[2:]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..backends.aliases import Float, Int, Ptr
 from ..backends.jit import jitable
+from ..funcs.indexing import segment_of
 from .hash_index import key_in
 
 RAGGED = -1  # in place of the bags' length
@@ -31,14 +32,7 @@ class Bags(NamedTuple):
 def bag_of(bags: Bags, i: int) -> int:
     if bags.length != RAGGED:
         return i if bags.length == 1 else i // bags.length
-    low, high = 0, bags.size
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if bags.offsets[middle] <= i:
-            low = middle
-        else:
-            high = middle
-    return low
+    return segment_of(bags.offsets, bags.size, i)
 
 
 @jitable

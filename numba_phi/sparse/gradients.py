@@ -19,7 +19,7 @@ from ..core.replay import Replay
 from ..core.tensor import DenseTensor
 from ..device._series import power_of_two
 from ..funcs.access import load_quad, store_vector
-from ..funcs.indexing import Divisor, unravel
+from ..funcs.indexing import Divisor, ceil_div, unravel
 from ..funcs.loops import for_blocks, for_range
 from .bags import PADDING, Bags, bag_of, key_at, weight_at
 from .distinct import (
@@ -290,7 +290,7 @@ def _group(
     dev_ctx.clear(at.joined, at.seen, totals)
     for_range(dev_ctx, _read_bags, n, bags, at, is_backward)
     for_range(dev_ctx, find_owners, n, at, cost=8)
-    for_blocks(dev_ctx, _list_keys, -(-n // SPAN), grouping, out, pitch, shared=SHARED)
+    for_blocks(dev_ctx, _list_keys, ceil_div(n, SPAN), grouping, out, pitch, shared=SHARED)
     return grouping
 
 

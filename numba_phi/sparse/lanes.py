@@ -11,6 +11,7 @@ from ..backends.launch import Constant
 from ..core.context import DeviceContext
 from ..core.symbols import minimum
 from ..funcs.access import load_quad, store_vector
+from ..funcs.indexing import ceil_div
 
 LANES = 4
 Lanes: TypeAlias = tuple[Any, ...]
@@ -20,7 +21,7 @@ _MOST_THREADS = 1 << 21
 
 def padded(columns: int) -> int:
     """Round some columns up to whole vectors."""
-    return -(-columns // LANES) * LANES
+    return ceil_div(columns, LANES) * LANES
 
 
 def threads_for(dev_ctx: DeviceContext, most: int) -> int:

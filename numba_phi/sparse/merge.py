@@ -10,6 +10,7 @@ from ..backends.jit import jitable
 from ..backends.launch import Constant
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, INT32, INT64
+from ..funcs.indexing import ceil_div
 from ..funcs.loops import for_blocks, for_range
 from .distinct import (
     CHUNKS,
@@ -122,13 +123,13 @@ def merge(
     for_range(dev_ctx, find_owners, n, at, cost=8)
     if make_room:
         total = totals.part(TOTALS, 1)
-        for_range(dev_ctx, count_owners, -(-2 * n // SPAN), at, total, cost=SPAN // 8)
+        for_range(dev_ctx, count_owners, ceil_div(2 * n, SPAN), at, total, cost=SPAN // 8)
         make_room(distinct := int(dev_ctx.download(total)[0]))
         for_groups = dev_ctx.carve(*_for_groups(min(n // 2, distinct + n // CHUNK) + 1, size))
     groups = Groups._make([members, *for_groups, totals.part(CHUNKS, 1)])
     out = Distinct(keys, gradients, numbers, totals, groups.merged)
     args = at, groups, out, size, groups.merged.address
-    for_blocks(dev_ctx, _list_owners, -(-n // SPAN), *args, shared=SHARED)
+    for_blocks(dev_ctx, _list_owners, ceil_div(n, SPAN), *args, shared=SHARED)
     for_range(dev_ctx, _join_groups, n, at, groups)
     sum_groups(dev_ctx, groups, size)
     return out

@@ -14,7 +14,7 @@ from ..core.replay import Replay
 from ..core.tensor import DenseTensor
 from ..device import philox
 from ..funcs.access import load_quad
-from ..funcs.indexing import Divisor, unravel
+from ..funcs.indexing import Divisor, ceil_div, unravel
 from ..funcs.loops import for_range
 from .bags import PADDING, Bags, bag_of, key_at, positions_of, weight_at
 from .hash_index import HashIndex, find
@@ -119,7 +119,7 @@ def pool(
     out: DenseTensor,
 ) -> None:
     """Fill the contiguous `[size, dim]` result, which starts on 16 bytes."""
-    pairs = -(-dim // (2 * LANES))
+    pairs = ceil_div(dim, 2 * LANES)
     args = bags, numbers, rows, first, out, matrix_axes(size, pairs)
     for_range(dev_ctx, _pool, size * pairs, *args, registers=_REGISTERS)
 

@@ -11,7 +11,7 @@ from ..core.dtypes import INT32
 from ..core.replay import Replay
 from ..core.tensor import DenseTensor
 from ..funcs.access import store_vector
-from ..funcs.indexing import Divisor, unravel
+from ..funcs.indexing import Divisor, ceil_div, unravel
 from ..funcs.loops import for_range
 from ..funcs.variants import WARP
 from .hash_index import HashIndex, find
@@ -67,7 +67,7 @@ def _gather(
 def _over_vectors(numbers: DenseTensor, columns: int) -> tuple[int, tuple[Tree, ...]]:
     """Return the threads of a gather, and its last arguments."""
     axes, last = matrix_axes(numbers.size, columns), numbers.size * columns - 1
-    return -(-(last + 1) // (8 * WARP)) * WARP, (numbers, axes, last)
+    return ceil_div(last + 1, 8 * WARP) * WARP, (numbers, axes, last)
 
 
 def gather(

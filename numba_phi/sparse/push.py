@@ -14,6 +14,7 @@ from ..backends.primitives.memory import barrier, pointer_at, start_copy
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32
 from ..core.replay import Replay
+from ..funcs.indexing import ceil_div
 from ..funcs.loops import for_blocks, for_range
 from .hash_index import HashIndex, find_or_insert
 from .merge import Distinct, merge
@@ -124,7 +125,8 @@ def step_rows(
     together = max(min((18 << 10) // (4 * pitch), 128), 1)  # so that a dozen blocks share an SM
     args = keys, rows, _Tile(together, pitch, columns), batch, rule, report
     for_range(dev_ctx, _find_rows, n, keys, index, cost=8)
-    for_blocks(dev_ctx, _step_rows, -(-n // together), *args, shared=(together * pitch, FLOAT32))
+    blocks = ceil_div(n, together)
+    for_blocks(dev_ctx, _step_rows, blocks, *args, shared=(together * pitch, FLOAT32))
 
 
 @Replay

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..backends.aliases import Int, Ptr
 from ..backends.jit import jitable
 from ..backends.primitives.memory import pointer_at
-from ..funcs.indexing import Divisor, divisors
+from ..funcs.indexing import Divisor, divisors, segment_of
 
 # The table's rows: each slot's first position, the addresses and steps of its ids, and for a push
 # those of its gradient.
@@ -30,14 +30,7 @@ def matrix_axes(rows: int, columns: int) -> tuple[Divisor, ...]:
 
 @jitable
 def slot_of(slots: Slots, position: int) -> int:
-    low, high = 0, slots.length
-    while high - low > 1:
-        middle = (low + high) >> 1
-        if slots.table[middle] <= position:
-            low = middle
-        else:
-            high = middle
-    return low
+    return segment_of(slots.table, slots.length, position)
 
 
 @jitable

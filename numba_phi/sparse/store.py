@@ -19,7 +19,7 @@ from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, INT32, INT64
 from ..core.replay import packed
 from ..core.tensor import DenseTensor
-from ..funcs.indexing import Divisor, unravel
+from ..funcs.indexing import Divisor, ceil_div, unravel
 from ..funcs.loops import for_range
 from .hash_index import HashIndex, find, find_or_insert, key_in, set_key
 from .optimizers import Coefficients, score
@@ -150,7 +150,7 @@ class Store:
         self.dev_ctx = dev_ctx = DeviceContext(target, pooled=False)
         dev_ctx.stream = dev_ctx.gpu.own_stream if dev_ctx.gpu else 0
         self._bulk = dev_ctx  # which allocates the scratch that is in proportion to the rows
-        self.columns, self.width, self.capacity = columns, -(-(columns + 1) // 8) * 8, 0
+        self.columns, self.width, self.capacity = columns, ceil_div(columns + 1, 8) * 8, 0
         self.row_bytes = 4 * self.width + 8 * words + 32  # with its key, and two entries
         self.chunk_rows = chunk_rows(columns)
         self.no_keys = np.empty((0, words) if words > 1 else 0, np.int64)

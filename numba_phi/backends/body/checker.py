@@ -111,6 +111,12 @@ def _conflict(first: _Kind, second: _Kind) -> bool:
     return "writes" in verbs or verbs == {"reads", "updates"}
 
 
+def watch_only(written: Sequence[np.ndarray], arrays: Iterable[np.ndarray]) -> None:
+    """Make read-only the arrays that share no memory with a written one, so none watches them."""
+    for x in arrays:
+        x.flags.writeable = any(x is each or np.may_share_memory(x, each) for each in written)
+
+
 def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
     """Run an entry on each list of arguments, where compiled code would not check its accesses."""
     typed = entry.typed()

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
@@ -14,7 +13,7 @@ from .. import compat, compile_errors, disk_cache, driver, gpu_compiler, numba_a
 from ..aliases import Number
 from ..compat import Dispatcher
 from ..compilers import bindings, cuda
-from ..gpu import Gpu, current_gpu, why_unusable
+from ..gpu import Gpu, capability_for_ptx
 from ..kernel_cache import compiling
 from ..launch import (
     ArrayType,
@@ -80,9 +79,7 @@ class Loaded:
         if not isinstance(leaf, ArrayType):
             number: Any = bind(leaf, values)
             return number.item()
-        _, _, _, _, address, *layout = itertools.islice(values, 5 + 2 * leaf.ndim)
-        shape, strides = tuple(layout[: leaf.ndim]), tuple(layout[leaf.ndim :])
-        return numba_arrays.over(self._target, address, shape, strides, leaf.dtype, None)
+        return numba_arrays.over(self._target, *leaf.layout(values), leaf.dtype, None)
 
 
 def _attribute(function: int, name: str) -> int:
@@ -128,6 +125,6 @@ class _Compile:
 
 def ptx(kernel: Dispatcher, args: Tree) -> str:
     """Compile for the GPU that is present, or else for an H100."""
-    capability = (9, 0) if why_unusable() else current_gpu().capability
+    capability = capability_for_ptx()
     kinds, _ = signature(kernel, args)
     return offline.with_gpu_compiler(_Compile(kernel.py_func, kinds, capability))

@@ -18,6 +18,7 @@ from numba.core import types
 from ..aliases import NumbaType, Number
 from ..body import calls, refusals
 from ..body.calls import Call, Function
+from ..body.checker import watch_only
 from ..body.interpreter import converter
 from ..body.pipeline import Node, Pipeline
 from ..body.snapshot import Snapshot
@@ -134,8 +135,7 @@ class Simulated:
         config, rest = tuple(values[:7]), iter(values[8:])
         args = map_leaves(lambda leaf: bind(leaf, rest), self._args)
         written = _arrays(tuple(itertools.compress(args, self.written)))
-        for x in _arrays(args):  # the checker watches only what is writable
-            x.flags.writeable = any(x is each or np.may_share_memory(x, each) for each in written)
+        watch_only(written, _arrays(args))
         assert self._call.parameters is not None
         given = self._call.parameters.bind(*args)
         given.apply_defaults()
