@@ -26,6 +26,8 @@ _MAX_SPARE_BYTES, _MAX_SPARE_LISTS, _MAX_SPARES_IN_LIST = 1 << 20, 128, 8
 _WORTH_A_CAPTURE_BYTES = 128 << 20
 _MIN_RETIRED_BYTES = 256 << 10  # what a block counts for at least, which bounds their number
 
+_SpareKey = tuple[int, int, int]  # a stream's handle, its ID, and the size of the blocks
+
 
 class Allocation:
     """Owns GPU memory, and frees it once the work that may use it is done.
@@ -38,6 +40,7 @@ class Allocation:
         "address",
         "capture",
         "is_shared",
+        "key",
         "pool",
         "size",
         "stream",
@@ -49,6 +52,7 @@ class Allocation:
         self, device: "Device", size: int, stream: int | None, stream_owner: object = None
     ) -> None:
         self.address = self.capture = 0
+        self.key: _SpareKey | None = None  # which is set if the block may become a spare
         self.pool, self.size, self.is_shared = device.pool, size, False
         self.stream, self.stream_owner, self.thread = stream, stream_owner, threading.get_ident()
         if size:
@@ -74,7 +78,7 @@ class Pool:
     def __init__(self, device: "Device", library: CDLL) -> None:
         self._device, self._is_capturing = device, library.cuStreamIsCapturing
         self.handle = self._create() if device.has_pools else None
-        self._spares: dict[tuple[int | None, int], list[int]] = {}  # by stream and size
+        self._spares: dict[_SpareKey, list[int]] = {}
         self._retired: deque[_Retired] = deque()
         self._retired_bytes, self.max_retired_bytes = 0, device.total_bytes // 32
         self._reclaiming = threading.RLock()
@@ -107,17 +111,27 @@ class Pool:
             return -1
         return status.value and (number.value or -1)
 
+    def _stream_id(self, stream: int) -> int:
+        """Return the number that is unique to a stream, which must not be in a capture.
+
+        A new stream can get the handle of a destroyed one whose kernels are still running.
+        """
+        self._device.relaxed_call("cuStreamGetId", c_void_p(stream), byref(number := c_uint64()))
+        return number.value
+
     # ---- Allocating ----
 
     def allocate(self, block: Allocation) -> None:
-        """Give a block its address. A small one is rounded up, to be reused with no driver call."""
+        """Give a block its address. A small one is rounded up, so that it can be reused."""
         stream = block.stream
         if stream:
             block.capture = self.capture_id(stream)
         is_reusable = self.handle and stream != _PER_THREAD_STREAM and not block.capture
         if stream is not None and is_reusable and block.size <= _MAX_SPARE_BYTES:
             block.size = 1 << (block.size - 1).bit_length()
-            if (spares := self._spares.get(key := (stream, block.size))) is None:
+            stream_id = self._stream_id(stream) if stream > _PER_THREAD_STREAM else 0
+            key = block.key = stream, stream_id, block.size
+            if (spares := self._spares.get(key)) is None:
                 if len(self._spares) >= _MAX_SPARE_LISTS:  # most are of streams that have gone
                     self._retire_spares()
                 spares = self._spares.setdefault(key, [])
@@ -175,12 +189,12 @@ class Pool:
 
     def free(self, block: Allocation) -> None:
         address, size, stream = block.address, block.size, block.stream
-        spares = self._spares.get((stream, size))
+        spares = block.key and self._spares.get(block.key)
         if self.handle is None or stream is None:
             self._device.cold_call("cuMemFree", address)  # which waits for all the GPU's work
         elif block.is_shared:
             self.retire(address, size)
-        elif not block.capture and spares is not None and len(spares) < _MAX_SPARES_IN_LIST:
+        elif spares is not None and len(spares) < _MAX_SPARES_IN_LIST:
             spares.append(address)
         # On another thread, the stream could be a per-thread one, or be about to begin a capture.
         elif block.thread == threading.get_ident() and block.capture == self.capture_id(stream):
@@ -190,7 +204,7 @@ class Pool:
 
     def _retire_spares(self) -> None:
         lists, self._spares = self._spares, {}
-        for (_, size), spares in list(lists.items()):
+        for (_, _, size), spares in list(lists.items()):
             with contextlib.suppress(IndexError):  # another thread may take some
                 while True:
                     self.retire(spares.pop(), size)

@@ -41,6 +41,7 @@ class Driver:
         self.calls, self.launches, self.errors = [], [], []
         self.memory, self.capacity = {}, 1 << 30
         self.captured, self.capture_blocks, self.is_busy = None, False, False
+        self.stream_ids = {}  # by handle, for the streams whose ID is not their handle
         self.attributes = collections.defaultdict(lambda: 1, {75: 9, 76: 0, 97: 227 << 10})
         self._thread, self._handles = _Thread(), itertools.count(0x1000, 16)
 
@@ -152,6 +153,10 @@ class Driver:
         if stream <= 1 and self.captured and self.capture_blocks:
             return _IMPLICIT
         return _set(out, stream == self.captured, c_int)
+
+    def cuStreamGetId(self, stream, out, *_):
+        assert stream != self.captured, "cuStreamGetId spoiled a capture"
+        _set(out, self.stream_ids.get(stream, stream))
 
     def cuStreamGetCaptureInfo(self, stream, status, number, graph, *_):
         _set(number, 77)

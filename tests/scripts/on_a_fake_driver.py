@@ -152,13 +152,24 @@ def check_private_memory_is_freed_in_its_streams_order():
 
 def check_a_repeated_small_call_asks_the_driver_only_to_launch():
     addresses = []
-    for stream in 0, SIDE:
+    queries = {"cuStreamIsCapturing", "cuStreamGetId", "cuThreadExchangeStreamCaptureMode"}
+    for stream, allowed in (0, set()), (SIDE, queries):
         x = ones(stream=stream)
         [phi.flip(x, 0) for _ in range(2)]
         fake.calls.clear()
         addresses += map(numba_arrays.address_of, [phi.flip(x, 0) for _ in range(2)])
-        assert {name for name, _ in fake.calls} <= {"cuLaunchKernelEx", "cuStreamIsCapturing"}
+        assert {name for name, _ in fake.calls} <= {"cuLaunchKernelEx", *allowed}
     assert len(set(addresses)) == 4
+
+
+def check_a_new_stream_gets_no_block_of_a_destroyed_one_with_the_same_handle():
+    x = ones(stream=0x5300)
+    late, address = phi.flip(x, 0), numba_arrays.address_of(phi.flip(x, 0))
+    assert numba_arrays.address_of(phi.flip(x, 0)) == address
+    addresses = {address, numba_arrays.address_of(late)}
+    fake.stream_ids[0x5300] = 1
+    del late
+    assert addresses.isdisjoint(map(numba_arrays.address_of, [phi.flip(x, 0) for _ in range(2)]))
 
 
 def check_the_spare_blocks_of_many_streams_are_bounded():
