@@ -196,11 +196,20 @@ class Pool:
             self.retire(address, size)
         elif spares is not None and len(spares) < _MAX_SPARES_IN_LIST:
             spares.append(address)
-        # On another thread, the stream could be a per-thread one, or be about to begin a capture.
-        elif block.thread == threading.get_ident() and block.capture == self.capture_id(stream):
+        elif self._can_free_in_order(block, stream):
             self._device.relaxed_call("cuMemFreeAsync", c_uint64(address), c_void_p(stream))
         else:
             self.retire(address, size)
+
+    def _can_free_in_order(self, block: Allocation, stream: int) -> bool:
+        """Tell whether it is safe to queue the block's free on its stream now."""
+        if block.thread != threading.get_ident():  # its own thread may be about to begin a capture
+            return False
+        # The per-thread handle names another stream in each thread that has used the block.
+        # A graph has to free what it allocated, so a block from a capture is an exception.
+        if stream == _PER_THREAD_STREAM and not block.capture:
+            return False
+        return block.capture == self.capture_id(stream)
 
     def _retire_spares(self) -> None:
         lists, self._spares = self._spares, {}

@@ -202,6 +202,23 @@ def check_memory_that_others_have_seen_is_freed_only_after_all_work():
         assert [args[0] for args in fake.arguments("cuMemFree")] == [token, address]
 
 
+def assert_freed_only_after_all_work(box):
+    """Drop the array in a list, which must not make us use its stream."""
+    address = numba_arrays.address_of(box[0])
+    fake.calls.clear()
+    box.clear()
+    assert not fake.calls
+    DEVICE.pool.reclaim()
+    assert fake.arguments("cuMemFree")[-1][0] == address
+
+
+def check_memory_on_the_per_thread_stream_is_freed_only_after_all_work():
+    for size in 8, LARGE:
+        box = [phi.flip(ones(size).bind(cuda.per_thread_default_stream()), 0)]
+        on_another_thread(lambda box=box: phi.flip(box[0], 0))
+        assert_freed_only_after_all_work(box)
+
+
 def check_retired_memory_is_bounded_without_any_further_call():
     before = sum(map(len, fake.memory.values()))
     results = [phi.flip(ones(LARGE), 0) for _ in range(40)]
