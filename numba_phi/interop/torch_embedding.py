@@ -119,13 +119,16 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (_, weights, *kept), for_anchor, for_weights = ctx.saved_tensors, None, None
+        (ids, weights, *kept), bags = ctx.saved_tensors, ctx.bags
+        for_anchor = for_weights = None
+        if ids is not bags.ids or weights is not bags.weights:  # a hook has kept its own copies
+            device = bags.ids.device
+            weights = None if weights is None else plain(weights.detach(), device, torch.float32)
+            bags = bags._replace(ids=plain(ids, device, torch.int64), weights=weights)
         if ctx.needs_input_grad[0]:
-            for_anchor = ctx.gatherer.gather(_table_gradient(ctx.table, ctx.bags, grad.detach()))
+            for_anchor = ctx.gatherer.gather(_table_gradient(ctx.table, bags, grad.detach()))
         if kept:
-            for_weights = _Final.apply(
-                _weights_gradient(ctx.bags, grad, *kept), ctx.gatherer._anchor
-            )
+            for_weights = _Final.apply(_weights_gradient(bags, grad, *kept), ctx.gatherer._anchor)
             for_weights = for_weights.view(weights.shape)
         return for_anchor, for_weights, None
 

@@ -397,6 +397,23 @@ def test_ids_that_change_before_the_backward_pass_are_refused():
         out.sum().backward()
 
 
+def test_the_backward_pass_reads_the_copies_that_a_hook_has_saved():
+    def strided_copy(x):
+        return torch.stack([x, x], -1).detach()[..., 0]
+
+    ours = phi.nn.EmbeddingBag(1, "sum", init_range=0, device="cpu")
+    theirs, optimizer = torch.nn.EmbeddingBag(5, 1, mode="sum"), phi.optim.SGD(ours, lr=1)
+    for layer, pack in (ours, strided_copy), (theirs, torch.clone):
+        ids, weights = torch.tensor([[1, 2]]), torch.tensor([[2.0, 3.0]])
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            loss = layer(ids, per_sample_weights=weights).sum()
+        ids += 2
+        weights *= 5
+        loss.backward()
+    optimizer.step()
+    assert torch.equal(ours(torch.arange(5)[:, None]), -theirs.weight.grad)
+
+
 def bag(mode="sum", **options):
     return phi.nn.EmbeddingBag(2, mode, **options)
 
