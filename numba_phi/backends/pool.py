@@ -3,6 +3,7 @@
 Memory that only one stream has used is freed in that stream's order. Neither DLPack nor the CUDA
 Array Interface tells an owner which streams a consumer uses, so memory that anyone else has seen
 is *retired*: it waits until all the GPU's work so far has ended, as Numba's own memory does.
+So is memory whose stream may have been destroyed, or differs from thread to thread.
 
 The collector may free memory at any moment and on any thread. So freeing takes no lock, and never
 calls cuCtxSynchronize, which would spoil any capture of a graph on that GPU.
@@ -205,9 +206,10 @@ class Pool:
         """Tell whether it is safe to queue the block's free on its stream now."""
         if block.thread != threading.get_ident():  # its own thread may be about to begin a capture
             return False
-        # The per-thread handle names another stream in each thread that has used the block.
-        # A graph has to free what it allocated, so a block from a capture is an exception.
-        if stream == _PER_THREAD_STREAM and not block.capture:
+        # The per-thread handle names another stream in each thread that has used the block, and
+        # another library may have destroyed its stream. But a graph must free what it allocated.
+        is_external = stream > _PER_THREAD_STREAM and getattr(block.stream_owner, "external", False)
+        if (stream == _PER_THREAD_STREAM or is_external) and not block.capture:
             return False
         return block.capture == self.capture_id(stream)
 

@@ -141,8 +141,8 @@ def check_all_streams_wait_for_work_on_an_array_known_only_through_dlpack():
 
 
 def check_private_memory_is_freed_in_its_streams_order():
-    for stream in 0, SIDE:
-        x = ones(LARGE, stream)
+    for owner in 0, cuda.external_stream(driver.LEGACY_STREAM), cuda.stream():
+        stream = numba_arrays.stream_of(x := ones(LARGE).bind(owner))
         address = numba_arrays.address_of(result := phi.flip(x, 0))
         fake.calls.clear()
         del result
@@ -188,7 +188,7 @@ def check_memory_that_others_have_seen_is_freed_only_after_all_work():
         lambda box: box[0][1:],
         lambda box: numbas_own_kernel[128, 1](box[0]),
         lambda box: box[0].gpu_data.device_pointer,
-        lambda box: phi.flip(box[0].bind(cuda.external_stream(SIDE)), 0),
+        lambda box: phi.flip(box[0].bind(cuda.stream()), 0),
         lambda box: on_another_thread(box.clear),
     ):
         box = [phi.flip(x, 0)]
@@ -217,6 +217,14 @@ def check_memory_on_the_per_thread_stream_is_freed_only_after_all_work():
         box = [phi.flip(ones(size).bind(cuda.per_thread_default_stream()), 0)]
         on_another_thread(lambda box=box: phi.flip(box[0], 0))
         assert_freed_only_after_all_work(box)
+
+
+def check_a_result_may_outlive_another_librarys_stream():
+    assert_freed_only_after_all_work([phi.flip(ones(LARGE, SIDE), 0)])
+    results = [phi.flip(x, 0) for x in [ones(stream=SIDE)] * 20]  # more than are kept as spares
+    fake.calls.clear()
+    results.clear()
+    assert not fake.calls
 
 
 def check_retired_memory_is_bounded_without_any_further_call():
