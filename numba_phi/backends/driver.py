@@ -3,6 +3,9 @@
 Calls go through `cuda.bindings`, but for those of every launch and allocation, which are quicker
 through ctypes. `library` and `device_count` work without the bindings.
 
+Stream 0 is the legacy default stream. An environment variable can make the bindings take it for the
+per-thread one, so they are given `stream or LEGACY_STREAM`.
+
 While any thread captures a graph, CUDA takes an allocation, a free or a wait on any other for a
 mistake, and spoils the capture. Ours are no part of that graph, so we make them in the *relaxed*
 capture mode, which allows them.
@@ -189,15 +192,15 @@ class Device:
 
     def download(self, target: int, address: int, size: int, stream: int) -> None:
         """Copy to the host after the stream's work so far, and wait for that."""
-        self.cold_call("cuMemcpyDtoHAsync", target, address, size, stream)
+        self.cold_call("cuMemcpyDtoHAsync", target, address, size, stream or LEGACY_STREAM)
         self.wait(stream)
 
     def wait(self, stream: int) -> None:
-        self.cold_call("cuStreamSynchronize", stream)
+        self.cold_call("cuStreamSynchronize", stream or LEGACY_STREAM)
 
     def is_idle(self, stream: int) -> bool:
         with self.current():
-            return not bindings.cuStreamQuery(stream)[0]
+            return not bindings.cuStreamQuery(stream or LEGACY_STREAM)[0]
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None:
         """Queue a copy within the GPU."""

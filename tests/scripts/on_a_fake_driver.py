@@ -286,6 +286,20 @@ def check_an_upload_neither_waits_nor_reuses_a_buffer_that_is_still_to_be_read()
         assert len(sources) == 26 if fake.is_busy else not fake.names("cuMemHostAlloc")
 
 
+def check_the_bindings_get_the_legacy_stream_by_its_own_handle():
+    """They take 0 for the per-thread stream if CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM is 1."""
+    x, host = ones(), np.empty(8, "f4")
+    fake.calls.clear()
+    DEVICE.download(host.ctypes.data, numba_arrays.address_of(x), host.nbytes, 0)
+    DEVICE.is_idle(0)
+    for name, position in (
+        ("cuMemcpyDtoHAsync", 3),
+        ("cuStreamSynchronize", 0),
+        ("cuStreamQuery", 0),
+    ):
+        assert [args[position] for args in fake.arguments(name)] == [driver.LEGACY_STREAM]
+
+
 def check_idle_memory_is_given_up_before_an_allocation_fails():
     used = sum(map(len, fake.memory.values()))
     with mock.patch.object(fake, "capacity", used + (10 << 20)):
@@ -306,7 +320,7 @@ def check_managed_memory_is_used_in_place_beside_a_device_array():
     out = managed[8:]
     assert phi.flip(x, 0, out=out) is out
     assert struct.pack("Q", out.ctypes.data) in fake.launches[-1].parameters
-    assert (ordering()[-1], fake.arguments("cuStreamSynchronize")[-1][0]) == ((0, SIDE), 0)
+    assert (ordering()[-1], fake.arguments("cuStreamSynchronize")[-1][0]) == ((0, SIDE), 1)
     assert cuda.is_cuda_array(phi.ElementwiseKernel(lambda a, b, c: a * b * c)(out, x, 2))
     assert cuda.is_cuda_array(phi.partial_sum([out.reshape(1, 8), x.reshape(1, 8)]))
     assert phi.flip(managed, 0).tolist() == phi.to_numpy(phi.flatten(managed)).tolist()[::-1]
