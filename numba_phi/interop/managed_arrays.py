@@ -1,7 +1,8 @@
 """Numba's managed and mapped arrays, which are NumPy arrays that a GPU can reach too.
 
 They count as host arrays, unless the call also has an array on a GPU. Such a call waits for its
-kernels, since the host may touch these arrays at any time.
+kernels, since the host may touch these arrays at any time. Any other call first waits for the
+array's stream, as the CUDA Array Interface asks of a consumer.
 """
 
 import numpy as np
@@ -32,6 +33,15 @@ def _allocation_under(x: Array) -> Array | None:
     return x if isinstance(x, np.ndarray) else None
 
 
+def _on_host(x: Array) -> np.ndarray:
+    """View `x` as a NumPy array, once the work on its stream has ended, if it has a stream."""
+    if (whole := _allocation_under(x)) is not None and whole.stream:
+        stream = numba_arrays.stream_of(whole)
+        if not driver.is_capturing(stream):  # a wait would spoil the capture
+            gpu.gpu(driver.device_of(whole.ctypes.data)).device.wait(stream)
+    return np.asarray(x)
+
+
 class _ManagedAdapter(RedispatchAdapter):
     @staticmethod
     def binding(op: Op, args: Args, out: Array) -> Result:
@@ -43,7 +53,7 @@ class _ManagedAdapter(RedispatchAdapter):
             if adapters.find(x) is not _ADAPTER:
                 return x
             if not on_gpu or (whole := _allocation_under(x)) is None:
-                return np.asarray(x)
+                return _on_host(x)
             address, layout = x.ctypes.data, (x.shape, x.strides, x.dtype)
             devices.add(device := gpu.gpu(driver.device_of(address)).device)
             device.order(numba_arrays.stream_of(whole), 0)
@@ -56,10 +66,10 @@ class _ManagedAdapter(RedispatchAdapter):
         return given_back(result) if out is None else out
 
     def values(self, x: Array) -> np.ndarray:
-        return np.asarray(x)
+        return _on_host(x)
 
     def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
-        return NUMPY.view(op, np.asarray(x), rule)
+        return NUMPY.view(op, _on_host(x), rule)
 
 
 _ADAPTER = _ManagedAdapter()

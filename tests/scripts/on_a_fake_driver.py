@@ -328,6 +328,29 @@ def check_managed_memory_is_used_in_place_beside_a_device_array():
         phi.flip(x, 0, out=out.copy())
 
 
+def check_the_host_waits_for_a_managed_arrays_stream_before_it_touches_the_array():
+    managed, values = (
+        cuda.managed_array(8, "f4", stream=cuda.external_stream(SIDE)),
+        np.ones(8, "f4"),
+    )
+    plain = cuda.managed_array(8, "f4")
+    for call in (
+        lambda x: phi.flip(x[2:], 0),
+        lambda x: phi.flip(values, 0, out=x),
+        phi.flatten,
+        phi.to_numpy,
+    ):
+        for x, fake.captured, waited in (
+            (managed, None, {SIDE}),
+            (managed, SIDE, set()),
+            (plain, None, set()),
+        ):
+            fake.calls.clear()
+            with phi.backend("cpu"):
+                call(x)
+            assert {args[0] for args in fake.arguments("cuStreamSynchronize")} == waited
+
+
 def check_host_arrays_and_tables_keep_off_the_default_stream():
     fake.captured = SIDE
     with phi.backend("cuda"):
