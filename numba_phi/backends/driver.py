@@ -164,6 +164,7 @@ class Device:
         """Make a call through ctypes, in this GPU's context.
 
         With one GPU that context is nearly always current, so we try first and switch on failure.
+        A copy would succeed in any other context too, so callers must not have another one current.
         """
         function = getattr(self._library, name)
         if not self.is_alone or function(*args):
