@@ -233,6 +233,9 @@ class Pool:
 
         Freeing unpooled memory is the one such wait that leaves captures alone, so a byte is kept
         for that. The driver holds up other threads' calls meanwhile, so batches are large.
+
+        CUDA's documentation says only that cuMemFree may wait. That it does is observed behaviour,
+        which `tests/interop/test_gpu_memory.py` checks on a GPU.
         """
         with self._reclaiming, self._device.current():
             count, token = len(self._retired), self._token
