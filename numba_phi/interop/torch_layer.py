@@ -117,14 +117,16 @@ class Gatherer:
 
     def gather(self, gradient: Gradient) -> Tensor:
         """Take a gradient in a backward pass, and return the anchor's."""
+        is_plain = torch.autograd._is_checkpoint_valid()
         if (task := torch._C._current_graph_task_id()) not in self._passes:
             self._passes[task], engine = [], torch.autograd.Variable._execution_engine
             # A plain `backward()` always reaches `_commit`. It does without the callback, which
             # autograd's thread would need the GIL to free while the caller's thread runs on.
-            if not torch.autograd._is_checkpoint_valid():
+            if not is_plain:
                 engine.queue_callback(functools.partial(self._passes.pop, task, None))
         self._passes[task].append(gradient)
-        return _marker(self._anchor.device, self._anchor.dtype)
+        marker = _marker(self._anchor.device, self._anchor.dtype)  # which all layers share
+        return marker if is_plain else marker.clone()  # since `autograd.grad` hands it out
 
     def _prepare(self, grad: Tensor | None) -> Tensor | None:
         """See whether the gradient was cleared, and return what autograd is to add to the anchor's.
@@ -141,7 +143,8 @@ class Gatherer:
                 stacklevel=2,
             )
         if grad is not None and (self._gradient or self._passes):
-            return _marker(grad.device, grad.dtype)
+            marker = _marker(grad.device, grad.dtype)
+            return marker if grad is marker else marker.clone()
         return None
 
     def _commit(self) -> None:

@@ -281,6 +281,16 @@ def test_a_gradient_that_a_dense_optimizer_clears_before_the_step_warns():
         optimizer.step()
 
 
+def test_a_write_to_the_result_of_autograd_grad_reaches_no_other_layer():
+    first, second = zeros(), zeros()
+    torch.autograd.grad(first([1]), list(first.parameters()))[0].zero_()
+    optimizer = phi.optim.SGD(second, lr=1)
+    for key in 1, 2, 2:
+        second([key]).backward()
+    optimizer.step()
+    assert second([1, 2]).tolist() == [[-1], [-2]]
+
+
 def test_a_new_optimizer_starts_with_new_moments(device):
     twins = Twins("Adagrad", device=device.backend)
     for rule in "Adagrad", "Adagrad", "SGD", "Adam":
