@@ -102,18 +102,27 @@ class Gatherer:
         self.scale, self._anchor = new_scale(layer), layer.anchor
         self.factor: Any = None  # the scale's gradient or None, as of the last `was_cleared`
         self.has_optimizer, self.has_stepped, self._has_warned = False, False, False
-        self._is_hooked, self._version = False, 0
+        self._watched: dict[str, Any] | None = None  # the `vars` of the tensor with our hooks
+        self._version = 0
         self._markers, self._rescaling = 0, 1.0  # added to the anchor's gradient, and what is left
         self._gradient: Gradient | None = None
         self._passes: dict[int, list[Gradient]] = {}  # what each running backward pass has brought
 
     def watch(self, anchor: Tensor) -> None:
         """Hear when autograd adds to the anchor's gradient, as `autograd.grad` does not."""
-        if anchor is not self._anchor or not self._is_hooked:
+        if vars(anchor) is self._watched:
+            return
+        if anchor is not self._anchor or self._watched is None:
             prepare, commit = weakref.WeakMethod(self._prepare), weakref.WeakMethod(self._commit)
             anchor.register_hook(lambda grad: (own := prepare()) and own(grad))
             anchor.register_post_accumulate_grad_hook(lambda _: (own := commit()) and own())
-            self._anchor, self._is_hooked = anchor, True
+            hooks = anchor._post_accumulate_grad_hooks
+            for key in list(hooks)[:-1]:  # ours goes first, since a user's may step or clear
+                hooks[key] = hooks.pop(key)
+        # `swap_tensors` gives a parameter new `vars`, and its hooks run only once set again.
+        anchor._backward_hooks = anchor._backward_hooks
+        anchor._post_accumulate_grad_hooks = anchor._post_accumulate_grad_hooks
+        self._anchor, self._watched = anchor, vars(anchor)
 
     def gather(self, gradient: Gradient) -> Tensor:
         """Take a gradient in a backward pass, and return the anchor's."""

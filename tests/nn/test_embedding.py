@@ -291,6 +291,41 @@ def test_a_write_to_the_result_of_autograd_grad_reaches_no_other_layer():
     assert second([1, 2]).tolist() == [[-1], [-2]]
 
 
+def test_an_optimizer_may_step_in_a_hook_of_the_backward_pass():
+    twins = Twins("Adagrad", device="cpu")
+    for (layer, optimizer), x in zip(
+        twins.sides(), (twins.layer.anchor, twins.weight), strict=True
+    ):
+        x.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
+        for seed in range(3):
+            loss_of(layer(*twins.batch(seed))).backward()
+    twins.assert_equal()
+
+
+def test_a_hook_that_clears_the_gradient_before_the_step_warns():
+    layer = zeros()
+    layer.anchor.register_post_accumulate_grad_hook(lambda _: layer.zero_grad())
+    optimizer = phi.optim.SGD(layer)
+    layer([1]).backward()
+    with pytest.warns(RuntimeWarning, match="cleared before it was applied"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_training_goes_on_after_pytorch_swaps_the_parameters(monkeypatch, is_sparse):
+    def train(swaps):
+        monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swaps)
+        layer = phi.nn.SparseEmbedding(phi.SparseTable(3, device="cpu")) if is_sparse else zeros()
+        optimizer = phi.optim.TableStep(layer) if is_sparse else phi.optim.SGD(layer, lr=1)
+        for _ in range(4):
+            train_on(layer, optimizer, torch.tensor([1]))
+            layer.load_state_dict(layer.state_dict())
+            layer.to("cpu")
+        return layer.table.export()
+
+    assert_same_bits(train(True), train(False))
+
+
 def test_a_new_optimizer_starts_with_new_moments(device):
     twins = Twins("Adagrad", device=device.backend)
     for rule in "Adagrad", "Adagrad", "SGD", "Adam":
