@@ -29,6 +29,16 @@ def _setting(op: str, name: str, value: Any, below: float = _LARGEST) -> float:
     return number
 
 
+def _rate(op: str, group: Group) -> float:
+    """Return a group's `lr`. A schedule that ends at 0 may round to just below it."""
+    try:
+        return _setting(op, "lr", group["lr"])
+    except ValueError:
+        if -1e-6 * group.get("initial_lr", 0) < group["lr"] < 0:
+            return 0.0
+        raise
+
+
 def _has_grad(gatherer: Gatherer) -> bool:
     """Tell whether a dense table's gradient would be a tensor, if only of zeros."""
     if gatherer.was_cleared() and not gatherer.has_stepped:
@@ -228,7 +238,7 @@ class SGD(_Rule):
         super().__init__(model, {"lr": lr})
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        return (_setting("SGD", "lr", group["lr"]),)
+        return (_rate("SGD", group),)
 
 
 class Adagrad(_Rule):
@@ -253,9 +263,9 @@ class Adagrad(_Rule):
         super().__init__(model, {"lr": lr, "lr_decay": lr_decay, "eps": eps, **start})
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
-        names = "lr", "lr_decay", "eps", "initial_accumulator_value"
-        lr, decay, *others = (_setting("Adagrad", name, group[name]) for name in names)
-        return lr / (1 + (step - 1) * decay), *others
+        names = "lr_decay", "eps", "initial_accumulator_value"
+        decay, *others = (_setting("Adagrad", name, group[name]) for name in names)
+        return _rate("Adagrad", group) / (1 + (step - 1) * decay), *others
 
 
 class Adam(_Rule):
@@ -279,7 +289,7 @@ class Adam(_Rule):
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
         if len(group["betas"]) != 2:
             raise ValueError(f"Adam: betas must be two numbers, got {group['betas']}")
-        lr, eps = (_setting("Adam", name, group[name]) for name in ("lr", "eps"))
+        lr, eps = _rate("Adam", group), _setting("Adam", "eps", group["eps"])
         beta1, beta2 = (_setting("Adam", "each of betas", beta, 1) for beta in group["betas"])
         return lr * math.sqrt(1 - beta2**step) / (1 - beta1**step), eps, 0, 1 - beta1, 1 - beta2
 
@@ -306,5 +316,5 @@ class TableStep(_Optimizer):
     def _update(self, layer: Any, group: Group, step: int) -> None:
         gatherer = layer._gatherer
         if gradient := gatherer.gradient():
-            gradient.push(gatherer.factor, _setting("TableStep", "lr", group["lr"]))
+            gradient.push(gatherer.factor, _rate("TableStep", group))
             gatherer.clear(set_to_none=False)

@@ -326,6 +326,23 @@ def test_training_goes_on_after_pytorch_swaps_the_parameters(monkeypatch, is_spa
     assert_same_bits(train(True), train(False))
 
 
+@pytest.mark.parametrize("rule", RULES)
+def test_a_schedule_may_round_its_last_rate_to_below_zero(rule):
+    twins = Twins(rule, device="cpu")
+    for layer, optimizer in twins.sides():
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / 3, 0.0, 10)
+        for seed in range(12):
+            optimizer.zero_grad()
+            loss_of(layer(*twins.batch(seed))).backward()
+            optimizer.step()
+            schedule.step()
+    assert twins.ours.param_groups[0]["lr"] < 0
+    twins.assert_equal()
+    twins.ours.param_groups[0]["lr"] = -1e-3
+    with pytest.raises(ValueError, match="lr must be"):
+        twins.ours.step()
+
+
 def test_a_new_optimizer_starts_with_new_moments(device):
     twins = Twins("Adagrad", device=device.backend)
     for rule in "Adagrad", "Adagrad", "SGD", "Adam":
