@@ -47,7 +47,7 @@ def _has_grad(gatherer: Gatherer) -> bool:
             "of an optimizer that holds model.parameters() clears it too, so call that only after "
             "every optimizer's step",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     if gatherer.missed_a_rescaling():
         warnings.warn(
@@ -55,7 +55,7 @@ def _has_grad(gatherer: Gatherer) -> bool:
             "reach an embedding layer's table. Scale the loss instead, and clip with this "
             "optimizer's clip_grad_norm_(max_norm, model.parameters())",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return gatherer.factor is not None
 
@@ -152,6 +152,7 @@ class _Optimizer(torch.optim.Optimizer):
         """Take a layer's step, whose number counts from 1."""
         raise NotImplementedError
 
+    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that the backward passes have gathered."""
         with torch.enable_grad():
@@ -169,6 +170,7 @@ class _Optimizer(torch.optim.Optimizer):
         for layer in self._layers:
             layer._gatherer.clear(set_to_none)
 
+    @torch.compiler.disable
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, parameters: Iterable[Tensor] = ()) -> Tensor:
         """Clip the gradients to a 2-norm, with those of any dense `parameters`, and return it.

@@ -177,6 +177,7 @@ class _Watch(torch.autograd.Function):
         return rows
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = list(zip(ctx.places, grads, strict=True))
         CountsPassedBack.calls -= all(place or not len(grad) for place, grad in pairs)

@@ -118,6 +118,7 @@ class _LookUp(torch.autograd.Function):
         return out
 
     @staticmethod
+    @torch.compiler.disable  # or a `backward()` in a compiled function would trace the library
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (ids, weights, *kept), bags = ctx.saved_tensors, ctx.bags
         for_anchor = for_weights = None
@@ -169,7 +170,7 @@ def step(
             "step: the layer's rows lack this optimizer's moments, which start again from zero. "
             "They are saved with the layer, so load its state from the same checkpoint",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
     ctx, gradient = TorchContext(table._target), gatherer.gradient()
     if gradient:

@@ -58,6 +58,7 @@ class _PoolSlots(torch.autograd.Function):
         return out
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         call, parts, [cvm] = ctx.call, ctx.parts, ctx.saved_tensors
         context = TorchContext(ctx.target)

@@ -258,6 +258,7 @@ class _PullRows(torch.autograd.Function):
         return rows
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         gatherer, pull = ctx.gatherer, ctx.pull
         if ctx.was_flat and pull.guessed_samples:

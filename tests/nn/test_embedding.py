@@ -368,6 +368,25 @@ def test_groups_shared_layers_and_the_compiler():
     assert (first(0).item(), second(0).item()) == (-1, -2)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::UserWarning:torch")
+@pytest.mark.parametrize("compiles_autograd", [False, True])
+@pytest.mark.unsanitized
+def test_a_whole_step_may_be_in_a_compiled_function(compiles_autograd):
+    def step(ids):
+        optimizer.zero_grad()
+        layer(ids).sum().backward()
+        optimizer.clip_grad_norm_(1)
+        optimizer.step()
+
+    layer = zeros()
+    optimizer = phi.optim.SGD(layer, lr=1)
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(compiled_autograd=compiles_autograd):
+        for _ in range(3):
+            torch.compile(step, backend="eager")(torch.tensor([1, 1]))
+    assert layer([1]).item() == pytest.approx(-3)
+
+
 def test_a_layer_that_no_optimizer_trains_warns():
     layer = phi.nn.Embedding(1, device="cpu")
     layer([1]).backward()

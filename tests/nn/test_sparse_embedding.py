@@ -230,6 +230,19 @@ def test_a_scheduler_scales_the_tables_rates_also_under_the_compiler():
     np.testing.assert_allclose(layer.table.export()[1][0, :3], [1, 0, -0.025])
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::UserWarning:torch")
+@pytest.mark.parametrize("form", FORMS[:2])
+@pytest.mark.unsanitized
+def test_the_backward_pass_and_the_step_may_be_in_a_compiled_function(form):
+    layer, backward = layer_on("cpu"), torch.compile(lambda x: x.backward(), backend="eager")
+    torch.compiler.reset()
+    backward(forward(form, layer, "cpu")[1]())
+    optimizer = phi.optim.TableStep(layer)
+    backward(forward(form, layer, "cpu")[1]())
+    torch.compile(optimizer.step, backend="eager")()
+    assert_took(layer, 1, 1)
+
+
 @pytest.mark.gpu
 def test_ids_on_the_host_train_a_table_on_a_gpu():
     layer = layer_on("cuda")
