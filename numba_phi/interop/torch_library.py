@@ -138,6 +138,8 @@ def fake(op: Op, *args: object) -> Result:
 
 
 def _register_autograd(op: Op, custom: CustomOp) -> None:
+    has_lists = op.gives_list or any(each.is_list for each in op.arrays)
+
     def setup_context(ctx: Context, inputs: Args, output: Result) -> None:
         save(op, ctx, _frozen(op, inputs), output)
         ctx.wanted = [x.requires_grad for x in op.arrays_in(inputs)]
@@ -145,7 +147,9 @@ def _register_autograd(op: Op, custom: CustomOp) -> None:
     def backward(ctx: Context, grad: Result) -> tuple[Result, ...]:
         grads = iter(gradients(op, ctx, as_list(grad), ctx.wanted))
         found = op.map_arrays(lambda *_: next(grads), ctx.shapes)[: len(op.arrays)]
-        # PyTorch takes a list that holds None for an attribute, and an empty one for tensors.
+        if not has_lists:
+            return *found, *[None] * (len(ctx.shapes) - len(found))
+        # Here PyTorch takes a list that holds None for an attribute, and an empty one for tensors.
         pairs = zip(found, op.arrays, ctx.shapes, strict=False)
         found = [None if each.is_list and None in shapes else x for x, each, shapes in pairs]
         return *found, *([] if each == () else None for each in ctx.shapes[len(found) :])

@@ -191,6 +191,17 @@ def test_compile_captures_the_whole_graph(place, op):
     )
 
 
+@pytest.mark.unsanitized
+def test_a_compiled_call_with_an_empty_attribute_has_a_gradient():
+    def ours(x):
+        return phi.flip(x, [])
+
+    tensors = leaves([sample((2, 3), "f4")], "cpu")
+    torch.testing.assert_close(
+        with_gradients(compiled(ours), tensors), with_gradients(lambda x: x.flip([]), tensors)
+    )
+
+
 def test_one_compiled_graph_serves_every_size(place):
     def model(x):
         y = phi.partial_concat([phi.tril(phi.flip(x, 0), 1), phi.polygamma(x, 1)], 1)
