@@ -1,5 +1,6 @@
 """The xarray binding: a call runs on the data, which may be lazy, and its results get labels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import xarray as xr
@@ -11,10 +12,10 @@ from ..funcs.op import Args, Op, Result, as_list
 from .transforms import packed
 
 
-def _labelled(
-    op: Op, args: Args, arrays: list[xr.DataArray], dims: list[Any], data: Array
-) -> Array:
-    """Give a result the labels of the axes that the operator keeps."""
+def _labels(
+    op: Op, args: Args, arrays: Sequence[xr.DataArray], dims: list[Any]
+) -> tuple[xr.Dataset, set[Any]]:
+    """Return the coordinates of the results, and the dimensions that the operator folds."""
     coords = xr.merge([x.coords for x in arrays], join="exact", compat="minimal")
     steps = op.steps(len(dims), *args) if op.steps else [1] * len(dims)
     folded = {dim for dim, step in zip(dims, steps, strict=True) if not step}
@@ -22,10 +23,17 @@ def _labelled(
         dim: slice(None, None, -1) for dim, step in zip(dims, steps, strict=True) if step < 0
     }
     coords = coords.drop_vars([name for name, x in coords.variables.items() if folded & {*x.dims}])
+    return coords.isel(backwards, missing_dims="ignore"), folded
+
+
+def _labelled(
+    op: Op, args: Args, arrays: Sequence[xr.DataArray], dims: list[Any], data: Array
+) -> Array:
+    """Give a result the labels of the axes that the operator keeps."""
+    labels, folded = _labels(op, args, arrays, dims)
     kept = [dim for dim in dims if dim not in folded or data.ndim == len(dims)]
     names = {x.name for x in arrays}
-    labels = coords.isel(backwards, missing_dims="ignore").coords
-    result = xr.DataArray(data, labels, kept)
+    result = xr.DataArray(data, labels.coords, kept)
     result.name = names.pop() if len(names) == 1 else None
     return result
 
@@ -49,13 +57,15 @@ class _XarrayAdapter(RedispatchAdapter):
                 return x
             return (x.variable.set_dims(dims) if arrays else x).data
 
+        if arrays and (labelled := [x for x in as_list(out) if isinstance(x, xr.DataArray)]):
+            xr.align(_labels(op, args, arrays, dims)[0], *labelled, join="exact", copy=False)
         outs = packed([data(x) for x in as_list(out)], out)
         result = op(*op.map_arrays(lambda _, x: data(x), args), out=outs)
         if out is not None:
             return packed(as_list(out), result)
         if not arrays or any(len(adapters.shape_of(x)) > len(dims) for x in given):
             return result
-        return packed([_labelled(op, args, list(arrays), dims, x) for x in as_list(result)], result)
+        return packed([_labelled(op, args, arrays, dims, x) for x in as_list(result)], result)
 
     def values(self, x: xr.DataArray) -> Array:
         return adapters.values_of("xarray", x.data)

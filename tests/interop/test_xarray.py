@@ -38,6 +38,16 @@ def test_results_have_the_labels_that_xarray_gives(x):
         product(x, x[::-1])
 
 
+def test_out_must_have_the_coordinates_of_the_result(x):
+    x, square = x.compute(), phi.ElementwiseKernel(lambda x: x * x)
+    for call, want in (square, x * x), (lambda x, out: phi.flip(x, 0, out=out), x[::-1]):
+        out = xr.zeros_like(want.T)
+        call(x, out=out)
+        xr.testing.assert_equal(out, want.T)
+        with pytest.raises(ValueError, match="cannot align"):
+            call(x, out=xr.zeros_like(want[::-1]))
+
+
 def test_a_gradient_is_refused_since_it_would_ignore_the_names(x):
     with pytest.raises(TypeError, match="by name"):
         phi.ElementwiseKernel(lambda x, y: x * y).grad(x[:2], x[:2].T, out_grad=1.0)
