@@ -57,7 +57,14 @@ def _in_a_callback(*arrays: Array, call: Call) -> list[Array]:
     return jax_buffers.callback(call, _metas(call.op, arrays))(*arrays)
 
 
+def _gathered(x: Array) -> Array:
+    """Gather an array whose type says that it is sharded. Its gradient is then sharded again."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def _run(call: Call, arrays: Sequence[Array]) -> list[Array]:
+    arrays = list(map(_gathered, arrays))
     varying = [set(jax.typeof(x).mat.varying) for x in arrays]
     lacking = [tuple(set().union(*varying) - own) for own in varying]
     pairs = zip(arrays, lacking, strict=True)
