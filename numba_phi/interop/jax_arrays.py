@@ -79,9 +79,8 @@ class _JaxAdapter(ForeignAdapter):
         return Meta(x.shape, x.dtype)
 
     def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
-        if not isinstance(x, Tracer):
-            return super().view(op, x, rule)
-        layout = rule(x.shape, contiguous_strides(x.shape))
+        """Let JAX reshape. Two of its arrays must not share memory, since one may be donated."""
+        layout = rule(self.meta(op, x).shape, contiguous_strides(x.shape))
         return layout and x.reshape(layout[0])
 
     def split(self, joined: Array, shapes: Sequence[Shape]) -> list[Array]:
@@ -92,8 +91,11 @@ class _JaxAdapter(ForeignAdapter):
 
     def borrowed(self, x: Array) -> Borrowed:
         """An array is immutable, whatever it reports. Results go to its device."""
+        device, *others = x.devices()
+        if others:
+            raise TypeError("it is on several devices, so call under jax.jit or jax.shard_map")
         memory = dlpack.borrow(x)._replace(writable=False)
-        return Borrowed(memory, functools.partial(_imported, *x.devices()), x)
+        return Borrowed(memory, functools.partial(_imported, device), x)
 
 
 ADAPTER = _JaxAdapter()

@@ -91,6 +91,13 @@ def test_a_result_of_64_bits_is_cut_with_a_warning():
             np.testing.assert_array_equal(f(x), np.int32([1]), strict=True)
 
 
+def test_a_flattened_array_has_its_own_memory_since_it_may_be_donated():
+    x = jnp.arange(64.0).reshape(8, 8)
+    flat = phi.flatten(x)
+    assert flat.unsafe_buffer_pointer() != x.unsafe_buffer_pointer()
+    np.testing.assert_array_equal(flat, np.arange(64))
+
+
 def test_what_writes_is_refused_under_jit():
     loop, table = phi.ForRange(lambda i, x: None), phi.SparseTable(3)
     for f in (
@@ -116,6 +123,14 @@ def test_results_stay_on_their_device_and_shards_run_apart():
         np.testing.assert_array_equal(jax.jit(jax.grad(loss, 1))(x, jnp.ones(2)), (x * x).sum(0))
         sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
         np.testing.assert_array_equal(jax.jit(lambda x: phi.flip(x, 0))(sharded), x[::-1])
+        with np.testing.assert_raises_regex(TypeError, "several devices, so call under jax.jit"):
+            phi.flip(sharded, 0)
+        with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):
+            sharded, a = jax.device_put(x, jax.P("rows")), jnp.ones(2)
+            grads = jax.jit(jax.grad(lambda *xs: product(*xs).sum(), (0, 1)))(sharded, a)
+            np.testing.assert_equal(jax.device_get(grads), (2 * x, (x * x).sum(0)))
+            pushed = jax.jit(lambda x: jax.jvp(lambda x: product(x, a), [x], [x])[1])(sharded)
+            np.testing.assert_array_equal(pushed, 2 * x * x)
         """,
         JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES="2",
