@@ -109,7 +109,7 @@ def capacity(target: Target, nbytes: int) -> int:
     return 8 if target is SIMULATOR else min(256, SHARED_BYTES // nbytes // 8 * 8)
 
 
-def _even_parts(length: int, most: int, multiple: int) -> int:
+def even_parts(length: int, most: int, multiple: int) -> int:
     """Return a size of at most `most` that cuts a length into parts that are nearly equal."""
     if length <= most:
         return length
@@ -120,7 +120,7 @@ def _even_parts(length: int, most: int, multiple: int) -> int:
 def _filled(extents: Extents, room: int, height: int, least_width: int) -> tuple[int, int, int]:
     """Share out a block among rows up to a height, then among columns, and then among chains."""
     least_width = min(extents.columns, max(least_width, 2))
-    width = _even_parts(extents.columns, room // min(height, room // least_width), 8)
+    width = even_parts(extents.columns, room // min(height, room // least_width), 8)
     height = min(height, room // width)
     return min(extents.outer, room // (height * width)), height, width
 
@@ -142,7 +142,7 @@ def _reduce_on_gpu(sizes: tuple[int, ...], threads: int, unroll: int, lanes: int
     steps = ceil_div(loads, height)
     tiles = ceil_div(extents.outer, depth) * ceil_div(extents.columns, width)
     most = min(max(steps * tiles // _ENOUGH_BLOCKS, _FEW_STEPS), _MAX_STEPS)
-    return Cut(depth, height, width, _even_parts(steps, most, 1) * unroll * height)
+    return Cut(depth, height, width, even_parts(steps, most, 1) * unroll * height)
 
 
 @unguarded
@@ -153,7 +153,7 @@ def _scan_on_gpu(sizes: tuple[int, ...], threads: int, unroll: int, itemsize: in
         wanted = ceil_div(wanted, WARP) * WARP
     depth, height, width = _filled(extents, threads, wanted, threads // (8 if itemsize > 2 else 4))
     if wanted > height or width < extents.columns:
-        depth, height = 1, _even_parts(wanted, height, WARP if width == 1 else 1)
+        depth, height = 1, even_parts(wanted, height, WARP if width == 1 else 1)
     return Cut(depth, height, width, height * unroll)
 
 

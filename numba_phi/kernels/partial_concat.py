@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
-from ..funcs.copy import copy_many
+from ..funcs.joining import join_columns
 from ..funcs.op import Op
 from . import _window
 
@@ -31,7 +31,7 @@ def _parts(joined: DenseTensor, count: int) -> list[DenseTensor]:
 def partial_concat_kernel(
     dev_ctx: DeviceContext, input: list[DenseTensor], start: int, length: int, out: DenseTensor
 ) -> None:
-    copy_many(dev_ctx, _window.windows(dev_ctx.op, input, start, length), _parts(out, len(input)))
+    join_columns(dev_ctx, _window.windows(dev_ctx.op, input, start, length), out)
 
 
 PARTIAL_CONCAT = Op(
