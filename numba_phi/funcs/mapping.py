@@ -9,7 +9,7 @@ from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
 from . import rows, variants, vectors
 from .indexing import ceil_div, divisor
-from .operands import Cast, Computed, Index, broadcast, views_of
+from .operands import Cast, Computed, Index, Masked, broadcast, views_of
 from .space import Axes, Planner
 from .variants import Variant
 from .vectors import Body
@@ -49,6 +49,8 @@ def map_elements(
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, fast_path is not None)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)
+    if variant.lanes >= variants.MANY_LANES and any(map(_has_one_edge, inputs)):
+        variant = variant._replace(unroll=1)  # so that a vector beyond the edge only stores zeros
     steps = variant.tile.steps if variant.tile else variant.unroll
     per_thread = variant.piece or variant.lanes * steps
     threads = _threads(axes, variant, per_thread)
@@ -60,6 +62,10 @@ def map_elements(
     args, cost = (vectors.Job._make(job), *extra), max(len(inputs), len(outputs))
     launch = Launch(name or dev_ctx.op, loop, args, registers=registers or variant.registers)
     dev_ctx.launch(launch, Grid(threads, cost=per_thread * cost))
+
+
+def _has_one_edge(item: Tree) -> bool:
+    return isinstance(item, Masked) and item.condition.limit is None
 
 
 def _tile_counts(axes: Axes, tile: variants.Tile, lanes: int) -> tuple[int, int, int]:

@@ -79,7 +79,7 @@ class Planner:
     def space(self) -> vectors.Space:
         lengths, v = self.axes.lengths, self.variant
         mode = v.mode if len(lengths) > 1 else OffsetMode.ROW
-        stretch = lengths[: {OffsetMode.ROW: 1, OffsetMode.CARRY: 2, OffsetMode.EXACT: None}[mode]]
+        stretch = lengths[: {OffsetMode.ROW: 1, OffsetMode.CARRY: 2}.get(mode)]
         columns = minimum(lengths[0], _CARRY_COLUMNS)
         return vectors.Space(
             index_of(self.axes.size, self.width),

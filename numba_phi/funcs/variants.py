@@ -16,6 +16,7 @@ from ..core.symbols import maximum, unguarded
 from .indexing import ceil_div
 
 WARP = 32
+MANY_LANES = 16  # from which a test of each lane's mask takes longer than storing zeros
 _MAX_LANES = 16
 _MAX_GATHERED = 8  # inputs, whose lanes would all need registers
 _CACHE_LINE = 64
@@ -29,6 +30,7 @@ class OffsetMode(enum.Enum):
 
     ROW = "the vector lies in one row"
     CARRY = "the vector may run on into the next rows of one plane"
+    TWO_ROWS = "the vector may run on into the next row, wherever that is"
     EXACT = "each lane divides its own index"
 
 
@@ -87,6 +89,8 @@ def choose(
     loads, stores = (_gathered(target, lengths, each, widest_lanes) for each in (inputs, outputs))
     lanes = max(_lanes(target, widest_lanes, loads, stores), group)
     tile = _tile(target, lengths, inputs, lanes, stores > 0)
+    if target.is_cuda and lanes >= 8 and group == 1 and not tile:
+        lanes = _fewer_lanes(target, lengths, inputs, lanes)
     if group == 1 and (piece := _piece(target, lengths, max(loads, stores), tile, has_fast_path)):
         return Variant(piece=piece)
     unroll = 1 if tile else _unroll(target, inputs, lanes, loads > 0 and widest <= 2)
@@ -103,6 +107,17 @@ def choose(
 def _lanes(target: Target, widest: int, loads: int, stores: int) -> int:
     """Choose one lane where a GPU's neighbouring threads should touch neighbouring elements."""
     return 1 if target.is_cuda and (stores or loads > _MAX_GATHERED) else widest
+
+
+def _fewer_lanes(
+    target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int
+) -> int:
+    """Shorten a vector if that saves a division in each lane, or cache lines in each load."""
+    is_stepped = any(abs(x.strides[0]) > 1 for x in inputs)
+    if is_stepped and not any(is_transposed(x, k) for x in inputs for k in range(1, len(lengths))):
+        lanes = 8
+    cheap = (n for n in (lanes, 8, 4) if _offset_mode(target, lengths, n) is not OffsetMode.EXACT)
+    return next(cheap, lanes)
 
 
 def _piece(
@@ -139,7 +154,7 @@ def _offset_mode(target: Target, lengths: Sequence[int], lanes: int) -> OffsetMo
         stretch = math.prod(lengths[:axes])
         if len(lengths) <= axes or stretch >= long or stretch % lanes == 0:
             return mode
-    return OffsetMode.EXACT
+    return OffsetMode.TWO_ROWS if 8 <= lanes <= lengths[0] + 1 else OffsetMode.EXACT
 
 
 def is_transposed(operand: Layout, axis: int) -> bool:
@@ -172,7 +187,8 @@ def _tile_shape(
 ) -> Tile:
     """Take the rows in the input's order, in strips that are two sectors wide.
 
-    Scattered stores are dearer than those reads, and get a wide strip.
+    Scattered stores are dearer than those reads, and get a wide strip. The reads of many inputs
+    outweigh the stores, and get a narrow one.
     """
     strides = [abs(stride) for stride in x.strides]
     order = tuple(sorted(range(axis, len(lengths)), key=lambda k: (not strides[k], strides[k])))
@@ -181,7 +197,7 @@ def _tile_shape(
     if not target.is_cuda:
         return Tile(order, _band(128, *down), 1, 1, lanes)
     rows = _band(maximum(_BAND // (step * x.itemsize), 128), *down)
-    per_sector = min(max(_SECTOR // (lanes * x.itemsize), 1), 4)
+    per_sector = min(max(_SECTOR // (lanes * x.itemsize), 1), 4 if lanes > 1 or scatters else 2)
     vectors = 16 if scatters else per_sector * (2 if lanes > 1 else 1)
     is_regular = x.itemsize >= 4 and math.prod(lengths[:axis]) * x.itemsize % _SECTOR == 0
     steps = 1 if is_regular or lanes == 1 else _steps(rows)

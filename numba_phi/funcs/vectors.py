@@ -17,12 +17,11 @@ from ..backends.primitives.conversion import decode, encode
 from ..backends.primitives.integers import opaque_min
 from ..backends.tracing import branch, call, index_like, loop, select, smaller, when
 from .indexing import Divisor, divide
-from .variants import WARP, Access, OffsetMode
+from .variants import MANY_LANES, WARP, Access, OffsetMode
 
 Body = Callable[..., Any]
 Lanes = Sequence[Number]
 CARRY_BITS = 16
-_MANY_LANES = 16  # from which a test of each lane's mask takes longer than storing zeros
 _COPY_REGISTERS = 64  # that a copy of many arrays may fill between its loads and its stores
 
 
@@ -88,10 +87,14 @@ class Offsets(NamedTuple):
         first, (_, step, steps) = self.of(at.start, space), space.positions[self.which]
         if space.mode is OffsetMode.ROW:
             return [first + j * step for j in lanes]
-        # A 16-bit reciprocal counts the row ends before each lane. Only the last columns cross one.
         row, (skipped, reciprocal) = space.axes[0], space.carry
-        column = at.start - divide(row, at.start) * row.value - skipped
-        column = select(column > 0, column, 0)
+        column = at.start - divide(row, at.start) * row.value
+        if space.mode is OffsetMode.TWO_ROWS:
+            last, left = space.lanes - 1, row.value - column
+            second = self.of(at.start + last, space) - last * step
+            return [select(left > j, first, second) + j * step for j in lanes]
+        # A 16-bit reciprocal counts the row ends before each lane. Only the last columns cross one.
+        column = select(column > skipped, column - skipped, 0)
         rows = [(column + j) * reciprocal >> CARRY_BITS for j in lanes]
         return [first + j * step + n * steps[0] for j, n in zip(lanes, rows, strict=True)]
 
@@ -238,7 +241,7 @@ class Job(NamedTuple):
 
     def run(self, starts: Sequence[int], regular: bool) -> Any:
         """Store the vectors if all are exact, and return whether they were."""
-        if regular and self.function is None and self.space.lanes >= _MANY_LANES:
+        if regular and self.function is None and self.space.lanes >= MANY_LANES:
             (x, *others), is_one = self.inputs, len(starts) == 1
             if is_one and not others and isinstance(x, MaskedOperand) and x.limit is None:
                 return self._copy_or_clear(starts[0], x)

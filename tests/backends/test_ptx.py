@@ -38,6 +38,7 @@ def test_every_kernel_compiles_to_lean_ptx(options):
     assert not having(r"\.approx", ["noise 32"])
     assert having("ld" + WIDE, vectors) == vectors
     stores = vectors | {"carry 32", "tiles 32", "ragged tiles 32", "prior_box float32"}
+    stores |= {"joined in shared memory 32"}
     stores |= {"table"} if "all" in options else set()
     assert having("st" + WIDE, stores) == stores
 

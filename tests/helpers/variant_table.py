@@ -41,6 +41,15 @@ def transposed(shape, dtype, traits=(vectors.run_in_tiles,)):
     return Variant(phi.flatten, np.ravel, [LAYOUTS["fortran"](sample(shape, dtype))], set(traits))
 
 
+def joined(shape, dtype, count, traits):
+    return Variant(
+        lambda *xs: phi.partial_concat(xs, 4),
+        lambda *xs: np.hstack([x[:, 4:] for x in xs]),
+        [sample(shape, dtype, seed) for seed in range(count)],
+        traits,
+    )
+
+
 def difference(first, second, traits, **forced):
     arrays = [sample(first), sample(second, seed=1)]
     return Variant(subtract, np.subtract, arrays, traits, forced)
@@ -75,7 +84,9 @@ VARIANTS = {
     "ragged rows": flip((3, 37), "f4", 1, {Access.GATHER, OffsetMode.ROW}, mode=OffsetMode.ROW),
     "carry": flip((401, 3), "u1", 1, {Access.GATHER, OffsetMode.CARRY}),
     "carry across planes": flip((3, 7, 5), "f4", (0, 2), {OffsetMode.CARRY}, mode=OffsetMode.CARRY),
+    "two rows": flip((3, 3, 15), "u1", (0, 2), {Access.GATHER, OffsetMode.TWO_ROWS}),
     "exact": flip((5, 3, 3), "f4", (0, 2), {OffsetMode.EXACT}),
+    "fewer lanes": flip((5, 3, 4), "u1", (0, 2), {OffsetMode.ROW}),
     "unrolled": flip((1101,), "f4", 0, {Access.GATHER}, unroll=4),
     "one lane": flip((7, 41), "f4", 1, set(), lanes=1),
     "streamed": Variant(
@@ -84,17 +95,15 @@ VARIANTS = {
         [sample((7, 4), "f4", seed) for seed in range(9)],
         {Access.GATHER},
     ),
-    "copies in batches": Variant(
-        lambda *xs: phi.partial_concat(xs, 4),
-        lambda *xs: np.hstack([x[:, 4:] for x in xs]),
-        [sample((3, 8), "f4", seed) for seed in range(17)],
-        {Access.FORWARD},
-    ),
+    "copies in batches": joined((3, 20), "f4", 17, {Access.FORWARD}),
+    "joined in shared memory": joined((50, 11), "u1", 3, set()),
     "masked vectors": tril((2, 9, 8), "f4", {Access.FLAT, OffsetMode.ROW}),
-    "masked across rows": tril((4, 7, 7), "f2", {Access.FLAT, OffsetMode.EXACT}),
+    "masked in two rows": tril((3, 5, 17), "u1", {Access.FLAT, OffsetMode.TWO_ROWS}),
+    "masked across rows": tril((4, 7, 5), "f2", {Access.FLAT, OffsetMode.EXACT}),
     "tiles": transposed((12, 24), "f4"),
     "ragged tiles": transposed((67, 19), "f4"),
     "tiles of bytes": transposed((5, 3, 67), "u1", [vectors.run_in_tiles, Access.ROTATED]),
+    "tiles in two rows": transposed((67, 3, 17), "u1", [Access.ROTATED, OffsetMode.TWO_ROWS]),
     "tall tiles of halves": transposed((33, 75), "f2", [vectors.run_in_tiles, Access.ROTATED]),
     "interleaved bytes": transposed((50, 3), "u1", [vectors.run_in_order, Access.ROTATED]),
     "fast path": Variant(trigamma, on_the_cpu(trigamma), [MIXED], {Access.FLAT}),
