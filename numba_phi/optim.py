@@ -155,8 +155,10 @@ class _Optimizer(torch.optim.Optimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that the backward passes have gathered."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         for group in self.param_groups:
             for scale in group["params"]:
                 if _has_grad((layer := scale.layer())._gatherer):

@@ -113,9 +113,9 @@ class Gatherer:
         if vars(anchor) is self._watched:
             return
         if anchor is not self._anchor or self._watched is None:
-            prepare, commit = weakref.WeakMethod(self._prepare), weakref.WeakMethod(self._commit)
-            anchor.register_hook(lambda grad: (own := prepare()) and own(grad))
-            anchor.register_post_accumulate_grad_hook(lambda _: (own := commit()) and own())
+            ref = weakref.ref(self)
+            anchor.register_hook(lambda grad: (own := ref()) and own._prepare(grad))
+            anchor.register_post_accumulate_grad_hook(lambda _: (own := ref()) and own._commit())
             hooks = anchor._post_accumulate_grad_hooks
             for key in list(hooks)[:-1]:  # ours goes first, since a user's may step or clear
                 hooks[key] = hooks.pop(key)
@@ -137,6 +137,7 @@ class Gatherer:
         marker = _marker(self._anchor.device, self._anchor.dtype)  # which all layers share
         return marker if is_plain else marker.clone()  # since `autograd.grad` hands it out
 
+    @torch.compiler.disable
     def _prepare(self, grad: Tensor | None) -> Tensor | None:
         """See whether the gradient was cleared, and return what autograd is to add to the anchor's.
 
@@ -156,6 +157,7 @@ class Gatherer:
             return marker if grad is marker else marker.clone()
         return None
 
+    @torch.compiler.disable
     def _commit(self) -> None:
         new = self._passes.pop(torch._C._current_graph_task_id(), None)
         self._markers += 1
