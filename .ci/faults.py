@@ -29,7 +29,7 @@ FAULTS = {
     ),
     "a divisor's multiplier rounds down": (
         "funcs/indexing",
-        "-(-(1 << (width - 1 + shift)) // value)",
+        "ceil_div(1 << (width - 1 + shift), value)",
         "(1 << (width - 1 + shift)) // value",
         "variants",
     ),

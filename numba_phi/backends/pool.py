@@ -3,7 +3,7 @@
 Memory that only one stream has used is freed in that stream's order. Neither DLPack nor the CUDA
 Array Interface tells an owner which streams a consumer uses, so memory that anyone else has seen
 is *retired*: it waits until all the GPU's work so far has ended, as Numba's own memory does.
-So is memory whose stream may have been destroyed, or differs from thread to thread.
+Memory is also retired if its stream may have been destroyed, or differs from thread to thread.
 
 The collector may free memory at any moment and on any thread. So freeing takes no lock, and never
 calls cuCtxSynchronize, which would spoil any capture of a graph on that GPU.

@@ -99,8 +99,8 @@ def summary(rows: list[Row]) -> dict[str, Any]:
             if ratios := [ours / theirs for ours, theirs in times if theirs]:
                 result[f"{part}median over {base}"] = statistics.median(ratios)
                 result[f"{part}worst over {base}"] = max(ratios)
-            if ratios and base != "floor":
-                result[f"{part}cases over 1.1 times {base}"] = sum(x > 1.1 for x in ratios)
+                limit = 1.5 if base == "floor" else 1.1
+                result[f"{part}cases over {limit} times {base}"] = sum(x > limit for x in ratios)
     return result
 
 

@@ -3,6 +3,9 @@
 Where the parts do not start on 16 bytes, a GPU would write them an element at a time, in pieces of
 sectors. So a block reads a tile of each part into shared memory, where the elements lie as they
 will in the target, and writes the tile in aligned vectors. The block's code is traced.
+
+A *part* is one source's place in the target. Column-major sources are read downwards, in *tall*
+tiles, whose height is a multiple of `least` rows. For other sources `least` is 1.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,10 +28,10 @@ from .tiling import even_parts
 
 _TILE_BYTES = 16 << 10
 _TALL_TILE_BYTES = 32 << 10
-_TALL_BYTES = 64  # of a column in a tall tile
-_LOADS = 16  # that a thread keeps in flight
-_TALL_PARTS = 8  # that a tall tile holds at least
-_LONG_PART = 16  # columns, from which aligned parts are as quick to write directly
+_TALL_BYTES = 64  # each column of a tall tile has at least this many
+_TALL_PARTS = 8  # a launch takes this many parts even if their whole rows do not fit a tall tile
+_LOADS = 16  # a thread keeps this many in flight
+_LONG_PART = 16  # from this many columns on, aligned parts are as quick to write directly
 
 
 class Cut(NamedTuple):
@@ -43,6 +46,8 @@ class Cut(NamedTuple):
 
 
 class Matrix(NamedTuple):
+    """Where the elements of a matrix are, from its pointer."""
+
     origin: Int
     down: Int
     right: Int
@@ -52,6 +57,8 @@ class Matrix(NamedTuple):
 
 
 class Join(NamedTuple):
+    """The arguments of one launch."""
+
     sources: tuple[Ptr, ...]
     source_layout: Matrix
     target: Ptr
@@ -63,7 +70,7 @@ class Join(NamedTuple):
     across: Divisor  # the tiles side by side
     quickest: Divisor  # the side of a tile along which neighbouring threads read
     row_runs: Divisor  # the runs in a row of a tile
-    run_vectors: Divisor  # the most that a run has
+    run_vectors: Divisor  # a run has at most this many vectors
     goes_down: bool
     lanes: int
     unroll: int
@@ -248,7 +255,7 @@ def join_columns(
         parts = [target.narrowed(1, k * columns, columns) for k in range(count)]
         copy_many(dev_ctx, sources, parts)
         return
-    # Column-major sources are read downwards. Their tiles are tall, so they hold fewer parts.
+    # A tall tile holds fewer parts, so that its runs stay long.
     least, most = 1, MAX_OPERANDS
     if 0 < abs(x.strides[0]) < abs(x.strides[1]):
         least = _TALL_BYTES // size
