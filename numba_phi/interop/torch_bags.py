@@ -109,13 +109,18 @@ def pool(
     pooling.pool(ctx, bags.size, dim, bags.for_kernels(), *args, out)
 
 
-def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor) -> Merged:
-    """Merge the gradients of the bags, which are `plain` float32, into those of their keys."""
+def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor, clears: bool = False) -> Merged:
+    """Merge the gradients of the bags, which are `plain` float32, into those of their keys.
+
+    With `clears`, the rows of values that no key uses are zeros, so that they may be read.
+    """
     n, dim = bags.positions, grad.shape[-1]
     keys, values = TensorKeys.with_room(ctx, n), ctx.tensor((n, padded(dim)), FLOAT32)
     scale = ctx.tensor((1,), FLOAT32)
     if not n:
         return Merged(keys, values, scale.fill_(1))
+    if clears:
+        values.zero_()
     outputs = keys.for_kernels(), dense(values), dense(scale)
     gradients.merge_gradients(ctx, (n,), (dim,), bags.for_kernels(), dense(grad), *outputs)
     return Merged(keys, values, scale)
@@ -123,7 +128,8 @@ def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor) -> Merged:
 
 def merge_counted(ctx: TorchContext, keys: Sequence[Tensor], counted: Sequence[Tensor]) -> Merged:
     """Merge keys again, with their results of `Merged.counted`."""
-    found, values, scale = merge(ctx, TensorBags.of_keys(torch.cat(keys)), torch.cat(counted))
+    bags = TensorBags.of_keys(torch.cat(keys))
+    found, values, scale = merge(ctx, bags, torch.cat(counted), clears=True)
     dim = counted[0].shape[1] - 1
     counts = values[:, dim].clamp(0, 2**30).int()
     values[:, dim] = 0
