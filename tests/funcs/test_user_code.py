@@ -224,7 +224,8 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert run_python(*args, "3", NUMBA_PHI_CACHE_DIR=tmp_path) == "4.0 6.0 False\n6.0 9.0 True\n"
 
 
-def test_a_dropped_kernel_is_freed(device):
+def test_a_dropped_kernel_is_freed(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("NUMBA_PHI_CACHE_DIR", str(tmp_path))  # so that it is compiled here
     table = np.full(9000, 1.25)
     kernel = phi.ElementwiseKernel(lambda k, table=table: _difference(table[k], 0.0625))
     assert device.call(kernel, np.array([1])) == 1.1875

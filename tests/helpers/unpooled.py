@@ -37,5 +37,7 @@ def _keep_launches_trackable():
         with lock, current(device):
             yield
 
+    if importlib.util.find_spec("torch"):  # whose backward passes have a thread of their own
+        importlib.import_module("torch").autograd.set_multithreading_enabled(False)
     driver.Device.current = current_alone
     driver.Device.is_alone = property(lambda device: False, lambda device, value: None)

@@ -369,6 +369,7 @@ def test_groups_shared_layers_and_the_compiler():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::UserWarning:torch")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("compiles_autograd", [False, True])
 @pytest.mark.unsanitized
 def test_a_whole_step_may_be_in_a_compiled_function(compiles_autograd):

@@ -231,6 +231,7 @@ def test_a_scheduler_scales_the_tables_rates_also_under_the_compiler():
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::UserWarning:torch")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 @pytest.mark.parametrize("form", FORMS[:2])
 @pytest.mark.unsanitized
 def test_the_backward_pass_and_the_step_may_be_in_a_compiled_function(form):
