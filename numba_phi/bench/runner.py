@@ -100,7 +100,8 @@ def summary(rows: list[Row]) -> dict[str, Any]:
                 result[f"{part}median over {base}"] = statistics.median(ratios)
                 result[f"{part}worst over {base}"] = max(ratios)
                 limit = 1.5 if base == "floor" else 1.1
-                result[f"{part}cases over {limit} times {base}"] = sum(x > limit for x in ratios)
+                slow = [ratio for ratio in ratios if ratio > limit]
+                result[f"{part}cases over {limit} times {base}"] = len(slow)
     return result
 
 

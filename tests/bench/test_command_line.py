@@ -82,12 +82,15 @@ def test_bench_times_a_right_result_and_no_wrong_one(name):
             runner.measure(name, replace(case, ours=lambda *xs: case.ours(*xs) + 1), machine)
 
 
-def test_the_sweep_is_seeded_and_its_cases_are_right(monkeypatch, capsys):
+def test_the_sweep_is_seeded_and_its_cases_are_right(monkeypatch, capsys, tmp_path):
     assert list(sweep.sweep(1, 200)) == list(sweep.sweep(1, 200)) != list(sweep.sweep(2, 200))
     monkeypatch.setattr(sweep, "_MEGABYTES", (0.01, 0.02))
     with phi.backend("cpu"):
-        runner.run(sweep.sweep(1, 20), SmallMachine(["numpy"]), True, None)
+        runner.run(sweep.sweep(1, 20), SmallMachine(["numpy"]), True, tmp_path / "sweep.json")
     assert "median over floor" in capsys.readouterr().out
+    report = json.loads((tmp_path / "sweep.json").read_text())
+    slow = [row for row in report["rows"][:20] if row["ours"] > 1.5 * row["floor"]]
+    assert report["summary"]["cases over 1.5 times floor"] == len(slow)
 
 
 def test_accuracy_prints_its_tables(capsys):
