@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
+from numba_phi.kernels._offsets import CountsPassedBack
 from support import assert_same_bits
 
 torch = pytest.importorskip("torch")
@@ -112,6 +113,20 @@ def test_rows_without_cvm_and_counts_that_take_a_detour(place, wrap):
             wrap(through_a_copy)(layer, 1, 1e-3).backward()
             shows = layer.table.export()[1][:, 0]
     assert shows.tolist() == [4, 4, 2, 2]
+
+
+def test_counts_from_a_replayed_graph_are_read_from_the_gradient(monkeypatch):
+    monkeypatch.setattr(CountsPassedBack, "may_be_replayed", False)
+    with monkeypatch.context() as patch, phi.backend("cpu"):
+        patch.setattr(phi.backends.driver, "is_capturing", lambda stream: True)
+        replayed = phi.cvm_grad(torch.full((6, 2), 1 / 3), torch.tensor(COUNTS.repeat(2, 0)), False)
+    ids = torch.tensor(IDS)
+    (layer := layer_on("cpu"))(ids).backward(replayed.view(3, 2, 4))
+    assert_took(layer, 1)
+    ((layer := layer_on("cpu"))(ids)[..., 2:].sum() / 3).backward()
+    assert_took(layer, 1, clicks=np.zeros(3))
+    with pytest.warns(RuntimeWarning, match="an estimate"):
+        layer(ids).sin().sum().backward()
 
 
 def test_a_recorded_pull_counts_once_in_two_backward_passes(place):
