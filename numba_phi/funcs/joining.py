@@ -245,6 +245,12 @@ def _pays_to_share(sources: Sequence[DenseTensor], target: DenseTensor) -> bool:
     )
 
 
+def parts_of(joined: DenseTensor, count: int) -> list[DenseTensor]:
+    """View each of the matrices that lie side by side in `joined`."""
+    length = joined.shape[1] // count
+    return [joined.narrowed(1, k * length, length) for k in range(count)]
+
+
 def join_columns(
     dev_ctx: DeviceContext, sources: Sequence[DenseTensor], target: DenseTensor
 ) -> None:
@@ -252,8 +258,7 @@ def join_columns(
     x, count = sources[0], len(sources)
     columns, size = x.shape[1], x.dtype.itemsize
     if not (dev_ctx.target.is_cuda and _pays_to_share(sources, target)):
-        parts = [target.narrowed(1, k * columns, columns) for k in range(count)]
-        copy_many(dev_ctx, sources, parts)
+        copy_many(dev_ctx, sources, parts_of(target, count))
         return
     # A tall tile holds fewer parts, so that its runs stay long.
     least, most = 1, MAX_OPERANDS

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
-from ..funcs.joining import join_columns
+from ..funcs.joining import join_columns, parts_of
 from ..funcs.op import Op
 from . import _window
 
@@ -21,11 +21,6 @@ def partial_concat_grad_infer_meta(
     _, length = _window.window(op, shape[1], start, length)
     checks.shape(op, "out_grad", out_grad.shape, (shape[0], count * length))
     return [Meta(shape, out_grad.dtype)] * count
-
-
-def _parts(joined: DenseTensor, count: int) -> list[DenseTensor]:
-    length = joined.shape[1] // count
-    return [joined.narrowed(1, k * length, length) for k in range(count)]
 
 
 def partial_concat_kernel(
@@ -49,7 +44,7 @@ PARTIAL_CONCAT_GRAD: Op = Op(
     "partial_concat_grad",
     partial_concat_grad_infer_meta,
     lambda dev_ctx, grad, count, shape, start, length, out: _window.spread(
-        dev_ctx, _parts(grad, count), start, out
+        dev_ctx, parts_of(grad, count), start, out
     ),
     vjp=lambda grad, start, length: [PARTIAL_CONCAT(grad, start, length)],
     batch=_window.batch_grad,
