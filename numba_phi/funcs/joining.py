@@ -201,7 +201,7 @@ def _launch(
     sizes = _cut(x.shape, parts, pitch, _room(dev_ctx, least, size), least, lanes)
     s = Cut._make(sizes[k] for k in range(len(Cut._fields)))
     ends = [each.offset + end for each in (x, target) for end in reach(each.shape, each.strides)]
-    bits = variants.index_width(dev_ctx.target, maximum(*map(abs, (*ends, *x.strides))))
+    bits = variants.index_width(dev_ctx.target, *ends, *x.strides)
 
     def indices(*values: int) -> tuple[Int, ...]:
         return tuple(index_of(value, bits) for value in values)

@@ -49,8 +49,8 @@ def map_elements(
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, fast_path is not None)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)
-    if variant.lanes >= variants.MANY_LANES and any(map(_has_one_edge, inputs)):
-        variant = variant._replace(unroll=1)  # so that a vector beyond the edge only stores zeros
+    if any(map(_has_one_edge, inputs)):
+        variant = variants.for_one_edge(dev_ctx.target, axes.lengths, variant)
     steps = variant.tile.steps if variant.tile else variant.unroll
     per_thread = variant.piece or variant.lanes * steps
     threads = _threads(axes, variant, per_thread)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backends.aliases import Int
 from ..backends.launch import Constant, Target, Tree, constants
-from ..core.symbols import minimum, unguarded
+from ..core.symbols import minimum
 from ..core.tensor import Argument, DenseTensor, Shape, reach
 from . import variants, vectors
 from .indexing import Divisor, divisor, index_of, merge_axes
@@ -41,11 +41,6 @@ class Axes:
         return view.offset, strides[0], *(step - length * inner for step, length, inner in outer)
 
 
-@unguarded
-def _largest(*numbers: int) -> int:
-    return max(map(abs, numbers))
-
-
 class Planner:
     """The kernel arguments that follow from some axes and a variant."""
 
@@ -58,7 +53,7 @@ class Planner:
                 self._positions.append(positions)
         ends = [x.offset + end for x in axes.strides for end in reach(axes.shape, x.strides)]
         steps = [number for positions in self._positions for number in positions]
-        self.width = variants.index_width(target, _largest(extent, *ends, *steps))
+        self.width = variants.index_width(target, extent, *ends, *steps)
 
     def indices(self, *values: int) -> tuple[Int, ...]:
         return tuple(index_of(value, self.width) for value in values)
@@ -106,6 +101,13 @@ class Planner:
         starts = index.offset, *steps, *self.axes.lengths[:1] * bool(steps)
         return lanes > 1 and step == 1 and all(start % lanes == 0 for start in starts)
 
+    def _slope(self, item: Masked) -> int | None:
+        """Return the slope of a mask along a row, if `masks` can apply it."""
+        (depth, limit), v, dtype = item.condition, self.variant, item.source.dtype
+        slope, is_narrow = self.axes.strides[depth][0], dtype.kind == "u" and dtype.itemsize <= 2
+        fits = self.target.is_cuda and v.mode in variants.FEW_ROWS and v.lanes >= 4
+        return slope if fits and is_narrow and limit is None and abs(slope) <= 1 else None
+
     def reader(self, item: Tree) -> Tree:
         """Return what stands for an input in the kernel's arguments."""
         if isinstance(item, Index):
@@ -117,8 +119,8 @@ class Planner:
         if isinstance(item, Masked):
             (depth, limit), source = item.condition, self.operand(item.source, item.source.dtype)
             end: Any = Constant(None) if limit is None else index_of(limit, self.width)
-            reads_all = constants(self.variant.piece > 0)
-            return vectors.MaskedOperand(source, self.offsets(depth), end, *reads_all)
+            how = constants(self.variant.piece > 0, self._slope(item))
+            return vectors.MaskedOperand(source, self.offsets(depth), end, *how)
         if not isinstance(item, Cast):
             return item
         if isinstance(item.source, Argument):

@@ -34,6 +34,9 @@ class OffsetMode(enum.Enum):
     EXACT = "each lane divides its own index"
 
 
+FEW_ROWS = OffsetMode.ROW, OffsetMode.TWO_ROWS
+
+
 class Access(enum.Enum):
     """How a vector reaches one operand's memory."""
 
@@ -104,6 +107,16 @@ def choose(
     return variant._replace(ragged_axes=_ragged_axes(target, lengths, inputs, variant))
 
 
+def for_one_edge(target: Target, lengths: Sequence[int], variant: Variant) -> Variant:
+    """Adapt a variant to a mask such as tril's, so that no lane needs a test of its own.
+
+    A vector in one row or two is masked by words. Any other only stores zeros beyond the edge.
+    """
+    if target.is_cuda and variant.mode is OffsetMode.CARRY and 8 <= variant.lanes <= lengths[0] + 1:
+        variant = variant._replace(mode=OffsetMode.TWO_ROWS)
+    return variant._replace(unroll=1) if variant.lanes >= MANY_LANES else variant
+
+
 def _lanes(target: Target, widest: int, loads: int, stores: int) -> int:
     """Choose one lane where a GPU's neighbouring threads should touch neighbouring elements."""
     return 1 if target.is_cuda and (stores or loads > _MAX_GATHERED) else widest
@@ -166,9 +179,14 @@ def is_transposed(operand: Layout, axis: int) -> bool:
 def _tile(
     target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int, scatters: bool
 ) -> Tile | None:
-    """Choose a tile if some input is dense along an outer axis, which the plain order wastes."""
+    """Choose a tile if some input is dense along an outer axis, which the plain order wastes.
+
+    That order suits short rows, as a warp then spans many. With one lane they must be shorter.
+    """
     for x, axis in itertools.product(inputs, range(1, len(lengths))):
-        if is_transposed(x, axis) and math.prod(lengths[:axis]) * x.itemsize > _CACHE_LINE:
+        short = _CACHE_LINE // x.itemsize
+        short = min(short, WARP // 4) if lanes == 1 and not scatters else short
+        if is_transposed(x, axis) and math.prod(lengths[:axis]) > short:
             return _tile_shape(target, lengths, x, axis, lanes, scatters)
     return None
 
@@ -245,6 +263,11 @@ def access(
     return Access.GATHER
 
 
-def index_width(target: Target, largest: int) -> int:
+@unguarded
+def _largest(*numbers: int) -> int:
+    return max(map(abs, numbers))
+
+
+def index_width(target: Target, *numbers: int) -> int:
     """Choose 32 bits where every index and offset fits, since a GPU has no 64-bit integer unit."""
-    return 32 if target.is_cuda and largest < _MAX_32_BIT else 64
+    return 32 if target.is_cuda and _largest(*numbers) < _MAX_32_BIT else 64

@@ -16,6 +16,7 @@ from ..backends.primitives import memory
 from ..backends.primitives.conversion import decode, encode
 from ..backends.primitives.integers import opaque_min
 from ..backends.tracing import branch, call, index_like, loop, select, smaller, when
+from . import masks
 from .indexing import Divisor, divide
 from .variants import MANY_LANES, WARP, Access, OffsetMode
 
@@ -76,6 +77,13 @@ class Offsets(NamedTuple):
             moves.append((divide(axis, last) - divide(axis, at.start)) * jump)
         return sum((select(move > 0, move, 0) for move in moves), self.of(at.start, space))
 
+    def two_rows(self, at: Vector) -> tuple[int, int, int]:
+        """Count the elements left in a vector's row, and find lane 0 in that row and the next."""
+        space, last = at.space, at.space.lanes - 1
+        row, step = space.axes[0], space.positions[self.which].step
+        left = (divide(row, at.start) + 1) * row.value - at.start
+        return left, self.of(at.start, space), self.of(at.start + last, space) - last * step
+
     def read(self, at: Vector, lanes: Lanes = ()) -> Lanes:
         """Return the offset of each lane, by default in order."""
         space, lanes = at.space, lanes or range(at.space.lanes)
@@ -84,15 +92,15 @@ class Offsets(NamedTuple):
             return [self.of(select(at.start + j < last, at.start + j, last), space) for j in lanes]
         if space.mode is OffsetMode.EXACT:
             return [self.of(at.start + j, space) for j in lanes]
-        first, (_, step, steps) = self.of(at.start, space), space.positions[self.which]
+        _, step, steps = space.positions[self.which]
+        if space.mode is OffsetMode.TWO_ROWS:
+            left, first, second = self.two_rows(at)
+            return [select(left > j, first, second) + j * step for j in lanes]
+        first = self.of(at.start, space)
         if space.mode is OffsetMode.ROW:
             return [first + j * step for j in lanes]
         row, (skipped, reciprocal) = space.axes[0], space.carry
         column = at.start - divide(row, at.start) * row.value
-        if space.mode is OffsetMode.TWO_ROWS:
-            last, left = space.lanes - 1, row.value - column
-            second = self.of(at.start + last, space) - last * step
-            return [select(left > j, first, second) + j * step for j in lanes]
         # A 16-bit reciprocal counts the row ends before each lane. Only the last columns cross one.
         column = select(column > skipped, column - skipped, 0)
         rows = [(column + j) * reciprocal >> CARRY_BITS for j in lanes]
@@ -161,9 +169,22 @@ class MaskedOperand(NamedTuple):
     depth: Offsets
     limit: int | None
     reads_all: bool  # and masks afterwards, which keeps branches out of a CPU's loops
+    slope: int | None  # of the depth along a row, if regular vectors are masked by words
+
+    def _kept_lanes(self, at: Vector, slope: int) -> int:
+        lanes = at.space.lanes
+        if at.space.mode is OffsetMode.ROW:
+            return masks.kept_lanes(self.depth.of(at.start, at.space), slope, lanes)
+        left, *depths = self.depth.two_rows(at)
+        first, second = (masks.kept_lanes(depth, slope, lanes) for depth in depths)
+        in_first = masks.first_lanes(left, lanes)
+        return first & in_first | second & -1 - in_first
 
     def read(self, at: Vector) -> Lanes:
         x, zero = self.source, memory.zero_for(self.source.data)
+        if at.regular and self.slope is not None:
+            kept = self._kept_lanes(at, self.slope)
+            return masks.masked(lambda: x.read(at), kept, [zero] * at.space.lanes)
         depths = self.depth.read(at)
         keep = [d >= 0 if self.limit is None else (d >= 0) & (d < self.limit) for d in depths]
         if self.limit is None and (self.reads_all or x._access(at) is not Access.GATHER):
@@ -243,7 +264,8 @@ class Job(NamedTuple):
         """Store the vectors if all are exact, and return whether they were."""
         if regular and self.function is None and self.space.lanes >= MANY_LANES:
             (x, *others), is_one = self.inputs, len(starts) == 1
-            if is_one and not others and isinstance(x, MaskedOperand) and x.limit is None:
+            has_one_edge = isinstance(x, MaskedOperand) and x.limit is None
+            if is_one and not others and has_one_edge and x.slope is None:
                 return self._copy_or_clear(starts[0], x)
         batch = _COPY_REGISTERS // min(self.space.lanes, 4)
         if self.function is None and len(self.inputs) > batch:

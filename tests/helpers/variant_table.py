@@ -95,10 +95,20 @@ VARIANTS = {
         [sample((7, 4), "f4", seed) for seed in range(9)],
         {Access.GATHER},
     ),
+    "many inputs in tiles": Variant(
+        lambda *xs: phi.partial_sum(xs, 1),
+        lambda *xs: sum(x[:, 1:] for x in xs),
+        [LAYOUTS["fortran"](sample((7, 10), "f4", seed)) for seed in range(9)],
+        {Access.GATHER, vectors.run_in_tiles},
+    ),
     "copies in batches": joined((3, 20), "f4", 17, {Access.FORWARD}),
     "joined in shared memory": joined((50, 11), "u1", 3, set()),
     "masked vectors": tril((2, 9, 8), "f4", {Access.FLAT, OffsetMode.ROW}),
     "masked in two rows": tril((3, 5, 17), "u1", {Access.FLAT, OffsetMode.TWO_ROWS}),
+    "masked by words": tril((2, 19, 32), "u1", {Access.FLAT, OffsetMode.ROW}),
+    "masked or cleared": Variant(
+        phi.triu, np.triu, [sample((41, 5), "u1")], {Access.FLAT, OffsetMode.CARRY}
+    ),
     "masked across rows": tril((4, 7, 5), "f2", {Access.FLAT, OffsetMode.EXACT}),
     "tiles": transposed((12, 24), "f4"),
     "ragged tiles": transposed((67, 19), "f4"),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numba_phi as phi
-from support import assert_same_bits, fetch, launches, sample
+from support import LAYOUTS, Device, assert_same_bits, fetch, launches, sample
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "c16"])
@@ -45,13 +45,25 @@ def test_any_diagonal_and_masked_nans_become_plus_zero(device, diagonal):
     assert_same_bits(device.call(phi.triu, x, diagonal), np.triu(x, clamped))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
-def test_triangles_of_bytes_in_any_order_of_axes(device, order):
-    for shape in (3, 37, 7), (2, 5, 41):
-        x = np.ones([shape[k] for k in order], "u1").transpose(np.argsort(order))
+def test_triangles_of_narrow_elements_in_any_order_of_axes(device, order, dtype):
+    for shape in (3, 37, 7), (2, 5, 41), (16, 2, 15):
+        x = sample([shape[k] for k in order], dtype).transpose(np.argsort(order))
         for diagonal in -20, 0, 3:
             assert_same_bits(device.call(phi.tril, x, diagonal), np.tril(x, diagonal))
             assert_same_bits(device.call(phi.triu, x, diagonal), np.triu(x, diagonal))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["u1", "f2"])
+@pytest.mark.parametrize("layout", ["late start", "reversed", "sliced", "fortran"])
+def test_triangles_of_narrow_elements_at_every_small_width(layout, dtype):
+    for height, width in itertools.product((3, 16, 301), (*range(1, 35), 4099)):
+        x = LAYOUTS[layout](sample((3, height, width), dtype))
+        for diagonal in -2, width // 2:
+            assert_same_bits(Device("gpu").call(phi.tril, x, diagonal), np.tril(x, diagonal))
+            assert_same_bits(Device("gpu").call(phi.triu, x, diagonal), np.triu(x, diagonal))
 
 
 def test_flatten_is_a_view_when_it_can_be(device):

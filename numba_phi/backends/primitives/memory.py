@@ -119,24 +119,49 @@ def store_vector(pointer: Ptr, offset: int, values: Sequence[Any]) -> None:
     pointer.vector(offset, len(values))[:] = values
 
 
+def _emit_to_words(e: Emitter, values: Sequence[Value]) -> tuple[Value, ...]:
+    b, width = e.builder, values[0].value.type.width
+    words = [_WORD(0)] * (len(values) * width // 32)
+    for k, value in enumerate(values):
+        word, bit = divmod(k * width, 32)
+        words[word] = b.or_(words[word], b.shl(b.zext(value.value, _WORD), _WORD(bit)))
+    return tuple(Value(types.int32, word) for word in words)
+
+
+@traced(_emit_to_words)
+def to_words(values: Sequence[Number]) -> tuple[int, ...]:
+    """Pack integers of one or two bytes into 32-bit words, with the first in the lowest bits."""
+    return tuple(np.array(values).view(np.int32).tolist())
+
+
+def _emit_from_words(e: Emitter, words: Sequence[Value], like: Value) -> list[Value]:
+    b, element = e.builder, like.value.type
+    return [
+        Value(like.type, b.trunc(b.lshr(e.cast(word, types.int32), _WORD(bit)), element))
+        for word in words
+        for bit in range(0, 32, element.width)
+    ]
+
+
+@traced(_emit_from_words)
+def from_words(words: Sequence[int], like: Any) -> list[Number]:
+    """Unpack the low 32 bits of each word into integers of the type of `like`."""
+    return list(np.array(words).astype(np.int32).view(like.dtype))
+
+
 def _emit_rotated(e: Emitter, values: Sequence[Value], count: Value) -> list[Value]:
     """Rotate whole words by each bit of the count, and then shift them by the rest."""
-    b, element, pair = e.builder, values[0].value.type, ir.IntType(64)
-    per_word, by = 32 // element.width, e.cast(count, types.int32)
-    words = [_WORD(0)] * (len(values) // per_word)
-    for k, value in enumerate(values):
-        placed = b.shl(b.zext(value.value, _WORD), _WORD(k % per_word * element.width))
-        words[k // per_word] = b.or_(words[k // per_word], placed)
+    b, width, pair = e.builder, values[0].value.type.width, ir.IntType(64)
+    words, by = [word.value for word in _emit_to_words(e, values)], e.cast(count, types.int32)
     for step in (1 << bit for bit in range(len(words).bit_length() - 1)):
-        is_set = b.icmp_unsigned("!=", b.and_(by, _WORD(step * per_word)), _WORD(0))
+        is_set = b.icmp_unsigned("!=", b.and_(by, _WORD(step * 32 // width)), _WORD(0))
         moved = words[step:] + words[:step]
         words = [b.select(is_set, *each) for each in zip(moved, words, strict=True)]
-    rest, lanes = b.zext(b.and_(b.mul(by, _WORD(element.width)), _WORD(31)), pair), []
+    rest, shifted = b.zext(b.and_(b.mul(by, _WORD(width)), _WORD(31)), pair), []
     for low, high in zip(words, words[1:] + words[:1], strict=True):
         both = b.or_(b.zext(low, pair), b.shl(b.zext(high, pair), pair(32)))
-        word = b.trunc(b.lshr(both, rest), _WORD)
-        lanes += [b.trunc(b.lshr(word, _WORD(bit)), element) for bit in range(0, 32, element.width)]
-    return [Value(values[0].type, lane) for lane in lanes]
+        shifted.append(Value(types.int32, b.trunc(b.lshr(both, rest), _WORD)))
+    return _emit_from_words(e, shifted, values[0])
 
 
 @traced(_emit_rotated)

@@ -1,0 +1,39 @@
+"""Apply a mask with one edge to a vector of narrow elements, a word at a time.
+
+A test of each lane would take longer than moving the vector. But along a row, the mask's depth has
+a slope of -1, 0 or 1. So the lanes that are kept lie together, and one shift marks them all. A set
+of lanes is an integer with bit j for lane j. This module is traced.
+"""
+
+from collections.abc import Callable, Sequence
+
+from ..backends.aliases import Int, Number
+from ..backends.primitives.memory import from_words, to_words
+from ..backends.tracing import index_like, select, smaller, when
+
+
+def first_lanes(count: Int, lanes: int) -> Int:
+    """Return the set of the first `count` lanes, for a count of any size or sign."""
+    return (1 << smaller(select(count > 0, count, 0), lanes)) - 1
+
+
+def kept_lanes(depth: Int, slope: int, lanes: int) -> Int:
+    """Return the set of each lane j in which `depth + j * slope` is not negative."""
+    every = index_like(depth, (1 << lanes) - 1)
+    if slope > 0:
+        return every - first_lanes(0 - depth, lanes)
+    return first_lanes(depth + 1, lanes) if slope else select(depth >= 0, every, 0)
+
+
+def masked(
+    read: Callable[[], Sequence[Number]], kept: Int, zeros: Sequence[Number]
+) -> list[Number]:
+    """Return the lanes of `read()` that are kept, and zeros. With none kept, nothing is read."""
+    words = when(kept > 0, lambda: to_words(read()), to_words(zeros))
+    count = len(zeros) // len(words)
+    width = 32 // count
+    # The first product copies bit j to the start of element j, and the second fills that element.
+    spread, starts = (sum(1 << j * step for j in range(count)) for step in (width - 1, width))
+    sets = (kept >> k * count & (1 << count) - 1 for k in range(len(words)))
+    masks = ((each * spread & starts) * ((1 << width) - 1) for each in sets)
+    return from_words([word & mask for word, mask in zip(words, masks, strict=True)], zeros[0])
