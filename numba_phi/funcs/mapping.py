@@ -46,11 +46,10 @@ def map_elements(
         order.sort(key=lambda axis: abs(outputs[0].strides[axis]))
     axes = Axes(shape, [*views, *outputs], order)
     layouts = axes.layouts(views), axes.layouts(outputs)
-    variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, fast_path is not None)
+    traits = fast_path is not None, any(map(_has_one_edge, inputs))
+    variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, *traits)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)
-    if any(map(_has_one_edge, inputs)):
-        variant = variants.for_one_edge(dev_ctx.target, axes.lengths, variant)
     steps = variant.tile.steps if variant.tile else variant.unroll
     per_thread = variant.piece or variant.lanes * steps
     threads = _threads(axes, variant, per_thread)

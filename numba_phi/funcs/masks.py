@@ -12,7 +12,7 @@ from ..backends.primitives.memory import from_words, to_words
 from ..backends.tracing import index_like, select, smaller, when
 
 
-def first_lanes(count: Int, lanes: int) -> Int:
+def _first_lanes(count: Int, lanes: int) -> Int:
     """Return the set of the first `count` lanes, for a count of any size or sign."""
     return (1 << smaller(select(count > 0, count, 0), lanes)) - 1
 
@@ -21,8 +21,14 @@ def kept_lanes(depth: Int, slope: int, lanes: int) -> Int:
     """Return the set of each lane j in which `depth + j * slope` is not negative."""
     every = index_like(depth, (1 << lanes) - 1)
     if slope > 0:
-        return every - first_lanes(0 - depth, lanes)
-    return first_lanes(depth + 1, lanes) if slope else select(depth >= 0, every, 0)
+        return every - _first_lanes(0 - depth, lanes)
+    return _first_lanes(depth + 1, lanes) if slope else select(depth >= 0, every, 0)
+
+
+def spliced(before: Int, after: Int, lane: Int, lanes: int) -> Int:
+    """Return the set that is like one set before a lane, and like another from that lane on."""
+    first = _first_lanes(lane, lanes)
+    return (before & first) | (after & (-1 - first))
 
 
 def masked(

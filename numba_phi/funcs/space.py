@@ -86,10 +86,12 @@ class Planner:
         )
 
     def operand(self, view: DenseTensor, wanted: np.dtype) -> vectors.Operand:
-        layout, v = self.axes.layout(view), self.variant
-        access = variants.access(self.target, self.axes.lengths, layout, v.lanes, v.mode)
+        lengths, layout, v = self.axes.lengths, self.axes.layout(view), self.variant
+        access = variants.access(self.target, lengths, layout, v.lanes, v.mode)
         if v.is_ragged:
             access = Access.FORWARD if layout.strides[0] else Access.SPLAT
+        elif access is Access.GATHER and v.lanes >= 8 and variants.is_dense(lengths, layout):
+            access = Access.MISALIGNED
         elif v.ragged_axes and access is Access.GATHER:
             is_transposed = variants.is_transposed(layout, v.ragged_axes)
             access = Access.ROTATED if is_transposed else access
@@ -101,12 +103,13 @@ class Planner:
         starts = index.offset, *steps, *self.axes.lengths[:1] * bool(steps)
         return lanes > 1 and step == 1 and all(start % lanes == 0 for start in starts)
 
-    def _slope(self, item: Masked) -> int | None:
-        """Return the slope of a mask along a row, if `masks` can apply it."""
-        (depth, limit), v, dtype = item.condition, self.variant, item.source.dtype
+    def _by_words(self, item: Masked) -> tuple[int, int]:
+        """Return a mask's slope and the rows that a vector touches, or zeros to test each lane."""
+        (depth, limit), dtype = item.condition, item.source.dtype
         slope, is_narrow = self.axes.strides[depth][0], dtype.kind == "u" and dtype.itemsize <= 2
-        fits = self.target.is_cuda and v.mode in variants.FEW_ROWS and v.lanes >= 4
-        return slope if fits and is_narrow and limit is None and abs(slope) <= 1 else None
+        if not (self.target.is_cuda and is_narrow and limit is None and abs(slope) <= 1):
+            return 0, 0
+        return slope, variants.masked_rows(self.axes.lengths, self.variant)
 
     def reader(self, item: Tree) -> Tree:
         """Return what stands for an input in the kernel's arguments."""
@@ -119,7 +122,7 @@ class Planner:
         if isinstance(item, Masked):
             (depth, limit), source = item.condition, self.operand(item.source, item.source.dtype)
             end: Any = Constant(None) if limit is None else index_of(limit, self.width)
-            how = constants(self.variant.piece > 0, self._slope(item))
+            how = constants(self.variant.piece > 0, *self._by_words(item))
             return vectors.MaskedOperand(source, self.offsets(depth), end, *how)
         if not isinstance(item, Cast):
             return item

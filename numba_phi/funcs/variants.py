@@ -34,9 +34,6 @@ class OffsetMode(enum.Enum):
     EXACT = "each lane divides its own index"
 
 
-FEW_ROWS = OffsetMode.ROW, OffsetMode.TWO_ROWS
-
-
 class Access(enum.Enum):
     """How a vector reaches one operand's memory."""
 
@@ -45,6 +42,7 @@ class Access(enum.Enum):
     BACKWARD = "one access, reversed"
     SPLAT = "one element, repeated"
     GATHER = "an element for each lane"
+    MISALIGNED = "likewise, from the vector's own index on"
     ROTATED = "likewise, from the lane that keeps all threads in the same few columns"
 
 
@@ -86,35 +84,52 @@ def choose(
     outputs: Sequence[Layout],
     group: int,
     has_fast_path: bool,
+    has_one_edge: bool,
 ) -> Variant:
+    """`has_one_edge` tells that an input has a mask such as tril's."""
     widest = max(operand.itemsize for operand in (*inputs, *outputs))
     widest_lanes = min((VECTOR_BYTES if target.is_cuda else _CACHE_LINE) // widest, _MAX_LANES)
     loads, stores = (_gathered(target, lengths, each, widest_lanes) for each in (inputs, outputs))
     lanes = max(_lanes(target, widest_lanes, loads, stores), group)
     tile = _tile(target, lengths, inputs, lanes, stores > 0)
-    if target.is_cuda and lanes >= 8 and group == 1 and not tile:
+    is_narrow = target.is_cuda and lanes >= 8
+    only_masks = is_narrow and has_one_edge and all(is_dense(lengths, x) for x in inputs)
+    if is_narrow and group == 1 and not (tile or only_masks):
         lanes = _fewer_lanes(target, lengths, inputs, lanes)
     if group == 1 and (piece := _piece(target, lengths, max(loads, stores), tile, has_fast_path)):
         return Variant(piece=piece)
-    unroll = 1 if tile else _unroll(target, inputs, lanes, loads > 0 and widest <= 2)
+    is_single = tile or (has_one_edge and lanes >= MANY_LANES)  # so that it may only store zeros
+    unroll = 1 if is_single else _unroll(target, inputs, lanes, loads > 0 and widest <= 2)
     tail_width = max(min(lanes, 4) if target.is_cuda and not has_fast_path else 1, group)
     # The code behind a fast path is long and rare, so it should spill rather than cost occupancy.
     # With many inputs, a high limit makes the compiler keep more of their loads in flight.
     registers = 32 if has_fast_path else 128 if len(inputs) >= _MAX_GATHERED else None
     evict_first = loads > _MAX_GATHERED and not (stores or tile)
     mode = _offset_mode(target, lengths, lanes)
+    if is_narrow and has_one_edge and mode is OffsetMode.CARRY:
+        mode = _mode_for_words(lengths[0], lanes, only_masks)
     variant = Variant(lanes, tail_width, unroll, mode, tile, registers, evict_first)
     return variant._replace(ragged_axes=_ragged_axes(target, lengths, inputs, variant))
 
 
-def for_one_edge(target: Target, lengths: Sequence[int], variant: Variant) -> Variant:
-    """Adapt a variant to a mask such as tril's, so that no lane needs a test of its own.
+def _mode_for_words(row: int, lanes: int, is_dense: bool) -> OffsetMode:
+    """Replace CARRY, whose slow path would cost more than a mask that is applied by words.
 
-    A vector in one row or two is masked by words. Any other only stores zeros beyond the edge.
+    A dense input needs no offsets for its lanes, so EXACT costs it nothing. But each row that a
+    vector touches costs some arithmetic, and over very short rows it is quicker to store zeros.
     """
-    if target.is_cuda and variant.mode is OffsetMode.CARRY and 8 <= variant.lanes <= lengths[0] + 1:
-        variant = variant._replace(mode=OffsetMode.TWO_ROWS)
-    return variant._replace(unroll=1) if variant.lanes >= MANY_LANES else variant
+    if 8 <= lanes <= row + 1:
+        return OffsetMode.TWO_ROWS
+    return OffsetMode.EXACT if is_dense and lanes <= 4 * row else OffsetMode.CARRY
+
+
+def masked_rows(lengths: Sequence[int], variant: Variant) -> int:
+    """Count the rows that a regular vector may touch, or return 0 if words would not pay."""
+    if variant.lanes < 4 or (variant.mode is OffsetMode.CARRY and variant.lanes >= MANY_LANES):
+        return 0
+    if variant.mode is OffsetMode.ROW or len(lengths) == 1:
+        return 1
+    return int(ceil_div(variant.lanes - 1, lengths[0])) + 1
 
 
 def _lanes(target: Target, widest: int, loads: int, stores: int) -> int:
@@ -168,6 +183,10 @@ def _offset_mode(target: Target, lengths: Sequence[int], lanes: int) -> OffsetMo
         if len(lengths) <= axes or stretch >= long or stretch % lanes == 0:
             return mode
     return OffsetMode.TWO_ROWS if 8 <= lanes <= lengths[0] + 1 else OffsetMode.EXACT
+
+
+def is_dense(lengths: Sequence[int], operand: Layout) -> bool:
+    return all(stride == math.prod(lengths[:axis]) for axis, stride in enumerate(operand.strides))
 
 
 def is_transposed(operand: Layout, axis: int) -> bool:
@@ -247,8 +266,7 @@ def access(
     unit = min(lanes * itemsize, VECTOR_BYTES) if target.is_cuda else 1
     if lanes == 1 and unit < VECTOR_BYTES:
         return Access.GATHER
-    dense = all(stride == math.prod(lengths[:axis]) for axis, stride in enumerate(strides))
-    if dense and address % unit == 0:
+    if is_dense(lengths, operand) and address % unit == 0:
         return Access.FLAT
     if mode is not OffsetMode.ROW:
         return Access.GATHER

@@ -77,13 +77,6 @@ class Offsets(NamedTuple):
             moves.append((divide(axis, last) - divide(axis, at.start)) * jump)
         return sum((select(move > 0, move, 0) for move in moves), self.of(at.start, space))
 
-    def two_rows(self, at: Vector) -> tuple[int, int, int]:
-        """Count the elements left in a vector's row, and find lane 0 in that row and the next."""
-        space, last = at.space, at.space.lanes - 1
-        row, step = space.axes[0], space.positions[self.which].step
-        left = (divide(row, at.start) + 1) * row.value - at.start
-        return left, self.of(at.start, space), self.of(at.start + last, space) - last * step
-
     def read(self, at: Vector, lanes: Lanes = ()) -> Lanes:
         """Return the offset of each lane, by default in order."""
         space, lanes = at.space, lanes or range(at.space.lanes)
@@ -92,15 +85,15 @@ class Offsets(NamedTuple):
             return [self.of(select(at.start + j < last, at.start + j, last), space) for j in lanes]
         if space.mode is OffsetMode.EXACT:
             return [self.of(at.start + j, space) for j in lanes]
-        _, step, steps = space.positions[self.which]
-        if space.mode is OffsetMode.TWO_ROWS:
-            left, first, second = self.two_rows(at)
-            return [select(left > j, first, second) + j * step for j in lanes]
-        first = self.of(at.start, space)
+        first, (_, step, steps) = self.of(at.start, space), space.positions[self.which]
         if space.mode is OffsetMode.ROW:
             return [first + j * step for j in lanes]
         row, (skipped, reciprocal) = space.axes[0], space.carry
         column = at.start - divide(row, at.start) * row.value
+        if space.mode is OffsetMode.TWO_ROWS:
+            last, left = space.lanes - 1, row.value - column
+            second = self.of(at.start + last, space) - last * step
+            return [select(left > j, first, second) + j * step for j in lanes]
         # A 16-bit reciprocal counts the row ends before each lane. Only the last columns cross one.
         column = select(column > skipped, column - skipped, 0)
         rows = [(column + j) * reciprocal >> CARRY_BITS for j in lanes]
@@ -120,7 +113,7 @@ class Operand(NamedTuple):
         return self.access if at.regular else Access.GATHER
 
     def _first(self, at: Vector) -> int:
-        if self.access is Access.FLAT:
+        if self.access in (Access.FLAT, Access.MISALIGNED):
             return at.space.positions[self.offsets.which].origin + at.start
         return self.offsets.of(at.start, at.space)
 
@@ -139,6 +132,9 @@ class Operand(NamedTuple):
         if access is Access.GATHER:
             offsets, evict_first = self.offsets.read(at), at.space.evict_first
             values: Lanes = [memory.load(self.data, offset, evict_first) for offset in offsets]
+        elif access is Access.MISALIGNED:
+            first = call(memory.pointer_into, self.data, self._first(at), lanes)
+            values = [memory.load(first, j, at.space.evict_first) for j in range(lanes)]
         elif access is Access.ROTATED:
             values = self._rotated(at)
         elif access is Access.SPLAT:
@@ -169,22 +165,27 @@ class MaskedOperand(NamedTuple):
     depth: Offsets
     limit: int | None
     reads_all: bool  # and masks afterwards, which keeps branches out of a CPU's loops
-    slope: int | None  # of the depth along a row, if regular vectors are masked by words
+    slope: int  # of the depth along a row
+    rows: int  # the most that a regular vector touches, if it is masked by words, and else 0
 
-    def _kept_lanes(self, at: Vector, slope: int) -> int:
-        lanes = at.space.lanes
-        if at.space.mode is OffsetMode.ROW:
-            return masks.kept_lanes(self.depth.of(at.start, at.space), slope, lanes)
-        left, *depths = self.depth.two_rows(at)
-        first, second = (masks.kept_lanes(depth, slope, lanes) for depth in depths)
-        in_first = masks.first_lanes(left, lanes)
-        return first & in_first | second & -1 - in_first
+    def _kept_lanes(self, at: Vector) -> int:
+        space, lanes = at.space, at.space.lanes
+
+        def in_row_of(lane: int) -> int:
+            depth = self.depth.of(at.start + lane, space) - lane * self.slope
+            return masks.kept_lanes(depth, self.slope, lanes)
+
+        kept = in_row_of(0)
+        for k in range(1, self.rows):
+            row = space.axes[0]
+            lane = (divide(row, at.start) + k) * row.value - at.start
+            kept = masks.spliced(kept, in_row_of(lane), lane, lanes)
+        return kept
 
     def read(self, at: Vector) -> Lanes:
         x, zero = self.source, memory.zero_for(self.source.data)
-        if at.regular and self.slope is not None:
-            kept = self._kept_lanes(at, self.slope)
-            return masks.masked(lambda: x.read(at), kept, [zero] * at.space.lanes)
+        if at.regular and self.rows:
+            return masks.masked(lambda: x.read(at), self._kept_lanes(at), [zero] * at.space.lanes)
         depths = self.depth.read(at)
         keep = [d >= 0 if self.limit is None else (d >= 0) & (d < self.limit) for d in depths]
         if self.limit is None and (self.reads_all or x._access(at) is not Access.GATHER):
@@ -265,7 +266,7 @@ class Job(NamedTuple):
         if regular and self.function is None and self.space.lanes >= MANY_LANES:
             (x, *others), is_one = self.inputs, len(starts) == 1
             has_one_edge = isinstance(x, MaskedOperand) and x.limit is None
-            if is_one and not others and has_one_edge and x.slope is None:
+            if is_one and not others and has_one_edge and not x.rows:
                 return self._copy_or_clear(starts[0], x)
         batch = _COPY_REGISTERS // min(self.space.lanes, 4)
         if self.function is None and len(self.inputs) > batch:

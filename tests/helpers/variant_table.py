@@ -106,8 +106,12 @@ VARIANTS = {
     "masked vectors": tril((2, 9, 8), "f4", {Access.FLAT, OffsetMode.ROW}),
     "masked in two rows": tril((3, 5, 17), "u1", {Access.FLAT, OffsetMode.TWO_ROWS}),
     "masked by words": tril((2, 19, 32), "u1", {Access.FLAT, OffsetMode.ROW}),
+    "masked and misaligned": Variant(
+        phi.tril, np.tril, [LAYOUTS["late start"](sample((3, 9, 7), "u1"))], {Access.MISALIGNED}
+    ),
+    "masked in many rows": tril((3, 7, 3), "u1", {Access.FLAT, OffsetMode.EXACT}),
     "masked or cleared": Variant(
-        phi.triu, np.triu, [sample((41, 5), "u1")], {Access.FLAT, OffsetMode.CARRY}
+        phi.triu, np.triu, [sample((41, 3), "u1")], {Access.FLAT, OffsetMode.CARRY}
     ),
     "masked across rows": tril((4, 7, 5), "f2", {Access.FLAT, OffsetMode.EXACT}),
     "tiles": transposed((12, 24), "f4"),
