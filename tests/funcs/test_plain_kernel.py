@@ -11,7 +11,16 @@ from numba import cuda, float32, int32
 
 import gallery
 import numba_phi as phi
-from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, fetch, run_python, sample
+from support import (
+    BFLOAT16,
+    HAS_GPU,
+    LAYOUTS,
+    assert_same_bits,
+    capturing,
+    fetch,
+    run_python,
+    sample,
+)
 
 FULL = 0xFFFFFFFF
 LANES = np.arange(32)
@@ -404,8 +413,8 @@ def test_it_runs_on_the_current_stream_or_a_given_one_without_waiting():
 def test_a_first_launch_can_be_captured_in_a_graph():
     torch = pytest.importorskip("torch")
     x, out = torch.ones(2, 2, device="cuda"), torch.zeros(2, 2, device="cuda")
-    kernel, graph = phi.Kernel(cuda.jit(scale.__wrapped__)), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    kernel = phi.Kernel(cuda.jit(scale.__wrapped__))
+    with capturing() as graph:
         kernel[1, (2, 2)](x, 2, out)
         kernel[1, (2, 2), others := torch.cuda.Stream()](out, 5, x)
     del others

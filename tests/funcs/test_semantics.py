@@ -15,7 +15,16 @@ import scipy.special
 import numba_phi as phi
 from numba_phi.backends.compilers import cuda
 from random_bodies import Batch
-from support import BFLOAT16, HAS_GPU, SCRIPTS, assert_close, assert_same_bits, fetch, run_python
+from support import (
+    BFLOAT16,
+    HAS_GPU,
+    SCRIPTS,
+    assert_close,
+    assert_same_bits,
+    capturing,
+    fetch,
+    run_python,
+)
 
 EK = phi.ElementwiseKernel
 NAN, INF, LOW, HIGH = math.nan, math.inf, -(2**63), 2**63 - 1
@@ -197,7 +206,7 @@ def test_only_a_kernel_that_can_raise_waits_for_the_gpu():
     never = EK(lambda k: k**2 + coefficients[k % 3] + int(phi.device.uniform(1, k, 4 * k)))
     may = EK(_checked)
     never(k), may(k)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         result = never(k)
         with pytest.raises(RuntimeError, match=r"cannot be captured.*can raise"):
             may(k)

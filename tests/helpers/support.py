@@ -1,12 +1,14 @@
 """Helpers that the tests share."""
 
 import contextlib
+import gc
 import math
 import os
 import subprocess
 import sys
 import textwrap
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -210,6 +212,26 @@ def launches(**forced):
 
     with force(**forced), mock.patch.object(context, "_prepare", noting):
         yield made
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@contextlib.contextmanager
+def capturing(stream=None):
+    """Capture a graph of PyTorch's, out of the reach of the tests that have used JAX.
+
+    JAX queries its streams from a thread of its own every five seconds, which spoils a capture in
+    the global mode. Freeing one of its compiled functions spoils a capture on the same thread.
+    """
+    import torch
+
+    gc.collect()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        yield graph
 
 
 def run_python(code, *args, **environment):

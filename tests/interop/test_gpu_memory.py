@@ -1,16 +1,12 @@
 """Memory that we free or reuse is safe against other streams, threads and captures of graphs."""
 
-import contextlib
-import gc
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 
 import numba_phi as phi
 from numba_phi.backends import driver, gpu
 from numba_phi.backends.compilers import cuda
-from support import fetch, gradients
+from support import SCRIPTS, capturing, fetch, gradients, on_another_thread, run_python
 
 from .test_foreign_arrays import Exporter, Interface
 
@@ -22,11 +18,6 @@ SIZES = [1 << 10, 1 << 22]  # small blocks are reused in another way
 def stall():
     """Keep PyTorch's current stream busy for some 0.2 s."""
     torch.cuda._sleep(400_000_000)
-
-
-def on_another_thread(function):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function).result()
 
 
 @pytest.fixture
@@ -134,86 +125,20 @@ def test_a_producers_later_work_waits_for_ours_and_the_host_does_not(cupy, proto
         assert (is_waiting, float(seen[0]), fetch(result)[0]) == (True, has_out, 1)
 
 
-@contextlib.contextmanager
-def capture_that_must_survive(kind, cupy):
-    """Capture a flip in the strictest mode, on a stream that blocks the default one or not."""
-    x, out = cupy.arange(8.0), cupy.zeros(8)
-    phi.flip(x, 0, out=cupy.zeros(8))
-    torch.cuda.synchronize()
-    with cupy.cuda.Stream(non_blocking=kind == "non-blocking") as stream:
-        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
-        try:
-            yield stream
-            phi.flip(x, 0, out=out)
-        finally:
-            graph = stream.end_capture()
-        graph.launch(stream)
-        assert out.tolist() == x.tolist()[::-1]
-
-
-def exported(array):
-    assert array.__cuda_array_interface__
-    return array
-
-
-GARBAGE = {
-    "a table": lambda: phi.SparseTable(4),
-    "a small result": lambda: phi.to_device(np.ones(1000)),
-    "a large result": lambda: phi.to_device(np.ones(1 << 20)),
-    "an exported result": lambda: exported(phi.to_device(np.ones(1000))),
-}
-
-
-@pytest.mark.parametrize("kind", ["non-blocking", "blocking"])
-@pytest.mark.parametrize("thread", ["this thread", "another thread"])
-@pytest.mark.parametrize("name", GARBAGE)
-def test_anything_may_be_collected_during_a_capture(cupy, pool, kind, thread, name):
-    garbage = [GARBAGE[name]()]
-    gc.collect()
-
-    def collect():
-        garbage.clear()
-        gc.collect(0)
-        pool.reclaim()
-
-    with capture_that_must_survive(kind, cupy):
-        collect() if thread == "this thread" else on_another_thread(collect)
+@pytest.mark.usefixtures("cupy")
+def test_our_threads_and_destructors_spoil_no_capture():
+    run_python(None, "-m", "pytest", "-q", str(SCRIPTS / "global_captures.py"))
 
 
 def test_a_result_may_be_collected_while_its_own_stream_is_captured():
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    x = torch.arange(8.0, device="cuda")
+    side, x = torch.cuda.Stream(), torch.arange(8.0, device="cuda")
     garbage = [phi.flip(cuda.as_cuda_array(x).bind(cuda.external_stream(side.cuda_stream)), 0)]
-    with torch.cuda.graph(graph, stream=side):
+    with capturing(side) as graph:
         garbage.clear()
         result = phi.flip(x, 0)
     for _ in range(2):
         graph.replay()
     assert torch.equal(result, x.flip(0))
-
-
-@pytest.mark.parametrize("kind", ["non-blocking", "blocking"])
-def test_another_thread_may_make_and_grow_a_table_during_a_capture(cupy, kind):
-    ids, grads = np.arange(1, 50_001), gradients(50_000, 4)
-
-    def grow():
-        table = phi.SparseTable(4)
-        for count in 10, 50_000:
-            phi.push_box_sparse(table, ids[:count], grads[:count], batch_size=1)
-        return len(table), phi.pull_box_sparse(table, ids[9:11])[:, 0].tolist()
-
-    grow()
-    with capture_that_must_survive(kind, cupy):
-        assert on_another_thread(grow) == (50_000, [2, 1])
-
-
-def test_another_thread_may_call_on_numba_arrays_during_a_capture(cupy):
-    def call():
-        return fetch(phi.flip(phi.to_device(np.arange(1 << 20)), 0))[0]
-
-    call()
-    with capture_that_must_survive("non-blocking", cupy):
-        assert on_another_thread(call) == (1 << 20) - 1
 
 
 @pytest.mark.parametrize("rows", [1 << 9, 1 << 12, 1 << 16])

@@ -9,7 +9,7 @@ import pytest
 import numba_phi as phi
 from numba_phi.kernels._offsets import CountsPassedBack
 from operator_table import TABLE
-from support import HAS_GPU, assert_same_bits, gradients, listed, run_python, sample
+from support import HAS_GPU, assert_same_bits, capturing, gradients, listed, run_python, sample
 
 torch = pytest.importorskip("torch")
 torch_ops = pytest.importorskip("numba_phi.interop.torch_ops")
@@ -294,8 +294,7 @@ def test_an_exported_embedding_reads_its_own_table(place, strict):
 
 
 def captured(call):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing() as graph:
         result = call()
     return graph, listed(result)
 
@@ -439,7 +438,7 @@ def test_a_graph_replays_folds_and_refuses_random_operands():
     x, u = torch.ones(10**6, dtype=torch.int64, device="cuda"), phi.lazy.uniform()
     noisy = phi.ElementwiseKernel(lambda x, u: x + u)
     total(running(x)), noisy(x, u)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         result = total(running(x))
         with pytest.raises(RuntimeError, match="repeat the samples"):
             noisy(x, u)

@@ -7,7 +7,7 @@ import pytest
 
 import numba_phi as phi
 from kernel_table import snake
-from support import SCRIPTS, run_python
+from support import SCRIPTS, capturing, run_python
 
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -307,7 +307,7 @@ def test_a_cuda_graph_replays_a_training_step_with_fresh_noise():
         return y.detach(), *torch.autograd.grad(y.sum(), x), *torch.autograd.grad(loss(x, a), a)
 
     step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         y, noise, for_a = step()
     graph.replay()
     before = noise.clone()
