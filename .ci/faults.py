@@ -36,8 +36,8 @@ FAULTS = {
     "32-bit indices go too far": ("funcs/variants", "2**31 - 2**20", "2**32", "variants"),
     "a vector is misaligned": (
         "funcs/variants",
-        "if dense and address % unit == 0:",
-        "if dense:",
+        "if is_dense(lengths, operand) and address % unit == 0:",
+        "if is_dense(lengths, operand):",
         "elementwise",
     ),
     "no barrier after sharing a plane": (

@@ -38,7 +38,8 @@ def masked(
     words = when(kept > 0, lambda: to_words(read()), to_words(zeros))
     count = len(zeros) // len(words)
     width = 32 // count
-    # The first product copies bit j to the start of element j, and the second fills that element.
+    # Bit j has to move up by j * (width - 1) to reach the start of element j. One product makes
+    # those moves, and a second fills each element from its lowest bit.
     spread, starts = (sum(1 << j * step for j in range(count)) for step in (width - 1, width))
     sets = (kept >> k * count & (1 << count) - 1 for k in range(len(words)))
     masks = ((each * spread & starts) * ((1 << width) - 1) for each in sets)

@@ -42,8 +42,8 @@ class Access(enum.Enum):
     BACKWARD = "one access, reversed"
     SPLAT = "one element, repeated"
     GATHER = "an element for each lane"
-    MISALIGNED = "likewise, from the vector's own index on"
     ROTATED = "likewise, from the lane that keeps all threads in the same few columns"
+    MISALIGNED = "an element for each lane of a dense operand, from the vector's own index on"
 
 
 class Layout(NamedTuple):
@@ -86,41 +86,42 @@ def choose(
     has_fast_path: bool,
     has_one_edge: bool,
 ) -> Variant:
-    """`has_one_edge` tells that an input has a mask such as tril's."""
+    """Pick the variant. `has_one_edge` tells that an input has a mask such as tril's."""
     widest = max(operand.itemsize for operand in (*inputs, *outputs))
     widest_lanes = min((VECTOR_BYTES if target.is_cuda else _CACHE_LINE) // widest, _MAX_LANES)
     loads, stores = (_gathered(target, lengths, each, widest_lanes) for each in (inputs, outputs))
     lanes = max(_lanes(target, widest_lanes, loads, stores), group)
     tile = _tile(target, lengths, inputs, lanes, stores > 0)
-    is_narrow = target.is_cuda and lanes >= 8
-    only_masks = is_narrow and has_one_edge and all(is_dense(lengths, x) for x in inputs)
-    if is_narrow and group == 1 and not (tile or only_masks):
+    is_long = target.is_cuda and lanes >= 8
+    masks_dense = is_long and has_one_edge and all(is_dense(lengths, x) for x in inputs)
+    if is_long and group == 1 and not (tile or masks_dense):
         lanes = _fewer_lanes(target, lengths, inputs, lanes)
     if group == 1 and (piece := _piece(target, lengths, max(loads, stores), tile, has_fast_path)):
         return Variant(piece=piece)
-    is_single = tile or (has_one_edge and lanes >= MANY_LANES)  # so that it may only store zeros
-    unroll = 1 if is_single else _unroll(target, inputs, lanes, loads > 0 and widest <= 2)
+    may_clear = has_one_edge and lanes >= MANY_LANES  # a vector beyond the edge just stores zeros
+    unroll = 1 if tile or may_clear else _unroll(target, inputs, lanes, loads > 0 and widest <= 2)
     tail_width = max(min(lanes, 4) if target.is_cuda and not has_fast_path else 1, group)
     # The code behind a fast path is long and rare, so it should spill rather than cost occupancy.
     # With many inputs, a high limit makes the compiler keep more of their loads in flight.
     registers = 32 if has_fast_path else 128 if len(inputs) >= _MAX_GATHERED else None
     evict_first = loads > _MAX_GATHERED and not (stores or tile)
     mode = _offset_mode(target, lengths, lanes)
-    if is_narrow and has_one_edge and mode is OffsetMode.CARRY:
-        mode = _mode_for_words(lengths[0], lanes, only_masks)
+    if is_long and has_one_edge and mode is OffsetMode.CARRY:
+        mode = _mode_for_words(lengths[0], lanes, masks_dense)
     variant = Variant(lanes, tail_width, unroll, mode, tile, registers, evict_first)
     return variant._replace(ragged_axes=_ragged_axes(target, lengths, inputs, variant))
 
 
-def _mode_for_words(row: int, lanes: int, is_dense: bool) -> OffsetMode:
+def _mode_for_words(row: int, lanes: int, masks_dense: bool) -> OffsetMode:
     """Replace CARRY, whose slow path would cost more than a mask that is applied by words.
 
     A dense input needs no offsets for its lanes, so EXACT costs it nothing. But each row that a
-    vector touches costs some arithmetic, and over very short rows it is quicker to store zeros.
+    vector touches costs some arithmetic. So very short rows keep CARRY, in whose long planes most
+    warps lie beyond the edge or before it.
     """
     if 8 <= lanes <= row + 1:
         return OffsetMode.TWO_ROWS
-    return OffsetMode.EXACT if is_dense and lanes <= 4 * row else OffsetMode.CARRY
+    return OffsetMode.EXACT if masks_dense and lanes <= 4 * row else OffsetMode.CARRY
 
 
 def masked_rows(lengths: Sequence[int], variant: Variant) -> int:
@@ -200,7 +201,8 @@ def _tile(
 ) -> Tile | None:
     """Choose a tile if some input is dense along an outer axis, which the plain order wastes.
 
-    That order suits short rows, as a warp then spans many. With one lane they must be shorter.
+    That order suits short rows, since a warp then spans many. Where many inputs leave a thread one
+    lane, a warp has to span four rows, or it uses too little of each sector that it reads.
     """
     for x, axis in itertools.product(inputs, range(1, len(lengths))):
         short = _CACHE_LINE // x.itemsize

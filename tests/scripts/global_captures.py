@@ -5,6 +5,7 @@ They need a process in which JAX has not used the GPU. See `support.capturing`.
 
 import contextlib
 import gc
+import math
 
 import cupy
 import numpy as np
@@ -84,3 +85,20 @@ def test_another_thread_may_call_on_numba_arrays_during_a_capture():
     call()
     with capture_that_must_survive("non-blocking"):
         assert on_another_thread(call) == (1 << 20) - 1
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_pytorch_captures_a_first_pull_and_a_backward_pass_on_its_own_thread():
+    table, ids = phi.SparseTable(4), torch.arange(1, 9, device="cuda")
+    x, a = (torch.rand(shape, device="cuda", requires_grad=True) for shape in [(4096, 8), 8])
+    loss = phi.ReduceKernel("logsumexp")(lambda x, a: math.sin(x * a))
+    torch.autograd.grad(loss(x, a), a)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = phi.pull_box_sparse(table, ids)
+        [for_a] = torch.autograd.grad(loss(x, a), a)
+    phi.push_box_sparse(table, ids, torch.ones(8, 4, device="cuda"), batch_size=1)
+    a.data.mul_(1.5)
+    graph.replay()
+    assert rows[:, 0].tolist() == [1] * 8
+    want = torch.autograd.grad(torch.sin(x * a).logsumexp((0, 1)), a)[0]
+    torch.testing.assert_close(for_a, want)
