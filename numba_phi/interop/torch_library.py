@@ -21,7 +21,6 @@ from ..core.tensor import Meta, Real, Shape, Size
 from ..funcs.op import Args, Op, Parameter, Result, as_list
 from .torch_arrays import TO_TORCH, numpy_dtype
 from .torch_autograd import Context, gradients, in_batch, save
-from .torch_counts import note_shows
 from .torch_random import words_from
 from .transforms import Call
 
@@ -183,8 +182,6 @@ def custom_op(op: Op) -> CustomOp:
     def run(*args: Tensor) -> Result:
         if op.random:
             args = *args[:-1], Generator(*args[-1].tolist())
-        if op.unread:
-            note_shows(op, args)
         return op(*_frozen(op, args))
 
     results = op.infer_meta.__annotations__["return"]

@@ -16,7 +16,7 @@ from ..core.tensor import Array, Shape, Size
 from ..funcs import user_kernel
 from ..funcs.lazy import Lazy, LazyType
 from ..funcs.op import Args, Op, Parameter, Result, as_list, registry
-from . import torch_counts, torch_kernels, torch_library, torch_random, torch_table
+from . import torch_kernels, torch_library, torch_random, torch_table
 from .torch_arrays import ADAPTER
 from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
 
@@ -58,12 +58,6 @@ def differentiate(op: Op, args: Args, out: Array) -> Result:
         return record(op, args, out)
     if _current_graph_task_id() >= 0 and _has_legacy_batch(op, args):
         return record(op, args, out)  # autograd follows only the tensors inside such a batch
-    if op.unread and out is None:
-        return torch_counts.on_pulled_rows(op, args, _differentiate)
-    return _differentiate(op, args, out)
-
-
-def _differentiate(op: Op, args: Args, out: Array = None) -> Result:
     tensors = op.arrays_in(args)
     is_plain = out is None and op.vjp and not (op.unread or op.refuses_gradient)
     if not (is_plain and all([isinstance(x, Tensor) for x in tensors])):

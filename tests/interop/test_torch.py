@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.kernels._offsets import CountsPassedBack
 from operator_table import TABLE
 from support import HAS_GPU, assert_same_bits, capturing, gradients, listed, run_python, sample
 
@@ -302,8 +301,7 @@ def captured(call):
 @pytest.mark.gpu
 @each(lambda op: op.name != "poisson")
 @pytest.mark.unsanitized
-def test_a_cuda_graph_replays_on_new_values(op, monkeypatch):
-    monkeypatch.setattr(CountsPassedBack, "may_be_replayed", False)  # to keep it from later tests
+def test_a_cuda_graph_replays_on_new_values(op):
     tensors = [torch.tensor(x, device="cuda") for x in op.arrays(op.shape, "f4")]
     graph, results = captured(lambda: op.call(*tensors))
     _litter = [np.full(2, -1) for _ in range(999)]  # over the host memory that the call let go

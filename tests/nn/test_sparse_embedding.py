@@ -69,16 +69,6 @@ def forward(form, layer, place, samples=slice(None)):
     return rows, lambda: sum(each.sum() for each in pool()) / len(IDS[samples])
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_penalty_and_a_second_cvm_change_no_count(place, form):
-    layer = layer_on(place)
-    for _ in range(3):
-        rows, loss = forward(form, layer, place)
-        penalty = sum(x[..., :2].square().sum() + x.sum() for x in rows) / 3
-        (loss() + loss() + penalty).backward()
-    assert_took(layer, 3, 3, 3)
-
-
 @pytest.mark.parametrize("form", FORMS[:2])
 def test_a_second_backward_pass_steps_and_counts_nothing_again(place, form):
     rows, loss = forward(form, layer := layer_on(place), place)
@@ -135,33 +125,6 @@ def test_a_recorded_pull_counts_once_in_two_backward_passes(place):
     for _ in range(2):
         loss.backward(retain_graph=True)
     assert layer.table.export()[1][:, 0].tolist() == [2, 1]
-
-
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_rows_that_are_pulled_once_and_then_repeated_count_every_sample(place, is_fused):
-    def loss(rows):
-        if is_fused:
-            return phi.fused_seqpool_cvm(rows, None, use_cvm=False, cvm=counts).sum() / 3
-        return phi.cvm(rows, False, cvm=counts).sum() / 3
-
-    ids, counts = (torch.tensor(x, device=place) for x in (IDS.ravel(), COUNTS.repeat(2, 0)))
-    distinct, inverse = ids.unique(return_inverse=True)
-    loss((layer := layer_on(place))(distinct, batch_size=3)[inverse]).backward()
-    assert_took(layer, 1)
-    rows = (layer := layer_on(place))(ids, batch_size=3) * 1
-    (loss(rows) + rows[:, 0].mul(1 - counts[:, 1]).sum()).backward()  # which adds whole numbers
-    assert_took(layer, 1)
-
-
-def test_given_shows_and_hooks_on_the_rows_are_kept(place):
-    layer, seen = layer_on(place), []
-    rows = layer([torch.tensor([5, 5], device=place)])
-    rows[0].register_hook(lambda grad: seen.append(grad.tolist()))
-    phi.fused_seqpool_cvm(rows, [[0, 1, 2]], cvm=[[2.5, 1], [1, 0.5]])[0].sum().backward()
-    assert layer.table.export()[1][0, :2].tolist() == [3.5, 1.5]
-    assert seen == [[[2.5, 1, 1, 1], [1, 0.5, 1, 1]]]
-    phi.cvm(layer(torch.tensor([6, 6], device=place)) * 1, cvm=[[2.5, 1], [0, 0]]).sum().backward()
-    assert layer.table.export()[1][1, :2].tolist() == [2.5, 1]
 
 
 @pytest.mark.parametrize("use_cvm", [False, True])
