@@ -22,7 +22,7 @@ from . import lazy
 from .op import Args, Op, PerCall, Result, as_list
 from .operands import Index
 from .scalar_kernel import ScalarKernel
-from .stages import Pullback, Tally
+from .stages import Pullback, Tally, Unrounded
 from .summing import sum_to
 from .user_kernel import (
     ARRAY,
@@ -101,6 +101,13 @@ class DifferentiableKernel(ScalarKernel):
         marked = tuple(WEAK if is_weak else cls for cls, is_weak in zip(types, weak, strict=True))
         is_own = own_types(types) == types and ARRAY in marked
         return arrays, marked if is_own else types, *rest
+
+    def _for_tangents(self, args: Args) -> Args:
+        """Reach `grad=` as a calling body does, which refuses one that is not linear."""
+        arrays, types, *rest = args
+        if self._gradient is None or stages_among(types):
+            return args
+        return arrays, (*types, Unrounded()), *rest
 
     # ---- The sums of a stage's values ----
 

@@ -38,6 +38,11 @@ class Call:
         return as_list(self.op(*self.args(arrays)))
 
 
+def for_tangents(op: Op, args: Args) -> Args:
+    """Return a call's arguments for forward mode, which needs a gradient that is linear."""
+    return op.owner._for_tangents(args) if op.owner else args  # type: ignore[attr-defined]
+
+
 def packed(results: Sequence[Array], like: Result) -> Result:
     """Return a flat list of results in the form that the shape rule gave."""
     return type(like)(results) if isinstance(like, tuple | list) else results[0]
