@@ -55,6 +55,10 @@ class Lazy:
     state: tuple[int, int] = 0, 0  # the seed and the offset
     key: tuple[Array, ...] = ()  # or the high and the low word of the seed
 
+    def beside(self, *others: object) -> "Lazy":
+        """Return the operand as a call with these arguments and outputs takes it."""
+        return self
+
     def __repr__(self) -> str:
         rank = self.type.rank
         return f"<lazy {self.type.kind}{'' if rank is None else list(self.sizes[:rank])}>"

@@ -15,7 +15,7 @@ from ..core import adapters
 from ..core.tensor import Meta, Shape
 from ..funcs.op import Args, Op, Residuals, Result, as_list
 from .torch_arrays import TO_TORCH
-from .transforms import Call, batched, packed
+from .transforms import Call, batched, for_tangents, packed
 
 Context: TypeAlias = Any  # what autograd keeps between the two passes
 _LEGACY_LEVELS = 64  # PyTorch's limit on the nesting of its first `vmap`
@@ -152,7 +152,7 @@ class _Transformed(torch.autograd.Function):
         if ctx.op.stops_gradient or not zeros:
             return (None,) * len(ctx.results)
         primals = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
-        residuals = Residuals(primals, ctx.shapes)
+        residuals = Residuals(primals, for_tangents(ctx.op, ctx.shapes))
 
         def pull_back(grads: dict[int, Tensor]) -> dict[int, Tensor]:
             listed = [grads.get(j) for j in range(len(ctx.results))]

@@ -228,7 +228,7 @@ def _plain(x: Any) -> Any:
     if isinstance(x, Lazy):
         state = x.state[0].state if isinstance(x.state[0], Drawn) else x.state
         return tuple(x.type), x.sizes, state, x.key
-    return x if isinstance(x, int | float | complex) else as_tensor(x)
+    return x if x is None or isinstance(x, int | float | complex) else as_tensor(x)
 
 
 def _restored(x: Any) -> Any:
