@@ -12,7 +12,7 @@ import numpy as np
 from ..backends.aliases import Float, Int
 from ..backends.compilers import cuda
 from ..core.context import DeviceContext
-from ..core.dtypes import BOOL, FLOAT32, INT32
+from ..core.dtypes import BOOL, INT32
 from ..core.symbols import minimum
 from ..core.tensor import Array, DenseTensor, scalar
 from ..funcs.indexing import ceil_div
@@ -196,7 +196,7 @@ def suppress(
     merged = tile_scores, tile_indices, labels, categories, order, dropped
     dev_ctx.call(merge_tiles._launcher(dev_ctx, tiles, BLOCK, *merged))
 
-    masks, limit = masks.reshaped((groups, size)), scalar(threshold, FLOAT32)
+    masks, limit = masks.reshaped((groups, size)), scalar(threshold, boxes.dtype)
     grid = ceil_div(size, BLOCK), groups + minimum((n - 1) // size * groups, MAX_KEPT_GROUPS)
     compared = boxes, labels, limit, order, kept, count, masks, dropped, 0
     compare = compare_chunk._launcher(dev_ctx, grid, BLOCK, *compared)

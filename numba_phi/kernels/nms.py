@@ -11,7 +11,7 @@ from ..backends.simulator import array_at
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
-from ..core.dtypes import BOOL, FLOAT32, FLOATS, INT64, INTEGERS, compute_dtype
+from ..core.dtypes import BOOL, FLOATS, INT64, INTEGERS, compute_dtype
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, scalar
 from ..funcs.copy import convert, plain_input
 from ..funcs.loops import for_range
@@ -110,11 +110,12 @@ def _suppress_on_cpu(
     vectors = scores, labels, categories, order, dropped
     layouts = [(x.address, x.shape, (x.strides[0] * x.dtype.itemsize,), x.dtype) for x in vectors]
     dev_ctx.call(_sort_on_host, *layouts)
+    limit = scalar(threshold, boxes.dtype)
     chunks = _CPU_CHUNKS if n > _MAX_SERIAL_BOXES else 1
     for start, stop in itertools.pairwise(k * n // chunks for k in range(chunks + 1)):
         size = stop - start
         rest = order.part(start, size), dropped.part(start, size), kept, count
-        args = boxes.array(), labels.array(), scalar(threshold, FLOAT32), *(x.array() for x in rest)
+        args = boxes.array(), labels.array(), limit, *(x.array() for x in rest)
         for_range(dev_ctx, _compare_chunk, size, *args, cost=start // 8 + 1)
         for_range(dev_ctx, _keep_chunk, 1, *args)
 

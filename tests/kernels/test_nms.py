@@ -30,7 +30,7 @@ def reference(boxes, threshold, scores=None, labels=None, categories=None):
         with np.errstate(all="ignore"):
             both = (np.minimum(a[2:], b[:, 2:]) - np.maximum(a[:2], b[:, :2])).clip(0).prod(1)
             iou = both / ((a[2:] - a[:2]).prod() + (b[:, 2:] - b[:, :2]).prod(1) - both)
-        left = left[~(iou > np.float32(threshold)) | (labels[left] != labels[best])]
+        left = left[~(iou > iou.dtype.type(threshold)) | (labels[left] != labels[best])]
     return np.array(kept, np.int64)
 
 
@@ -125,6 +125,15 @@ def test_the_iou_is_rounded_as_on_a_cpu(device):
         iou = both / ((pair[:, 2:] - pair[:, :2]).prod(1).sum() - both)
         assert len(device.call(phi.nms, pair, iou)) == 2
         assert len(device.call(phi.nms, pair, np.nextafter(iou, np.float32(0)))) == 1
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_an_iou_that_equals_the_threshold_is_not_over_it(device, dtype):
+    for tenths in 1, 3, 7, 9:  # float32 rounds the first two up, and the others down
+        boxes = np.array([[0, 0, 10, 10], [0, 0, tenths, 10]], dtype)
+        assert device.call(phi.nms, boxes, tenths / 10).tolist() == [0, 1]
+        below = tenths / 10 - (1e-12 if dtype == "f8" else 1e-6)
+        assert device.call(phi.nms, boxes, below).tolist() == [0]
 
 
 def test_top_k_and_categories_in_any_form(device):
