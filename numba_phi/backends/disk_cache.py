@@ -24,6 +24,7 @@ from .launch import Launch
 
 MAX_BYTES = 512 << 20  # beyond this, the entries that have gone unused the longest are removed
 _CHECKSUM_BYTES = 32
+_TALLY, _TALLY_UNIT = "numba_phi.tally", 1024  # a file with a byte for so many bytes of entries
 _OUR_FILE = re.compile(r".+_[0-9a-f]{32}(\.[0-9a-f]+\.part)?")
 
 # What changes the code, among the settings in `numba.config`.
@@ -123,16 +124,38 @@ def store(name: str | None, payload: bytes) -> None:
         draft = folder / f"{name}.{os.urandom(8).hex()}.part"
         draft.write_bytes(hashlib.sha256(payload).digest() + payload)
         draft.replace(folder / name)
-        _evict(folder)
+        _count(folder, _CHECKSUM_BYTES + len(payload))
 
 
-def _evict(folder: Path) -> None:
-    """Keep the newest entries that fit the limit, and leave anyone else's files alone."""
-    room, entries = MAX_BYTES, []
+def _units(size: int) -> int:
+    return -(-size // _TALLY_UNIT)
+
+
+def _count(folder: Path, size: int) -> None:
+    """Add an entry to the tally, which all processes append to, and list the folder only if full.
+
+    The tally may be too high, since an entry may be written twice or removed by hand.
+    """
+    with open(folder / _TALLY, "ab", buffering=0) as tally:
+        is_new = not tally.tell()
+        tally.write(bytes(_units(size)))
+        counted = tally.tell()
+        if is_new or counted * _TALLY_UNIT > MAX_BYTES:
+            left = _evict(folder)
+            added_since = max(os.fstat(tally.fileno()).st_size - counted, 0)
+            tally.truncate(left + added_since)
+
+
+def _evict(folder: Path) -> int:
+    """Keep the newest entries in 7/8 of the limit, and return their units. Leave others' files."""
+    total, left, entries = 0, 0, []
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):  # another process may be evicting too
             if _OUR_FILE.fullmatch(path.name):
                 entries.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(entries, reverse=True):
-        if (room := room - size) < 0:
+        if (total := total + _units(size)) * _TALLY_UNIT > MAX_BYTES // 8 * 7:
             path.unlink(missing_ok=True)
+        else:
+            left = total
+    return left

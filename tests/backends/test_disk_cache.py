@@ -20,6 +20,7 @@ from support import HAS_GPU, run_python
 
 LAUNCH = mock.Mock(Launch, key=lambda: "numba_phi.kernels.flip.body", is_library_code=lambda: True)
 LAUNCH.name = "flip"
+TALLY = "numba_phi.tally"
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_a_body_outside_the_digested_folders_stays_off_the_disk(package, monkeyp
 
 
 def test_the_entries_unused_for_longest_go_and_other_files_stay(cache, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MAX_BYTES", 3500)
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 7500)
     names = [f"kernel_{k:032x}" for k in range(5)]
     for age, name in enumerate(names[:3]):
         disk_cache.store(name, bytes(1000))
@@ -124,7 +125,20 @@ def test_the_entries_unused_for_longest_go_and_other_files_stay(cache, monkeypat
         os.utime(cache / name, (0, 0))
     assert disk_cache.load(names[0]) == bytes(1000)
     disk_cache.store(names[3], bytes(1000))
-    assert set(os.listdir(cache)) == {names[0], names[2], names[3], "notes.txt"}
+    assert set(os.listdir(cache)) == {names[0], names[2], names[3], "notes.txt", TALLY}
+
+
+def test_the_folder_is_seldom_listed_and_never_holds_more_than_the_limit(cache, monkeypatch):
+    cache.mkdir()
+    for k in range(300):  # from a release that kept no tally
+        (cache / f"old_{k:032x}").write_bytes(bytes(1000))
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 256 << 10)
+    with mock.patch.object(disk_cache, "_evict", wraps=disk_cache._evict) as listing:
+        for k in range(200):
+            disk_cache.store(f"kernel_{k:032x}", bytes(900))
+            size = sum(entry.stat().st_size for entry in os.scandir(cache))
+            assert 190 << 10 < size <= 256 << 10
+    assert listing.call_count == 1 + 199 // 33
 
 
 def test_a_damaged_or_unwritable_cache_holds_nothing(cache, monkeypatch):
@@ -143,7 +157,7 @@ def test_several_writers_and_readers_see_only_whole_entries(cache):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(len(set(seen)) == 1 for seen in pool.map(write_and_read, range(40)))
-    assert os.listdir(cache) == ["entry"]
+    assert set(os.listdir(cache)) == {"entry", TALLY}
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -156,7 +170,7 @@ def test_kernels_go_on_the_disk_unless_they_name_what_has_no_digest(backend, cac
         phi.flip(np.zeros((3, 1, 5, 2, 7), "u2"), [0, 3])
     launch = spy.call_args.args[0]
     target.cache._build(launch)
-    assert len(os.listdir(cache)) == 1
+    assert len({*os.listdir(cache)} - {TALLY}) == 1
     monkeypatch.setattr(compiler, "_entry_point", None)  # so that only loading can work
     assert target.cache._build(launch)
 
