@@ -34,7 +34,9 @@ def test_every_kernel_compiles_to_lean_ptx(options):
     vectors |= {"dropout 32"}
     folds = {"reduce rows 32", "reduce columns 32", "reduce ragged rows 32"}
     assert having("ld" + WIDE, folds) == folds
-    assert not having(r"\batom\.|\bred\.|\.f64.*\.f64|\.local", folds)
+    assert not having(r"\batom\.|\bred\.|\.local", folds)
+    doubles = {"reduce rows of float64"}  # an instruction counts, and an unread parameter does not
+    assert having(r"\w\.f64", folds | doubles) == doubles
     assert not having(r"\.approx", ["noise 32"])
     assert having("ld" + WIDE, vectors) == vectors
     stores = vectors | {"carry 32", "tiles 32", "ragged tiles 32", "prior_box float32"}

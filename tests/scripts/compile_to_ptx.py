@@ -89,6 +89,8 @@ def main(capability, everything):
     for name, (call, arrays) in FOLDS.items():
         for width in (32, 64)[: 1 + everything]:
             add(f"{name} {width}", call, arrays, index_width=width)
+    sum_rows, [matrix] = FOLDS["reduce rows"]
+    add("reduce rows of float64", sum_rows, [matrix.astype("f8")])
     if everything:
         use_a_table(both := AlsoOnTheCpu(target.capability))
         if importlib.util.find_spec("torch"):
