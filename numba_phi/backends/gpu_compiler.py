@@ -79,6 +79,19 @@ def versions() -> tuple[str, ...]:
         return (release,)
 
 
+def _links_for(capability: tuple[int, int]) -> bool:
+    """Tell whether the linker knows a GPU. It can then make its code from an older one's PTX."""
+    from cuda.bindings import nvjitlink
+
+    if len(versions()) == 1:  # the driver links
+        return True
+    try:
+        nvjitlink.destroy(nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)]))
+    except nvjitlink.nvJitLinkError:
+        return False
+    return True
+
+
 @functools.cache
 def why_unfit(capability: tuple[int, int], driver: tuple[int, int]) -> str | None:
     """Say why the compiler cannot serve a GPU and its driver, and what to do, or return None."""
@@ -91,6 +104,10 @@ def why_unfit(capability: tuple[int, int], driver: tuple[int, int]) -> str | Non
         remedy = older if capability >= _LOWEST_CAPABILITY else "use a newer GPU, or the CPU"
         limit = "the GPU has compute capability {}.{}, and the lowest supported is {}.{}"
         return f"{limit.format(*capability, *lowest)} with CUDA {compiler}: {remedy}"
+    if capability not in nvrtc.get_supported_ccs() and not _links_for(capability):
+        newer = 'in a clone of numba_phi and a new environment run pip install ".[cu13]"'
+        limit = "the GPU has compute capability {}.{}".format(*capability)
+        return f"{limit}, which CUDA {versions()[0]} lacks: for a newer CUDA compiler, {newer}"
     if driver[0] < compiler:
         remedy = "update the driver" + (f", or {older}" if driver[0] == 12 else "")
         return f"the driver runs CUDA {driver[0]}, and the compiler is of CUDA {compiler}: {remedy}"

@@ -130,17 +130,18 @@ def test_disabling_the_jit_is_refused_with_the_remedy(monkeypatch):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
-def test_an_old_gpu_or_driver_is_named_with_the_remedy():
+def test_an_unfit_gpu_or_driver_is_named_with_the_remedy():
     program = """
         import json
         from numba_phi.backends.gpu_compiler import max_parameter_bytes, versions, why_unfit
-        pairs = ((6, 1), (99, 0)), ((9, 0), (11, 8)), ((9, 0), (99, 0))
+        pairs = ((6, 1), (99, 0)), ((9, 0), (11, 8)), ((9, 0), (99, 0)), ((25, 0), (99, 0))
         limits = [max_parameter_bytes(driver) for driver in ((12, 0), (12, 1))]
         print(json.dumps([*(why_unfit(*pair) for pair in pairs), limits, versions()]))
     """
-    old_gpu, old_driver, fine, limits, versions = json.loads(
+    old_gpu, old_driver, fine, new_gpu, limits, versions = json.loads(
         run_python(program, NUMBA_ENABLE_CUDASIM=0)
     )
     assert "capability 6.1, and the lowest supported is 7." in old_gpu and "newer GPU" in old_gpu
     assert "runs CUDA 11" in old_driver and "update the driver" in old_driver
+    assert f"25.0, which CUDA {versions[0]} lacks" in new_gpu and "newer CUDA" in new_gpu
     assert (fine, limits, versions[0].count(".")) == (None, [4096, 32764], 2)
