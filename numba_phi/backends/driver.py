@@ -18,6 +18,7 @@ import functools
 import queue
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -26,11 +27,13 @@ from typing import Any
 import numpy as np
 
 from .compilers import bindings
+from .graphs import Graphs
 from .pool import Allocation as Allocation
 from .pool import Pool
 from .uploads import Uploader
 
 LEGACY_STREAM = 1
+_SWEEP_SECONDS = 1  # how soon what a destroyed graph has held is dropped
 
 
 class DriverError(RuntimeError):
@@ -95,9 +98,11 @@ def capability(ordinal: int) -> tuple[int, int]:
 
 
 def device_of(address: int) -> int:
-    """Return the ordinal of the GPU that owns an address."""
-    if device_count() == 1 or not address:
+    """Return the ordinal of the GPU that owns an address, or for a null one the current GPU."""
+    if device_count() == 1:
         return 0
+    if not address:
+        return current_ordinal()
     ordinal = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return call("cuPointerGetAttribute", ordinal, address)
 
@@ -116,6 +121,16 @@ def refuse_capture(op: str, stream: int, reason: str) -> None:
         raise RuntimeError(f"{op}: cannot be captured in a CUDA graph, since {reason}")
 
 
+class _Room(threading.local):
+    """Each thread's room for the driver to write a context's handle in."""
+
+    def __init__(self) -> None:
+        self.all = (handle := c_void_p()), byref(handle)
+
+
+_room = _Room()
+
+
 class Device:
     """One GPU, through the primary context that Numba, PyTorch and CuPy all use."""
 
@@ -123,10 +138,12 @@ class Device:
         self.ordinal = ordinal
         self._library, self.is_alone = library(), device_count() == 1
         self._handle = call("cuDeviceGet", ordinal)
-        self._context = call("cuDevicePrimaryCtxRetain", self._handle)
+        self._context = int(call("cuDevicePrimaryCtxRetain", self._handle))
+        self._get_context = self._library.cuCtxGetCurrent
         self._relaxed = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.total_bytes = call("cuDeviceTotalMem", self._handle)
         self.has_pools = attribute(ordinal, "MEMORY_POOLS_SUPPORTED")
+        self.graphs = Graphs(self)
         self.pool, self._uploader = Pool(self, self._library), Uploader(self)
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.in_background = self._jobs.put  # which is safe in a destructor
@@ -136,10 +153,17 @@ class Device:
         atexit.register(self._jobs.put, None)  # which runs first
 
     def _do_jobs(self) -> None:
-        while job := self._jobs.get():
-            with contextlib.suppress(DriverError, MemoryError):  # the next launch reports those
+        next_sweep = 0.0
+        while True:
+            # The next launch reports the driver's errors.
+            with contextlib.suppress(queue.Empty, DriverError, MemoryError):
+                if not (job := self._jobs.get(timeout=_SWEEP_SECONDS if self.graphs else None)):
+                    return
                 job()
-            del job
+            job = None
+            if time.monotonic() >= next_sweep:
+                self.graphs.sweep()
+                next_sweep = time.monotonic() + _SWEEP_SECONDS
 
     @functools.cached_property
     def own_stream(self) -> int:
@@ -163,14 +187,22 @@ class Device:
     def call(self, name: str, *args: object) -> None:
         """Make a call through ctypes, in this GPU's context.
 
-        With one GPU that context is nearly always current, so we try first and switch on failure.
-        A copy would succeed in any other context too, so callers must not have another one current.
+        A thread with no context is on GPU 0 for every library, so there it keeps that GPU's. Any
+        other thread gets back the context that it had, which is its choice of GPU.
         """
-        function = getattr(self._library, name)
-        if not self.is_alone or function(*args):
-            with self.current():
-                if status := function(*args):
-                    raise _error(self._library, status, name)
+        driver, (found, pointer) = self._library, _room.all
+        self._get_context(pointer)
+        if (context := found.value) == self._context:
+            status = getattr(driver, name)(*args)
+        elif context is None and not self.ordinal:
+            status = driver.cuCtxSetCurrent(c_void_p(self._context)) or getattr(driver, name)(*args)
+        elif not (status := driver.cuCtxPushCurrent_v2(c_void_p(self._context))):
+            try:
+                status = getattr(driver, name)(*args)
+            finally:
+                driver.cuCtxPopCurrent_v2(pointer)
+        if status:
+            raise _error(driver, status, name)
 
     def relaxed_call(self, name: str, *args: object) -> None:
         """Do as `call` does, in the relaxed capture mode."""
@@ -185,6 +217,11 @@ class Device:
         """Make a call through `cuda.bindings`, in this GPU's context."""
         with self.current():
             return call(name, *args)
+
+    def keep_for_graph(self, stream: int, owner: object) -> None:
+        """If the stream is in a capture, hold a reference for as long as that graph can run."""
+        if is_capturing(stream):
+            self.graphs.current(stream).keep(owner)
 
     def upload(self, address: int, source: int, size: int, stream: int) -> None:
         """Queue a copy from host memory, which is free to change once this returns."""

@@ -99,6 +99,7 @@ class Gpu:
         def run(values: Sequence[Number]) -> None:
             memory, config, extra = _buffers.all
             pack(memory, 0, size, *values)
+            # With one GPU its context is nearly always current, and a launch fails in any other.
             if several_gpus or launch_kernel(config, function, None, extra):
                 device.call("cuLaunchKernelEx", config, function, None, extra)
 

@@ -30,6 +30,15 @@ def address_of(array: DeviceArray) -> int:
     return int(memory.device_pointer)
 
 
+def device_of(array: DeviceArray, address: int) -> int:
+    """Return the ordinal of an array's GPU. An empty array has no address that could tell."""
+    if driver.device_count() == 1:
+        return 0
+    if type(memory := array.gpu_data) is _WatchedPointer:
+        return memory.owner.pool.ordinal
+    return driver.device_of(address) if address else int(memory.context.device.id)
+
+
 def stream_of(array: DeviceArray) -> int:
     """Return the driver's handle for an array's stream."""
     return array.stream and int(array.stream.handle)

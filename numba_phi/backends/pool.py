@@ -4,6 +4,7 @@ Memory that only one stream has used is freed in that stream's order. Neither DL
 Array Interface tells an owner which streams a consumer uses, so memory that anyone else has seen
 is *retired*: it waits until all the GPU's work so far has ended, as Numba's own memory does.
 Memory is also retired if its stream may have been destroyed, or differs from thread to thread.
+Memory that is taken during a capture lasts as long as the graph, and only that capture reuses it.
 
 The collector may free memory at any moment and on any thread. So freeing takes no lock, and never
 calls cuCtxSynchronize, which would spoil any capture of a graph on that GPU.
@@ -13,6 +14,7 @@ import contextlib
 import gc
 import sys
 import threading
+import weakref
 from collections import deque
 from ctypes import CDLL, byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,6 +23,7 @@ from .compilers import bindings, cuda
 
 if TYPE_CHECKING:
     from .driver import Device
+    from .graphs import Graph
 
 _PER_THREAD_STREAM = 2
 _MAX_SPARE_BYTES, _MAX_SPARE_LISTS, _MAX_SPARES_IN_LIST = 1 << 20, 128, 8
@@ -39,7 +42,7 @@ class Allocation:
 
     __slots__ = (
         "address",
-        "capture",
+        "backing",
         "is_shared",
         "key",
         "pool",
@@ -52,7 +55,8 @@ class Allocation:
     def __init__(
         self, device: "Device", size: int, stream: int | None, stream_owner: object = None
     ) -> None:
-        self.address = self.capture = 0
+        self.address = 0
+        self.backing: _Backing | None = None  # which is set if the block is a graph's
         self.key: _SpareKey | None = None  # which is set if the block may become a spare
         self.pool, self.size, self.is_shared = device.pool, size, False
         self.stream, self.stream_owner, self.thread = stream, stream_owner, threading.get_ident()
@@ -67,6 +71,11 @@ class Allocation:
                 pass
 
 
+class _Backing(NamedTuple):
+    memory: Allocation  # which the graph holds too
+    graph: "weakref.ref[Graph]"
+
+
 class _Retired(NamedTuple):
     address: int
     size: int
@@ -78,6 +87,7 @@ class Pool:
 
     def __init__(self, device: "Device", library: CDLL) -> None:
         self._device, self._is_capturing = device, library.cuStreamIsCapturing
+        self.ordinal = device.ordinal
         self.handle = self._create() if device.has_pools else None
         self._spares: dict[_SpareKey, list[int]] = {}
         self._retired: deque[_Retired] = deque()
@@ -96,21 +106,9 @@ class Pool:
         self._device.cold_call("cuMemPoolSetAttribute", pool, threshold, kept)
         return c_void_p(int(pool))
 
-    def capture_id(self, stream: int) -> int:
-        """Return the number of the capture that a stream is in, or else 0.
-
-        It is -1 for the default stream while the capture of a blocking stream bars its use.
-        """
-        status = c_int()
-        if not self._is_capturing(c_void_p(stream), byref(status)) and not status.value:
-            return 0
-        number = c_uint64()
-        args = c_void_p(stream), byref(status), byref(number), None, None, None
-        try:
-            self._device.call("cuStreamGetCaptureInfo_v2", *args)
-        except RuntimeError:
-            return -1
-        return status.value and (number.value or -1)
+    def _is_barred(self, stream: int) -> bool:
+        """Tell whether a stream is in a capture, or is the default one and a capture bars that."""
+        return bool(self._is_capturing(c_void_p(stream), byref(status := c_int())) or status.value)
 
     def _stream_id(self, stream: int) -> int:
         """Return the number that is unique to a stream, which must not be in a capture.
@@ -126,8 +124,10 @@ class Pool:
         """Give a block its address. A small one is rounded up, so that it can be reused."""
         stream = block.stream
         if stream:
-            block.capture = self.capture_id(stream)
-        is_reusable = self.handle and stream != _PER_THREAD_STREAM and not block.capture
+            self._is_capturing(c_void_p(stream), byref(status := c_int()))
+            if status.value:
+                return self._allocate_for_graph(block, stream)
+        is_reusable = self.handle and stream != _PER_THREAD_STREAM
         if stream is not None and is_reusable and block.size <= _MAX_SPARE_BYTES:
             block.size = 1 << (block.size - 1).bit_length()
             stream_id = self._stream_id(stream) if stream > _PER_THREAD_STREAM else 0
@@ -144,10 +144,20 @@ class Pool:
         try:
             block.address = self._allocate(block.size, stream)
         except MemoryError:
-            if block.capture:
-                raise
             self.release_idle_memory()
             block.address = self._allocate(block.size, stream)
+
+    def _allocate_for_graph(self, block: Allocation, stream: int) -> None:
+        """Give a block memory that outlives a replay, which memory from the pool would not."""
+        graph = self._device.graphs.current(stream)
+        if spares := graph.spares.get((stream, block.size)):
+            memory = spares.pop()
+        else:  # with no `release_idle_memory` on failure, which would spoil the capture
+            memory = Allocation(self._device, 0, None)
+            memory.address, memory.size = self._allocate(block.size, None), block.size
+            memory.is_shared = True
+            graph.keep(memory)
+        block.address, block.backing = memory.address, _Backing(memory, weakref.ref(graph))
 
     def _allocate(self, size: int, stream: int | None) -> int:
         if self.handle is None or stream is None:
@@ -160,6 +170,7 @@ class Pool:
     def release_idle_memory(self) -> None:
         """Give the driver all that lies unused, in our pool and in the libraries' caches."""
         gc.collect()
+        self._device.graphs.sweep()
         with self._device.current():
             if (torch := sys.modules.get("torch")) is not None:
                 torch.cuda.empty_cache()
@@ -170,7 +181,7 @@ class Pool:
         self.reclaim()
         # The pool gives up a block only after a wait on the stream that freed it. A wait on all
         # streams spoils any capture, so it is the last resort.
-        if self.handle and not self.capture_id(0):
+        if self.handle and not self._is_barred(0):
             self._device.wait(0)
         if self.handle and self._trim() >= _WORTH_A_CAPTURE_BYTES:
             with contextlib.suppress(RuntimeError):
@@ -191,10 +202,13 @@ class Pool:
     def free(self, block: Allocation) -> None:
         address, size, stream = block.address, block.size, block.stream
         spares = block.key and self._spares.get(block.key)
-        if self.handle is None or stream is None:
-            self._device.cold_call("cuMemFree", address)  # which waits for all the GPU's work
+        if block.backing:
+            if not block.is_shared and (graph := block.backing.graph()):
+                graph.spares.setdefault((stream, size), []).append(block.backing.memory)
         elif block.is_shared:
             self.retire(address, size)
+        elif self.handle is None or stream is None:
+            self._device.cold_call("cuMemFree", address)  # which waits for all the GPU's work
         elif spares is not None and len(spares) < _MAX_SPARES_IN_LIST:
             spares.append(address)
         elif self._can_free_in_order(block, stream):
@@ -207,11 +221,9 @@ class Pool:
         if block.thread != threading.get_ident():  # its own thread may be about to begin a capture
             return False
         # The per-thread handle names another stream in each thread that has used the block, and
-        # another library may have destroyed its stream. But a graph must free what it allocated.
+        # another library may have destroyed its stream.
         is_external = stream > _PER_THREAD_STREAM and getattr(block.stream_owner, "external", False)
-        if (stream == _PER_THREAD_STREAM or is_external) and not block.capture:
-            return False
-        return block.capture == self.capture_id(stream)
+        return not (stream == _PER_THREAD_STREAM or is_external or self._is_barred(stream))
 
     def _retire_spares(self) -> None:
         lists, self._spares = self._spares, {}
@@ -243,6 +255,6 @@ class Pool:
             self._device.cold_call("cuMemFree", token or self._device.cold_call("cuMemAlloc", 1))
             for _ in range(count):
                 address, _, free = self._retired.popleft()
-                getattr(bindings, free)(address)  # which fails for a graph that never ran
+                getattr(bindings, free)(address)
             with contextlib.suppress(MemoryError):
                 self._token = self._device.cold_call("cuMemAlloc", 1)

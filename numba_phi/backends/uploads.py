@@ -5,19 +5,20 @@ the host until the stream reached it, so it goes through pinned buffers, which a
 """
 
 import ctypes
+import threading
 from collections import defaultdict, deque
 from ctypes import c_size_t, c_uint64, c_void_p
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-
-from .compilers import bindings
 
 if TYPE_CHECKING:
     from .driver import Device, Event
 
 _MAX_DIRECT_BYTES, _MAX_BUFFER_BYTES, _HUGE_BYTES = 16 << 10, 1 << 20, 32 << 20
 _MAX_PINNED_BYTES = 512 << 20  # a host that is this far ahead of the GPU waits
+_BATCH_SIZE, _MAX_BATCHES = 256, 128
 
 
 class _Buffer(NamedTuple):
@@ -29,10 +30,11 @@ class Uploader:
     def __init__(self, device: "Device") -> None:
         self._device, self._pinned_bytes = device, 0
         self._buffers: defaultdict[int, deque[_Buffer]] = defaultdict(deque)  # by size
+        self._sources: dict[tuple[int, int], list[bytes]] = {}  # by stream and thread
 
     def upload(self, address: int, source: int, size: int, stream: int) -> None:
-        if size <= _MAX_DIRECT_BYTES:  # from a copy, since a pinned source would be read later
-            return self._copy(address, ctypes.string_at(source, size), size, stream)
+        if size <= _MAX_DIRECT_BYTES:
+            return self._upload_small(address, ctypes.string_at(source, size), stream)
         if size >= _HUGE_BYTES and self._device.is_idle(stream):  # the driver's own way is quicker
             self._copy(address, c_void_p(source), size, stream)
             return self._device.wait(stream)
@@ -47,17 +49,20 @@ class Uploader:
 
     def upload_in_graph(self, address: int, source: int, size: int, stream: int) -> None:
         """Copy from memory that lasts as long as the graph being captured, which rereads it."""
-        allocate = ctypes.PYFUNCTYPE(c_void_p, c_size_t)(("PyMem_RawMalloc", ctypes.pythonapi))
-        if not (copy := allocate(size)):
-            raise MemoryError(f"no {size} bytes on the host for a CUDA graph")
-        ctypes.memmove(copy, source, size)
-        call, free = self._device.cold_call, ctypes.cast(ctypes.pythonapi.PyMem_RawFree, c_void_p)
-        no_sync = bindings.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
-        move = bindings.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
-        _, _, graph, *_ = call("cuStreamGetCaptureInfo", stream)
-        owner = call("cuUserObjectCreate", copy, free.value, 1, no_sync)
-        call("cuGraphRetainUserObject", graph, owner, 1, move)
-        self._copy(address, c_void_p(copy), size, stream)
+        self._device.keep_for_graph(stream, copy := ctypes.string_at(source, size))
+        self._copy(address, copy, size, stream)
+
+    def _upload_small(self, address: int, copy: bytes, stream: int) -> None:
+        """CUDA may read the source after the call, so keep it until its batch has been read."""
+        key = stream, threading.get_ident()  # the per-thread stream has one handle in all threads
+        if key not in self._sources and len(self._sources) >= _MAX_BATCHES:
+            batches, self._sources = self._sources, {}  # most are of streams that have gone
+            self._device.in_background(partial(lambda kept: self._device.pool.reclaim(), batches))
+        self._copy(address, copy, len(copy), stream)
+        (batch := self._sources.setdefault(key, [])).append(copy)
+        if len(batch) >= _BATCH_SIZE:
+            self._device.keep_until_done(stream, batch.copy())
+            batch.clear()
 
     def _copy(self, address: int, source: c_void_p | bytes, size: int, stream: int) -> None:
         args = c_uint64(address), source, c_size_t(size), c_void_p(stream)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..backends import driver, gpu, numba_arrays
+from ..backends import gpu, numba_arrays
 from ..backends.compilers import SIMULATED
 from . import checks, dtypes
 from .backend import chosen
@@ -40,6 +40,7 @@ class Adapter:
     """How to read and make one library's arrays."""
 
     shares_streams = True  # whether all its arrays on one GPU use the same stream
+    pool_knows_graphs = True  # whether memory from during a capture is set aside for that graph
 
     def describe(self, x: Array) -> tuple[Spec, int]:
         """Return an array's spec and its address. This runs on every call."""
@@ -157,7 +158,8 @@ class NumbaAdapter(Adapter):
 
     def describe(self, x: Array) -> tuple[Spec, int]:
         address = numba_arrays.address_of(x)
-        return (self, x.shape, x.strides, x.dtype, driver.device_of(address), address & 15), address
+        device = numba_arrays.device_of(x, address)
+        return (self, x.shape, x.strides, x.dtype, device, address & 15), address
 
     def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         steps = tuple(stride * dtype.itemsize for stride in strides)

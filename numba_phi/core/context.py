@@ -82,6 +82,11 @@ class DeviceContext:
         values[:] = 0
         return vector_at(values.ctypes.data, size, INT64, values), values
 
+    def keep_for_graph(self, owner: object) -> None:
+        """If this work is captured in a CUDA graph, keep an object alive as long as that graph."""
+        if self.gpu:
+            self.call(self.gpu.keep_for_graph, self.stream, owner)
+
     def clear(self, first: DenseTensor, *others: DenseTensor) -> DenseTensor:
         """Zero a contiguous tensor and any that follow it in one `carve`, and return the first."""
         last = others[-1] if others else first

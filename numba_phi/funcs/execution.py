@@ -181,7 +181,13 @@ class Execution:
         if dev_ctx.gpu and self.is_remote:
             dev_ctx.stream = dev_ctx.gpu.own_stream
         if self.tape and not self.is_remote:  # scratch memory comes from the library's own pool
-            dev_ctx.allocate = lambda size: self._allocate((size,), (1,), UINT8)  # type: ignore
+            dev_ctx.allocate = self._scratch  # type: ignore[method-assign]
+
+    def _scratch(self, size: int) -> Term:
+        memory = self._allocate((size,), (1,), UINT8)
+        if not self.adapter.pool_knows_graphs:
+            self.dev_ctx.keep_for_graph(memory[0])
+        return memory
 
     def _wait_for_other_streams(self, on_host: set[int]) -> Term:
         """Order the call after the other arrays' streams, and return those if there may be any."""
@@ -353,7 +359,8 @@ class Execution:
         if any(j >= self.inputs and distance == 0 for j, distance in others.items()):
             raise ValueError(f"{op}: the arrays in out must differ, got the same one twice")
         return all(
-            self.op.in_place and distance == 0 and self.operands[j].info[:3] == out.info[:3]
+            (self.op.in_place and distance == 0 and self.operands[j].info[:3] == out.info[:3])
+            or not _share_memory(self.operands[j].info[:3], out.info[:3], distance)
             for j, distance in others.items()
         )
 

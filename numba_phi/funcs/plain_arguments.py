@@ -76,20 +76,19 @@ def _name_of(op: str, dtype: np.dtype) -> str:
 
 def assembled(kinds: Kinds, arrays: Sequence[Meta], numbers: Args) -> Tree:
     """Undo `flatten`, with a `Meta` or a tensor for an array and an `Argument` for a number."""
-    tensors, positions = iter(arrays), itertools.count()
+    return _member((tuple, *kinds), iter(arrays), (numbers[k] for k in itertools.count()))
 
-    def one(kind: Any) -> Tree:
-        if isinstance(kind, tuple):
-            return tuple.__new__(kind[0], map(one, kind[1:]))
-        if isinstance(kind, str):
-            return scalar(numbers[next(positions)], np.dtype(kind))
-        x = next(tensors)
-        if kind is _TRANSPOSED:
-            strides = x.strides or contiguous_strides(x.shape)
-            return replace(x, shape=x.shape[::-1], strides=strides[::-1])
-        return x if kind is None else _RecordArray.of(x, kind.dtype)
 
-    return tuple(map(one, kinds))
+def _member(kind: Any, tensors: Iterator[Meta], numbers: Iterator[Number]) -> Tree:
+    if isinstance(kind, tuple):
+        return tuple.__new__(kind[0], [_member(each, tensors, numbers) for each in kind[1:]])
+    if isinstance(kind, str):
+        return scalar(next(numbers), np.dtype(kind))
+    x = next(tensors)
+    if kind is _TRANSPOSED:
+        strides = x.strides or contiguous_strides(x.shape)
+        return replace(x, shape=x.shape[::-1], strides=strides[::-1])
+    return x if kind is None else _RecordArray.of(x, kind.dtype)
 
 
 @dataclass(slots=True, eq=False)

@@ -48,6 +48,11 @@ class Kernel:
     """
 
     def __init__(self, kernel: Dispatcher) -> None:
+        if type(kernel).__module__.startswith("numba_cuda_mlir."):
+            raise TypeError(
+                "Kernel: kernels of numba-cuda-mlir are not supported: "
+                "make this one with the cuda.jit of `from numba import cuda`"
+            )
         options = compat.kernel_options(kernel)
         if options is None:
             raise TypeError(f"Kernel: needs a kernel from @cuda.jit, got {kernel!r}")

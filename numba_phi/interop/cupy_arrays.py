@@ -11,6 +11,8 @@ from ..core.tensor import Array, Shape, contiguous_strides
 
 
 class CupyAdapter(Adapter):
+    pool_knows_graphs = False
+
     def describe(self, x: Array) -> tuple[Spec, int]:
         memory = x.data
         address = memory.ptr

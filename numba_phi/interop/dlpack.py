@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..backends import driver
 from ..core import dtypes
 from ..core.adapters import HOST
 from ..core.tensor import Shape, contiguous_strides
@@ -118,6 +119,8 @@ def borrow(x: Producer) -> Memory:
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise TypeError(f"DLPack's dtype {tensor.code} of {tensor.bits} bits is not supported")
+    if device_type == CUDA_MANAGED:  # whose id is always 0
+        device_id = driver.device_of(address_in(capsule))
     shape = tuple(tensor.shape[: tensor.ndim])
     steps = tensor.strides[: tensor.ndim] if tensor.strides else contiguous_strides(shape)
     return Memory(

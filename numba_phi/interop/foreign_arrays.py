@@ -16,7 +16,7 @@ from ..core import adapters
 from ..core.adapters import HOST, Adapter, Allocator, Device, RedispatchAdapter, Spec, ViewRule
 from ..core.backend import chosen
 from ..core.tensor import Array, Shape, contiguous_strides
-from ..funcs.op import Args, Op, Result
+from ..funcs.op import Args, Op, Result, as_list
 from . import dlpack
 from .dlpack import Memory
 
@@ -91,6 +91,10 @@ class BorrowedAdapter(Adapter):
     def host_view(self, x: Array) -> np.ndarray:
         return x.memory.as_numpy(x.memory.writable).view(x.memory.dtype)
 
+    def mark_written(self, x: Array) -> None:
+        if x.original is not None:
+            adapters.by_type[type(x.original)].mark_written(x.original)
+
 
 def _importer(x: Array) -> Callable[[Any], Any] | None:
     packages = [base.__module__.partition(".")[0] for base in type(x).__mro__]
@@ -143,24 +147,39 @@ def given_back(x: Array) -> Any:
     return numba_arrays.over(gpu.gpu(device), address, shape, strides, dtype, owner)
 
 
-def _borrowing(name: str, function: Callable[[Callable[[Array], Array]], Result]) -> Result:
-    """Call `function(borrow)`, where `borrow` views foreign arrays, and give its results back."""
-    borrowed: list[Borrowed] = []
+class _Loan:
+    """The foreign arrays of one call. It is in no cycle, so they are free when the call ends."""
 
-    def borrow(x: Array) -> Any:
+    def __init__(self, name: str, arrays: Sequence[Array] = ()) -> None:
+        self._name, self._arrays, self._borrowed = name, arrays, list[Borrowed]()
+
+    def borrow(self, x: Array) -> Any:
         if type(x) in (list, tuple):
-            return type(x)(map(borrow, x))
+            return type(x)(map(self.borrow, x))
         if not isinstance(adapter := adapters.find(x), ForeignAdapter):
             return x
         try:
-            borrowed.append(adapter.borrowed(x))
+            own = adapter.borrowed(x)
         except (AttributeError, BufferError, TypeError) as error:
-            raise TypeError(f"{name}: cannot take this {type(x).__name__}: {error}") from None
-        return borrowed[-1]
+            message = f"{self._name}: cannot take this {type(x).__name__}: {error}"
+            raise TypeError(message) from None
+        if not own.memory.address and own.memory.device != HOST:
+            own = self._beside_the_others(own)
+        self._borrowed.append(own)
+        return own
 
-    result = function(borrow)
-    _release(borrowed)
-    return given_back(result)
+    def _beside_the_others(self, empty: Borrowed) -> Borrowed:
+        """Put an array with no memory, and so on no GPU that its address could tell, on theirs."""
+        for x in self._arrays:
+            if adapters.find(x) and 0 not in adapters.shape_of(x):
+                device = adapters.inspect(self._name, adapters.values_of(self._name, x))[1].device
+                if isinstance(device, int):
+                    return replace(empty, memory=empty.memory._replace(device=device))
+        return empty
+
+    def end(self, result: Result) -> Result:
+        _release(self._borrowed)
+        return given_back(result)
 
 
 class ForeignAdapter(RedispatchAdapter):
@@ -173,19 +192,19 @@ class ForeignAdapter(RedispatchAdapter):
         return Borrowed(memory, _importer(x), x, stream)
 
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
-        def call(borrow: Callable[[Array], Array]) -> Result:
-            return op(*op.map_arrays(lambda _, x: borrow(x), args), out=borrow(out))
-
-        return _borrowing(op.name, call)
+        loan = _Loan(op.name, [*op.arrays_in(args), *as_list(out)])
+        return loan.end(op(*op.map_arrays(lambda _, x: loan.borrow(x), args), out=loan.borrow(out)))
 
     def values(self, x: Array) -> Borrowed:
         return self.borrowed(x)
 
     def view(self, op: str, x: Array, rule: ViewRule) -> Array | None:
-        return _borrowing(op, lambda borrow: _BORROWED.view(op, borrow(x), rule))
+        loan = _Loan(op)
+        return loan.end(_BORROWED.view(op, loan.borrow(x), rule))
 
     def split(self, joined: Array, shapes: Sequence[Shape]) -> list[Array]:
-        return _borrowing("split", lambda borrow: _BORROWED.split(borrow(joined), shapes))
+        loan = _Loan("split")
+        return loan.end(_BORROWED.split(loan.borrow(joined), shapes))
 
 
 _BORROWED, _FOREIGN = BorrowedAdapter(), ForeignAdapter()

@@ -42,26 +42,28 @@ def _on_host(x: Array) -> np.ndarray:
     return np.asarray(x)
 
 
+def _viewed(x: Array, devices: set[driver.Device] | None) -> Array:
+    """View managed arrays on their GPUs, which are added to the set, or with None on the host."""
+    if type(x) in (list, tuple):
+        return type(x)(_viewed(each, devices) for each in x)
+    if adapters.find(x) is not _ADAPTER:
+        return x
+    if devices is None or (whole := _allocation_under(x)) is None:
+        return _on_host(x)
+    address, layout = x.ctypes.data, (x.shape, x.strides, x.dtype)
+    devices.add(device := gpu.gpu(driver.device_of(address)).device)
+    device.order(numba_arrays.stream_of(whole), 0)
+    return Borrowed(dlpack.Memory(address, *layout, device.ordinal, x.flags.writeable, x), None, x)
+
+
 class _ManagedAdapter(RedispatchAdapter):
     @staticmethod
     def binding(op: Op, args: Args, out: Array) -> Result:
-        on_gpu, devices = _is_on_gpu([op.arrays_in(args), out]), set()
-
-        def viewed(x: Array) -> Array:
-            if type(x) in (list, tuple):
-                return type(x)(map(viewed, x))
-            if adapters.find(x) is not _ADAPTER:
-                return x
-            if not on_gpu or (whole := _allocation_under(x)) is None:
-                return _on_host(x)
-            address, layout = x.ctypes.data, (x.shape, x.strides, x.dtype)
-            devices.add(device := gpu.gpu(driver.device_of(address)).device)
-            device.order(numba_arrays.stream_of(whole), 0)
-            memory = dlpack.Memory(address, *layout, device.ordinal, x.flags.writeable, x)
-            return Borrowed(memory, None, x)
-
-        result = op(*op.map_arrays(lambda _, x: viewed(x), args), out=viewed(out))
-        for device in devices:
+        devices = set[driver.Device]() if _is_on_gpu([op.arrays_in(args), out]) else None
+        result = op(
+            *op.map_arrays(lambda _, x: _viewed(x, devices), args), out=_viewed(out, devices)
+        )
+        for device in devices or ():
             device.wait(0)
         return given_back(result) if out is None else out
 

@@ -1,7 +1,6 @@
 """The Paddle binding: a call whose tensors need a gradient is a `PyLayer`."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,9 +18,8 @@ from .foreign_arrays import Borrowed, ForeignAdapter
 from .transforms import Call
 
 # A `vjp` calls functions by their names in the array API standard.
-_xp: Any = SimpleNamespace(
-    **vars(paddle), expand_dims=paddle.unsqueeze, device_of=lambda x: x.device
-)
+_xp: Any = SimpleNamespace(**vars(paddle))
+_xp.expand_dims, _xp.device_of = paddle.unsqueeze, lambda x: x.device
 _xp.astype = lambda x, dtype, device=None: (x if device is None else x.to(device)).astype(dtype)
 _xp.promote_types = lambda a, b: paddle.float64 if paddle.float64 in (a, b) else paddle.float32
 
@@ -49,11 +47,12 @@ class _Layer(paddle.autograd.PyLayer):
     def forward(ctx: Any, call: Call, once: _Once, *tensors: Tensor) -> Result:
         op, args = call.op, call.args(tensors)
         result = op(*args)
-        kept, ctx.shapes = op.residuals(args, result)
+        # A saved result would hold this context, in a cycle that Python cannot see.
+        kept, ctx.shapes = op.residuals(args, [x.detach() for x in as_list(result)])
         ctx.op, ctx.once, ctx.wanted = op, once, [not x.stop_gradient for x in tensors]
         ctx.inputs = [(x.shape, x.dtype, x.device) for x in tensors]
         ctx.save_for_backward(*kept)
-        ctx.versions = [(weakref.ref(x), x.inplace_version) for x in kept if x is not None]
+        ctx.versions = [x is not None and x.inplace_version for x in kept]
         if constant := [
             x for x in as_list(result) if not (x.is_floating_point() or x.is_complex())
         ]:
@@ -65,12 +64,12 @@ class _Layer(paddle.autograd.PyLayer):
     def backward(ctx: Any, *grads: Tensor) -> Args:
         """Paddle takes None for exactly those tensors that need no gradient."""
         ctx.once.is_spent = True
-        for saved, version in ctx.versions:  # a `PyLayer` does not check this itself
-            if (x := saved()) is not None and x.inplace_version != version:
-                raise RuntimeError(
-                    f"{ctx.op.name}: a tensor that its gradient needs has been changed in place"
-                )
-        found = ctx.op.gradients(grads, Residuals(ctx.saved_tensor(), ctx.shapes), ctx.wanted, _xp)
+        kept = ctx.saved_tensor()
+        if ctx.versions != [x is not None and x.inplace_version for x in kept]:
+            raise RuntimeError(  # a `PyLayer` does not check this itself
+                f"{ctx.op.name}: a tensor that its gradient needs has been changed in place"
+            )
+        found = ctx.op.gradients(grads, Residuals(kept, ctx.shapes), ctx.wanted, _xp)
         return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x
             for x, is_wanted, (shape, dtype, device) in zip(
@@ -83,11 +82,7 @@ class _PaddleAdapter(ForeignAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         arrays = op.arrays_in(args)
         if op.stops_gradient or not any(map(_needs_gradient, [*arrays, *as_list(out)])):
-            result = super().binding(op, args, out)
-            for x in as_list(out):
-                if isinstance(x, Tensor):
-                    x._bump_inplace_version()
-            return result
+            return super().binding(op, args, out)
         if out is not None or not op.vjp:
             raise TypeError(
                 f"{op.name}: a tensor needs a gradient, which would be lost "
@@ -107,6 +102,9 @@ class _PaddleAdapter(ForeignAdapter):
         for x in filter(_needs_gradient, as_list(result)):
             x.register_hook(once)
         return result
+
+    def mark_written(self, x: Tensor) -> None:
+        x._bump_inplace_version()
 
     def meta(self, op: str, x: Tensor) -> Meta:
         return Meta(tuple(x.shape), np.dtype(str(x.dtype).removeprefix("paddle.")))

@@ -22,7 +22,7 @@ int cuGetProcAddress_v2(const char* name, void** function) { return find(name, f
 """
 _FUNCTION = CFUNCTYPE(c_int, *[c_uint64] * 6)
 _OUT_OF_MEMORY, _NO_CONTEXT, _NOT_READY, _UNSUPPORTED, _IMPLICIT = 2, 201, 600, 900, 906
-_CONTEXT, _RELAXED = 0xC0, 2
+_BAD_HANDLE, CONTEXT, _RELAXED = 400, 0xC0, 2  # GPU k has the context CONTEXT + k
 _UNSAFE = "cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuEventQuery", "Synchronize"
 
 
@@ -37,7 +37,9 @@ class _Thread(threading.local):
 
 
 class Driver:
-    def __init__(self):
+    def __init__(self, gpus):
+        self.gpus, self.owners = gpus, {}  # the context of each address and each handle
+        self.capture, self.user_objects = 77, []  # the latest capture's number, and what it holds
         self.calls, self.launches, self.errors = [], [], []
         self.memory, self.capacity = {}, 1 << 30
         self.captured, self.capture_blocks, self.is_busy = None, False, False
@@ -70,9 +72,10 @@ class Driver:
         return ctypes.cast(_FUNCTION(call), CFUNCTYPE(c_int))
 
     def _new_handle(self, out, *_):
-        _set(out, next(self._handles))
+        _set(out, handle := next(self._handles))
+        self.owners[handle] = self.context
 
-    cuMemPoolCreate = cuEventCreate = cuStreamCreate = cuUserObjectCreate = _new_handle
+    cuMemPoolCreate = cuEventCreate = cuStreamCreate = _new_handle
     cuModuleLoadData = cuModuleGetFunction = cuLibraryLoadData = cuLibraryGetKernel = _new_handle
     cuKernelGetFunction = _new_handle
 
@@ -81,6 +84,11 @@ class Driver:
 
     # ---- The device and its context ----
 
+    @property
+    def context(self):
+        """The thread's current context, or 0."""
+        return self._thread.contexts[-1] if self._thread.contexts else 0
+
     def cuGetErrorString(self, status, out, *_):
         _set(out, b"fake error", c_char_p)
 
@@ -88,10 +96,10 @@ class Driver:
         _set(out, 13050, c_int)
 
     def cuDeviceGetCount(self, out, *_):
-        _set(out, 1, c_int)
+        _set(out, self.gpus, c_int)
 
-    def cuDeviceGet(self, out, *_):
-        _set(out, 0, c_int)
+    def cuDeviceGet(self, out, ordinal, *_):
+        _set(out, ordinal, c_int)
 
     def cuDeviceGetName(self, out, *_):
         ctypes.memmove(out, b"Fake\0", 5)
@@ -102,8 +110,8 @@ class Driver:
     def cuDeviceTotalMem(self, out, *_):
         _set(out, self.capacity)
 
-    def cuDevicePrimaryCtxRetain(self, out, *_):
-        _set(out, _CONTEXT)
+    def cuDevicePrimaryCtxRetain(self, out, ordinal, *_):
+        _set(out, CONTEXT + c_int(ordinal).value)
 
     def cuCtxPushCurrent(self, context, *_):
         self._thread.contexts.append(context)
@@ -112,13 +120,13 @@ class Driver:
         _set(out, self._thread.contexts.pop())
 
     def cuCtxSetCurrent(self, context, *_):
-        self._thread.contexts[-1:] = [context]
+        self._thread.contexts[-1:] = [context] if context else []
 
     def cuCtxGetCurrent(self, out, *_):
-        _set(out, _CONTEXT if self._thread.contexts else 0)
+        _set(out, self.context)
 
     def cuCtxGetDevice(self, out, *_):
-        return _set(out, 0, c_int) if self._thread.contexts else _NO_CONTEXT
+        return _set(out, self.context - CONTEXT, c_int) if self.context else _NO_CONTEXT
 
     # ---- Memory ----
 
@@ -127,11 +135,15 @@ class Driver:
             return _OUT_OF_MEMORY
         block = (ctypes.c_char * (size + 256))()
         address = ctypes.addressof(block) + -ctypes.addressof(block) % 256
-        self.memory[address] = block
+        self.memory[address], self.owners[address] = block, self.context
         return _set(out, address)
 
     def cuMemFree(self, address, *_):
         del self.memory[address]
+
+    def cuPointerGetAttribute(self, out, code, address, *_):
+        assert c_int(code).value == 9, "only a pointer's GPU is known"
+        _set(out, self.owners[max(at for at in self.memory if at <= address)] - CONTEXT, c_int)
 
     def _copy(self, target, source, size, *_):
         ctypes.memmove(target, source, size)
@@ -159,9 +171,19 @@ class Driver:
         _set(out, self.stream_ids.get(stream, stream))
 
     def cuStreamGetCaptureInfo(self, stream, status, number, graph, *_):
-        _set(number, 77)
+        _set(number, self.capture)
         _set(graph, 0x6A)
         return self.cuStreamIsCapturing(stream, status)
+
+    def cuUserObjectCreate(self, out, pointer, destructor, *_):
+        self._new_handle(out)
+        self.user_objects.append(functools.partial(CFUNCTYPE(None, c_void_p)(destructor), pointer))
+
+    def destroy_graphs(self):
+        """Call the destructors of all user objects. The next capture is of another graph."""
+        self.capture += 1
+        while self.user_objects:
+            self.user_objects.pop()()
 
     def cuEventQuery(self, *_):
         return _NOT_READY * self.is_busy
@@ -179,6 +201,8 @@ class Driver:
             return _NO_CONTEXT
         if not extra:  # Numba's own launch
             return None
+        if self.owners[function] != self.context:
+            return _BAD_HANDLE
         own, items = api.CUlaunchConfig(config), (c_uint64 * 5).from_address(extra)
         entries = dict(zip(items[:4:2], items[1:4:2], strict=True))
         size = c_uint64.from_address(entries[api.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT]).value
@@ -188,12 +212,13 @@ class Driver:
             [getattr(own, f"{part}Dim{axis}") for axis in "XYZ"] for part in ("grid", "block")
         )
         fields = {"shared": own.sharedMemBytes, "stream": int(own.hStream), "parameters": packed}
+        fields["gpu"] = self.context - CONTEXT
         return self.launches.append(SimpleNamespace(grid=grid, block=block, **fields))
 
 
-def install(folder):
+def install(folder, gpus=1):
     """Build the library in a folder with the C compiler, load it, and return its `Driver`."""
-    path, driver = str(Path(folder, "libcuda.so.1")), Driver()
+    path, driver = str(Path(folder, "libcuda.so.1")), Driver(gpus)
     command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", path, "-xc", "-"]
     subprocess.run(command, input=_LIBRARY, text=True, check=True)
 

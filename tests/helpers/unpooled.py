@@ -30,14 +30,18 @@ def install():
 
 def _keep_launches_trackable():
     """racecheck loses a launch that is tried without a context, or beside another thread's call."""
-    current, lock = driver.Device.current, threading.RLock()
+    current, call, lock = driver.Device.current, driver.Device.call, threading.RLock()
 
     @contextlib.contextmanager
     def current_alone(device):
         with lock, current(device):
             yield
 
+    def call_alone(device, *args):
+        with current_alone(device):
+            call(device, *args)
+
     if importlib.util.find_spec("torch"):  # whose backward passes have a thread of their own
         importlib.import_module("torch").autograd.set_multithreading_enabled(False)
-    driver.Device.current = current_alone
+    driver.Device.current, driver.Device.call = current_alone, call_alone
     driver.Device.is_alone = property(lambda device: False, lambda device, value: None)

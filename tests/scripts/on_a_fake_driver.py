@@ -1,8 +1,10 @@
 """Check what we ask of the driver, and print each check's traceback or None as JSON.
 
-The simulator must be off. The argument is a folder for the fake driver and the disk cache.
+The simulator must be off. The arguments are a folder for the fake driver and the disk cache, and
+the number of GPUs.
 """
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -12,6 +14,7 @@ import struct
 import sys
 import threading
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -20,13 +23,14 @@ import pytest
 
 import fake_driver
 
-fake = fake_driver.install(sys.argv[1])
+fake = fake_driver.install(sys.argv[1], int(sys.argv[2]))
 os.environ["NUMBA_PHI_CACHE_DIR"] = sys.argv[1]
 
 import numba_phi as phi  # noqa: E402
 from numba_phi.backends import driver, gpu, numba_arrays  # noqa: E402
 from numba_phi.backends.compilers import cuda  # noqa: E402
 from numba_phi.backends.launch import Grid, Launch  # noqa: E402
+from numba_phi.interop import dlpack  # noqa: E402
 
 DEVICE = gpu.gpu(0).device
 SIDE, OTHER = 0x5100, 0x5200
@@ -39,6 +43,23 @@ WAITS = "cuCtxSynchronize", "cuStreamSynchronize", "cuEventSynchronize", "cuMemF
 def ones(size=8, stream=0):
     array = phi.to_device(np.ones(size, "f4"))
     return array.bind(cuda.external_stream(stream)) if stream else array
+
+
+class Interface:
+    def __init__(self, array):
+        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
+
+
+class Managed(Interface):
+    """As dlpack.h has it, the device's id of managed memory is 0."""
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA_MANAGED, 0
+
+    def __dlpack__(self, stream, max_version):
+        x = self.array
+        memory = numba_arrays.address_of(x), x.shape, x.strides, x.dtype, 0, True, x
+        return dlpack.export(dlpack.Memory(*memory), max_version)
 
 
 @cuda.jit
@@ -120,8 +141,6 @@ def check_a_launch_is_ordered_with_the_other_arrays_streams():
 
 
 def check_all_streams_wait_for_work_on_an_array_known_only_through_dlpack():
-    from numba_phi.interop import dlpack
-
     class Producer:
         def __dlpack_device__(self):
             return dlpack.CUDA, 0
@@ -158,7 +177,7 @@ def check_a_repeated_small_call_asks_the_driver_only_to_launch():
         [phi.flip(x, 0) for _ in range(2)]
         fake.calls.clear()
         addresses += map(numba_arrays.address_of, [phi.flip(x, 0) for _ in range(2)])
-        assert {name for name, _ in fake.calls} <= {"cuLaunchKernelEx", *allowed}
+        assert {name for name, _ in fake.calls} <= {"cuLaunchKernelEx", "cuCtxGetCurrent", *allowed}
     assert len(set(addresses)) == 4
 
 
@@ -249,20 +268,120 @@ def check_nothing_that_is_collected_spoils_a_capture():
             assert len(fake.names(*FREES)) > 6 and fake.names("cuMemFreeHost")
 
 
-def check_a_graph_frees_the_memory_that_it_allocated_and_keeps_what_it_uploads():
-    x, values = ones(stream=SIDE), np.arange(8, dtype="f4")
+@contextlib.contextmanager
+def capturing():
+    fake.captured = SIDE
+    yield
+    fake.captured = None
+
+
+def collect():
+    gc.collect()
+    DEVICE.graphs.sweep()
+    finish_background_work()
+    DEVICE.pool.reclaim()
+
+
+def check_memory_from_a_capture_is_reused_only_there_and_lasts_as_long_as_graph_and_array():
+    x = ones(stream=SIDE)
     phi.flip(x, 0)
     fake.calls.clear()
-    fake.captured = SIDE
-    address = numba_arrays.address_of(phi.flip(x, 0))
-    DEVICE.upload(numba_arrays.address_of(x), values.ctypes.data, 32, SIDE)
-    fake.captured = None
-    assert [args[:2] for args in fake.arguments("cuMemFreeAsync")] == [(address, SIDE)]
-    [(_, source, *_)], [(_, kept, *_)] = map(
-        fake.arguments, ("cuMemcpyHtoDAsync", "cuUserObjectCreate")
-    )
-    assert source == kept != values.ctypes.data
+    with capturing():
+        dropped = {numba_arrays.address_of(phi.flip(x, 0)) for _ in range(3)}
+        result = phi.flip(phi.flip(x, 0), 0)
+    assert not fake.names("cuMemAllocFromPoolAsync", *FREES)  # which a replay would repeat
+    [scratch], kept = dropped, numba_arrays.address_of(result)
+    collect()
+    assert scratch != kept and {scratch, kept} <= fake.memory.keys()
+    assert numba_arrays.address_of(phi.flip(x, 0)) not in (scratch, kept)
+    fake.destroy_graphs()
+    collect()
+    assert scratch not in fake.memory and kept in fake.memory
+    del result
+    collect()
+    assert kept not in fake.memory
+
+
+def check_a_graph_keeps_what_it_uploads():
+    x, values = ones(stream=SIDE), np.arange(8, dtype="f4")
+    fake.calls.clear()
+    with capturing():
+        DEVICE.upload(numba_arrays.address_of(x), values.ctypes.data, 32, SIDE)
+    want, values[:] = values.tobytes(), 0
+    litter = [bytes([k]) * 32 for k in range(256)]
+    [(_, source, *_)] = fake.arguments("cuMemcpyHtoDAsync")
+    assert ctypes.string_at(source, 32) == want not in litter
     assert fake.arguments("cuGraphRetainUserObject")[0][0] == 0x6A
+
+
+def check_a_graph_keeps_a_plain_kernels_code_until_it_is_destroyed_with_no_further_call():
+    def body(array):
+        array[0] = 1
+
+    x, kernel = ones(stream=SIDE), phi.Kernel(cuda.jit(body))
+    with capturing():
+        kernel[1, 1](x)
+    [code], gone = kernel._kernel.overloads.values(), threading.Event()
+    [graph] = DEVICE.graphs._graphs.values()
+    assert code in graph._kept.values()
+    weakref.finalize(graph, gone.set)
+    del graph
+    collect()
+    assert not gone.is_set()
+    fake.destroy_graphs()
+    assert gone.wait(20)
+
+
+def check_the_source_of_a_small_upload_lasts_until_it_has_been_read():
+    address, values = numba_arrays.address_of(x := ones()), np.arange(600 * 8, dtype="f4")
+    DEVICE.in_background((is_read := threading.Event()).wait)
+    fake.calls.clear()
+    for row in values.reshape(-1, 8):
+        DEVICE.upload(address, row.ctypes.data, x.nbytes, SIDE)
+    seen = [ctypes.string_at(args[1], 32) for args in fake.arguments("cuMemcpyHtoDAsync")]
+    is_read.set()
+    assert b"".join(seen) == values.tobytes()
+    for stream in range(0x9000, 0x9000 + 1000):
+        DEVICE.upload(address, values.ctypes.data, x.nbytes, stream)
+    assert sum(map(len, DEVICE._uploader._sources.values())) < 400
+
+
+def check_a_thread_with_no_context_fails_at_most_one_launch():
+    x, out = ones(), ones()
+    phi.flip(x, 0, out=out)
+    fake.calls.clear()
+    on_another_thread(lambda: [phi.flip(x, 0, out=out) for _ in range(5)])
+    assert len(fake.names("cuLaunchKernelEx")) <= 6 and not fake.names("cuCtxPushCurrent")
+
+
+def check_a_copy_does_not_run_in_another_context():
+    address, contexts = numba_arrays.address_of(x := ones()), []
+    fake.cuCtxPushCurrent(0xF0)
+    with mock.patch.object(fake, "cuMemsetD8Async", lambda *_: contexts.append(fake.context)):
+        DEVICE.clear(address, x.nbytes, 0)
+    assert (contexts, fake.context) == ([fake_driver.CONTEXT], 0xF0)
+    fake.cuCtxPopCurrent(0)
+
+
+def check_each_array_is_computed_on_its_own_gpu_and_the_thread_keeps_its_context():
+    last = fake.gpus - 1
+    with gpu.gpu(last).device.current():
+        x, empties = ones(), [ones(0), cuda.device_array(0, "f4")]
+    loop = phi.ForRange(lambda i, a, b: None)
+
+    def run():
+        context = fake.context
+        phi.flip(x, 0)
+        for empty in *empties, Interface(empties[0]):
+            loop(1, empty, x)
+            loop(1, x, empty)
+        loop(1, Managed(x), x)
+        assert not last or fake.context == context
+
+    run()
+    on_another_thread(run)
+    assert [launch.gpu for launch in fake.launches] == [last] * 16
+    assert len(fake.names("cuLaunchKernelEx")) <= 17
 
 
 def check_an_upload_neither_waits_nor_reuses_a_buffer_that_is_still_to_be_read():
@@ -394,9 +513,8 @@ def check_our_arrays_have_the_fields_that_numbas_constructor_gives():
 
 def outcome(check):
     fake.captured = None
-    gc.collect()
-    finish_background_work()
-    DEVICE.pool.reclaim()
+    fake.destroy_graphs()
+    collect()
     for record in fake.calls, fake.launches, fake.errors:
         record.clear()
     try:

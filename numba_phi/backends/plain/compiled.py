@@ -41,8 +41,10 @@ class Loaded:
             self._static = _attribute(function, "SHARED_SIZE_BYTES")
             target.allow_shared(function, target.shared_bytes - self._static)
         self.launch: Launcher = target.launcher(c_void_p(function), parameters)
-        if self._overload and (self._overload.debug or self._overload.cooperative):
-            self.launch = self._launch_as_numba
+        if self._overload:
+            is_special = self._overload.debug or self._overload.cooperative
+            launch = self._launch_as_numba if is_special else self.launch
+            self.launch = _keeping(target.device, self._overload, launch)
 
     def _load(self, kernel: Dispatcher, kinds: Types) -> int:
         target, function = self._target, kernel.py_func
@@ -80,6 +82,17 @@ class Loaded:
             number: Any = bind(leaf, values)
             return number.item()
         return numba_arrays.over(self._target, *leaf.layout(values), leaf.dtype, None)
+
+
+def _keeping(device: driver.Device, code: object, launch: Launcher) -> Launcher:
+    """Make a graph that captures the launch hold its code, and the device arrays that it names."""
+
+    def run(values: Sequence[Number]) -> None:
+        if stream := values[7]:
+            device.keep_for_graph(stream, code)
+        launch(values)
+
+    return run
 
 
 def _attribute(function: int, name: str) -> int:
