@@ -157,7 +157,7 @@ class ScalarKernel(UserKernel):
         """Return the arguments of the `Op`."""
         if named:
             args = self._in_order(args, named)
-        arrays, scalars, types = self._split(args)
+        arrays, scalars, types = self._split(args, out)
         arrays = arrays or (NO_ARRAYS if out is None else as_list(out))[:1]
         return arrays, types, lazy.sizes_of(args), *options, scalars
 

@@ -161,9 +161,9 @@ class UserKernel:
         """Yield the entry's last arguments for a launch, and then raise any error of the body."""
         addresses, tables = [], entry.body.snapshot.large_tables
         if tables:
-            addresses.append(
-                dev_ctx.call(getattr, _tables_on(dev_ctx.target, entry.body), "address")
-            )
+            memory = _tables_on(dev_ctx.target, entry.body)
+            dev_ctx.keep_for_graph(memory)
+            addresses.append(dev_ctx.call(getattr, memory, "address"))
         if entry.summary.can_raise:
             reason = "its body can raise an exception, which the host has to wait for"
             dev_ctx.call(driver.refuse_capture, dev_ctx.op, dev_ctx.stream, reason)
@@ -200,12 +200,12 @@ class UserKernel:
             if has_changed():
                 return self._refresh()
 
-    def _split(self, args: Args) -> tuple[Args, Args, ArgumentTypes]:
+    def _split(self, args: Args, out: Array = None) -> tuple[Args, Args, ArgumentTypes]:
         """Sort a call's arguments. Every call starts here, so a redefined helper is noticed."""
         self._notice_changes()
-        return self._sorted(args)
+        return self._sorted(args, out)
 
-    def _sorted(self, args: Args) -> tuple[Args, Args, ArgumentTypes]:
+    def _sorted(self, args: Args, out: Array = None) -> tuple[Args, Args, ArgumentTypes]:
         """Return the arrays, the scalars, and the type of each argument."""
         classes = tuple(map(type, args))
         if sorter := self._sorters.get(classes):
@@ -220,6 +220,7 @@ class UserKernel:
             elif arg is _OMITTED:
                 types.append(Omitted)
             elif type(arg) is Lazy:
+                arg = arg.beside(*args, out)
                 types.append(arg.type)
                 scalars += arg.state
                 arrays += arg.key
@@ -263,6 +264,8 @@ def _tables_on(target: Target, body: Body) -> object:
     with compiling():
         if target not in body.tables:
             dev_ctx = DeviceContext(target, pooled=False)
+            if dev_ctx.gpu:  # a capture may bar the default stream
+                dev_ctx.stream = dev_ctx.gpu.own_stream
             body.tables[target] = dev_ctx.upload(np.frombuffer(body.snapshot.large_tables, "u1"))
             if dev_ctx.gpu:
                 dev_ctx.gpu.wait(dev_ctx.stream)
