@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.body.composed import Linear
 from ..backends.kernel_cache import compiling
 from ..backends.launch import Tree
 from ..core import adapters, checks
@@ -22,7 +23,7 @@ from . import lazy
 from .op import Args, Op, PerCall, Result, as_list
 from .operands import Index
 from .scalar_kernel import ScalarKernel
-from .stages import Pullback, Tally, Unrounded
+from .stages import Pullback, Tally
 from .summing import sum_to
 from .user_kernel import (
     ARRAY,
@@ -103,11 +104,11 @@ class DifferentiableKernel(ScalarKernel):
         return arrays, marked if is_own else types, *rest
 
     def _for_tangents(self, args: Args) -> Args:
-        """Reach `grad=` as a calling body does, which refuses one that is not linear."""
+        """Make the gradient of a call refuse a `grad=` that is not linear."""
         arrays, types, *rest = args
         if self._gradient is None or stages_among(types):
             return args
-        return arrays, (*types, Unrounded()), *rest
+        return arrays, (*types, Linear()), *rest
 
     # ---- The sums of a stage's values ----
 

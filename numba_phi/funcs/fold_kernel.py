@@ -15,18 +15,19 @@ from ..backends import offline
 from ..backends.aliases import Number
 from ..backends.body.entry import ArgumentType, Entry
 from ..backends.launch import Target
-from ..core import dtypes
+from ..core import adapters, dtypes
 from ..core.backend import current_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from .differentiable import DifferentiableKernel
 from .folding import Source
-from .monoids import NAMED, Accumulator, Dtypes, limit
+from .monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit
 from .op import Op, Result
 from .reduce import reduce_elements
 from .scalar_kernel import DOUBLES, OutDtypes, Values
-from .user_kernel import _unpickled
+from .stages import Nonzero
+from .user_kernel import ArgumentTypes, _unpickled
 
 Combine = Callable[[Any, Any], Any]
 _KINDS = "bifc"  # each holds those before it
@@ -37,6 +38,7 @@ class Folded(NamedTuple):
 
     states: Dtypes
     results: Dtypes
+    name: str | None = None  # of the monoid
 
 
 def _plain(combine: Any) -> FunctionType:
@@ -158,10 +160,14 @@ class FoldKernel(DifferentiableKernel):
 
     # ---- Dtypes ----
 
-    def _folded(self, values: Values) -> Folded:
+    def _dtype_of(self, x: Array) -> np.dtype:
+        return adapters.meta_of(self._op.name, x).dtype
+
+    def _folded(self, values: Values, types: ArgumentTypes = ()) -> Folded:
         if self._name is None:
             return self._folded_by_user(values)
-        op, named = self._op.name, NAMED[self._name]
+        name = SCALED_PROD if Nonzero() in types else self._name
+        op, named = self._op.name, NAMED[name]
         own = self._result_dtypes(values.kinds, values.common)
         if named.is_ordering and "c" in values.kinds:
             raise TypeError(
@@ -179,7 +185,7 @@ class FoldKernel(DifferentiableKernel):
             ]
         if values.is_staged:
             results = tuple(map(compute_dtype, results))
-        return Folded(sum(map(named.states, own), ()), results)
+        return Folded(sum(map(named.states, own), ()), results, name)
 
     def _folded_by_user(self, values: Values) -> Folded:
         """Widen each number of the state until it holds what `combine` returns."""
@@ -206,7 +212,8 @@ class FoldKernel(DifferentiableKernel):
 
     def _identity_for(self, folded: Folded) -> tuple[Number, ...]:
         members = self._identity if isinstance(self._identity, tuple) else (self._identity,)
-        fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in zip(*folded, strict=True))
+        pairs = zip(folded.states, folded.results, strict=True)
+        fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in pairs)
         return tuple(_held(self._op.name, *pair) for pair in zip(members, fitted, strict=True))
 
     def _combiner(self, target: Target, states: Dtypes) -> Entry:
@@ -223,8 +230,8 @@ class FoldKernel(DifferentiableKernel):
 
     @contextlib.contextmanager
     def _accumulator(self, dev_ctx: DeviceContext, folded: Folded) -> Iterator[Accumulator]:
-        if self._name:
-            yield Accumulator.named(self._name, folded.states, folded.results)
+        if folded.name:
+            yield Accumulator.named(folded.name, folded.states, folded.results)
             return
         entry, identity = self._combiner(dev_ctx.target, folded.states), self._identity
         with self._launching(dev_ctx, entry) as addresses:
@@ -239,7 +246,7 @@ class FoldKernel(DifferentiableKernel):
         tensors, types, sizes, scalars = args
         with using(dev_ctx.target):
             values = self._values(tensors, types, sizes)
-            folded = self._folded(values)
+            folded = self._folded(values, types)
         entry = self._entry(dev_ctx.target, tensors, types)
         with (
             self._accumulator(dev_ctx, folded) as accumulator,

@@ -16,6 +16,7 @@ import numpy as np
 from ..backends.aliases import Float, Int, Number
 from ..backends.body.arithmetic import add, convert, multiply
 from ..backends.body.calls import apply_rule
+from ..backends.body.rules import RULES
 from ..backends.body.scalars import Scalar, Scalars, constant, from_parts, libm, quick_exp, select
 from ..backends.launch import constants
 from ..backends.primitives.conversion import decode
@@ -25,6 +26,8 @@ from ..core.dtypes import BOOL, FLOAT64, INT32, INT64, UINT64, compute_dtype
 State = tuple[Number, ...]
 Dtypes = tuple[np.dtype, ...]
 Order = Callable[[Scalar, Scalar], Scalar]
+SCALED_PROD = "scaled prod"  # which only the gradient of a product uses
+_FAR = 1 << 29  # the limit of its exponents, so that their sums fit an int32
 
 
 def _summed(dtype: np.dtype) -> np.dtype:
@@ -66,6 +69,27 @@ def _add_exponentials(a: Scalars, b: Scalars) -> Scalars:
     return select(is_b, b[0], a[0]), kept + (scaled + 1) * ratio
 
 
+def exponent_of(x: Scalar) -> Scalar:
+    """Return the exponent that `frexp` gives, of the larger part if there are two."""
+    if x.dtype.kind == "c":
+        x = select(abs(x.real) < abs(x.imag), x.imag, x.real)
+    return convert(RULES[math.frexp].function(x)[1], INT32)
+
+
+def _scaled(x: Scalar, exponent: Scalar) -> Scalar:
+    if x.dtype.kind == "c":
+        return from_parts(_scaled(x.real, exponent), _scaled(x.imag, exponent))
+    return libm("ldexp", x, exponent)
+
+
+def _multiply_scaled(a: Scalars, b: Scalars) -> Scalars:
+    """A state `(x, exponent)` stands for `x * 2**exponent`, which stays in range."""
+    first, second = exponent_of(a[0]), exponent_of(b[0])
+    total = a[1] + b[1] + first + second
+    total = select(total > _FAR, _FAR, select(total < -_FAR, -_FAR, total))
+    return multiply(_scaled(a[0], -first), _scaled(b[0], -second)), total
+
+
 def _mean(state: Scalars, count: Scalar) -> Scalar:
     [total] = state
     if total.dtype.kind == "c":
@@ -80,12 +104,13 @@ class Named(NamedTuple):
     combine: Callable[[Scalars, Scalars], Scalars]
     identity: Callable[[np.dtype], State]
     finish: Callable[[Scalars, Scalar], Scalar] = lambda state, count: state[0]
-    second: str = ""  # what else a state holds: a "position" or a "rest"
+    second: str = ""  # what else a state holds: a "position", a "rest" or an "exponent"
     is_ordering: bool = False  # it takes no complex numbers
 
     def states(self, value: np.dtype) -> Dtypes:
         first = compute_dtype(self.dtype(value))
-        return first, *{"": (), "position": (INT64,), "rest": (first,)}[self.second]
+        second = {"": (), "position": (INT64,), "rest": (first,), "exponent": (INT32,)}
+        return first, *second[self.second]
 
     def result(self, value: np.dtype) -> np.dtype:
         return INT64 if self.second == "position" else self.dtype(value)
@@ -121,6 +146,7 @@ NAMED = {
     "logsumexp": Named(
         _inexact, _add_exponentials, lambda _: (-math.inf, 0), _logarithm, "rest", True
     ),
+    SCALED_PROD: Named(_inexact, _multiply_scaled, lambda _: (1, 0), second="exponent"),
 }
 
 

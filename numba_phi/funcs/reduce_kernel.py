@@ -15,11 +15,11 @@ from ..core.tensor import Array, DenseTensor, Meta, Shape, contiguous_strides
 from . import lazy
 from .differentiable import Arguments
 from .fold_kernel import FoldKernel
-from .monoids import NAMED
+from .monoids import NAMED, SCALED_PROD
 from .op import Args, Blocks, PerCall, Result, as_list
 from .operands import Index
 from .reduce import reduce_elements
-from .stages import Nonzero, Tally
+from .stages import Nonzero, Tally, Unrounded
 from .user_kernel import ArgumentTypes, given, metas_of
 
 Axis = int | Sequence[int] | None
@@ -55,7 +55,7 @@ class ReduceKernel(FoldKernel):
     array([ 1., 13.], dtype=float32)
     """
 
-    _NAMES = tuple(NAMED)
+    _NAMES = tuple(name for name in NAMED if name != SCALED_PROD)
     _CALL_OPTIONS = "axis", "keepdims"
 
     def __call__(
@@ -127,7 +127,7 @@ class ReduceKernel(FoldKernel):
         scalars: PerCall,
     ) -> Meta | tuple[Meta, ...]:
         values = self._values(arrays, types, sizes)
-        axes, folded = self._axes(how, len(values.shape)), self._folded(values)
+        axes, folded = self._axes(how, len(values.shape)), self._folded(values, types)
         if self._name in _NEED_ELEMENTS and any(values.shape[axis] == 0 for axis in axes):
             raise ValueError(
                 f"{op}: {self._name} of no elements has no value: the shape is "
@@ -196,16 +196,26 @@ class ReduceKernel(FoldKernel):
         if name == "mean":
             count = math.prod(shape[axis] for axis in axes)
             return self._pull_back(call, wanted, {j: [*x, count] for j, x in added.items()}, name)
+        results = as_list(result)
+        if Nonzero() in types:  # whose results are pairs, of a number and its exponent
+            added = {j // 2: [*x, kept(results[j])] for j, x in added.items() if j % 2 == 0}
+            dtypes = tuple(self._dtype_of(results[2 * j]) for j in added)
+            return self._pull_back(call, wanted, added, SCALED_PROD, dtypes)
+        exponents: Args = ()
         if name == "prod":
-            result = self._op(arrays, (*types, Nonzero()), sizes, how, scalars)
-        results = [kept(as_list(result)[j]) for j in added]
-        dtypes, tallies = tuple(adapters.meta_of(name, x).dtype for x in results), ()
-        if name != "logsumexp" or any(x in HALVES for x in dtypes):  # else its shares add up to 1
-            tally = Tally(len(given(types)), tuple(added), name, dtypes)
-            tallies = self._through(call, tally, results)
+            pairs = self._op(
+                arrays, (*types, Nonzero()), sizes, how._replace(is_chunk=True), scalars
+            )
+            results, exponents = pairs[::2], pairs[1::2]
+        elif name == "logsumexp" and any(self._dtype_of(results[j]) in HALVES for j in added):
+            results = self._op(arrays, (*types, Unrounded()), sizes, how, scalars)
+        used = [kept(results[j]) for j in added]
+        dtypes = tuple(map(self._dtype_of, used))
+        # The shares of a logsumexp add up to 1 only as far as its result was not rounded.
+        tallies = self._through(call, Tally(len(given(types)), tuple(added), name, dtypes), used)
         size = len(tallies) // len(added)
-        for k, each in enumerate(added.values()):
-            each += results[k], *tallies[k * size : (k + 1) * size]
+        for k, (j, each) in enumerate(added.items()):
+            each += used[k], *map(kept, exponents[j : j + 1]), *tallies[k * size : (k + 1) * size]
         return self._pull_back(call, wanted, added, name, dtypes)
 
     def _chunks(

@@ -19,8 +19,8 @@ from .fold_kernel import Folded, FoldKernel
 from .op import Args, Blocks, PerCall, Result, as_list
 from .reduce import reduce_elements
 from .scan import scan_elements
-from .stages import Unrounded
-from .user_kernel import ArgumentTypes, metas_of
+from .stages import Tally, Unrounded
+from .user_kernel import ArgumentTypes, given, metas_of
 
 
 class How(NamedTuple):
@@ -93,7 +93,8 @@ class ScanKernel(FoldKernel):
         >>> phi.ScanKernel("sum")(lambda x: x * x).grad([1.0, 3.0], out_grad=[1.0, 1.0])
         (array([4., 6.]),)
         """
-        if not all(map(adapters.shape_of, out_grad if isinstance(out_grad, tuple) else [out_grad])):
+        grads = out_grad if isinstance(out_grad, tuple) else [out_grad]
+        if not all(x is None or adapters.shape_of(x) for x in grads):
             raise TypeError(f"{self._op.name}.grad: out_grad must be an array, like the result")
         return self._grad(args, named, out_grad, self._how(axis, reverse, exclusive))
 
@@ -179,7 +180,7 @@ class ScanKernel(FoldKernel):
         """A value's gradient is a scan of the results' gradients, which runs the other way."""
         call = Arguments(arrays, types, sizes, scalars)
         grads = {j: each for j, each in enumerate(as_list(grad)) if each is not None}
-        if self._name == "sum":
+        if self._name == "sum" or not grads:
             added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
             return self._pull_back(call, wanted, added)
         halves = [j for j in grads if self._dtype_of(as_list(result)[j]) in HALVES]
@@ -189,13 +190,16 @@ class ScanKernel(FoldKernel):
             result = self._op(arrays, (*types, Unrounded()), sizes, inclusive, scalars)
         if how.exclusive:
             grads = {j: _SHIFT(x, **how.backwards(True)) for j, x in grads.items()}
-        ys = as_list(result)
-        added = {j: [_DECAYED(x, ys[j], 1, **how.backwards())[0], ys[j]] for j, x in grads.items()}
-        dtypes = tuple(self._dtype_of(ys[j]) for j in grads)
+        ys = [as_list(result)[j] for j in grads]
+        dtypes, added = tuple(map(self._dtype_of, ys)), {}
+        shares = self._through(
+            call, Tally(len(given(types)), tuple(grads), "logsumexp", dtypes), ys
+        )
+        for (j, x), y, share in zip(grads.items(), ys, shares, strict=True):
+            # The shares so far add up to 1 only as far as the result was not rounded.
+            total = _DECAYED(share, y, -1, axis=how.axis, reverse=how.reverse)[0]
+            added[j] = [_DECAYED(_PER(x, total), y, 1, **how.backwards())[0], y]
         return self._pull_back(call, wanted, added, "logsumexp", dtypes)
-
-    def _dtype_of(self, x: Array) -> np.dtype:
-        return adapters.meta_of(self._op.name, x).dtype
 
     def _chunks(
         self,
@@ -294,5 +298,6 @@ _SUM: Any = ScanKernel("sum")(lambda x: x)
 _SHIFT: Any = _Shift(lambda p, q: q, 0.0)(lambda x: x)
 _DECAYED: Any = _Decayed(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
 _SINGLE = ElementwiseKernel(lambda x: x, out_dtypes="float32")
+_PER = ElementwiseKernel(lambda x, total: x / total if total != 0 else 0.0)
 _PAIR = ElementwiseKernel(lambda x, y: (x, y))
 _DIFFERENCE = ElementwiseKernel(lambda sign, a, b, c, d: sign * (a * b - c * d))

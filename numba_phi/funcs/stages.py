@@ -5,6 +5,7 @@ gradient too. A stage's own arguments follow the `arity` arguments of the body t
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from ..backends.body import duals
 from ..backends.body.chain_rule import Term, apply, term, times
 from ..backends.body.composed import Root, Stage
 from ..backends.body.derivatives import exp, is_same, where
-from ..backends.body.duals import ONE, Dual
-from ..backends.body.scalars import Scalar, Scalars, constant
+from ..backends.body.scalars import Scalar, Scalars, constant, require
 from ..core.dtypes import compute_dtype
+from .monoids import exponent_of
+from .seeding import Weight, gradients
 
 Body = Callable[..., Scalars]
 _CONJUGATE = functools.partial(apply, np.conjugate)
@@ -34,31 +36,58 @@ def _rounded(x: Term, dtype: np.dtype) -> Term:
 
 def _share(name: str, value: Term, result: Term, dtype: np.dtype) -> Term:
     """Return a value's part in a maximum, a minimum or a logsumexp, before it is normalised."""
-    if name == "logsumexp":
-        return exp(value - result)
-    return where(is_same(_rounded(value, dtype), result), _one(value), 0)
+    if name != "logsumexp":
+        return where(is_same(_rounded(value, dtype), result), _one(value), 0)
+    return where(value == -math.inf, 0, exp(where(value == math.inf, 0, value - result)))
 
 
-def _others(value: Term, product: Term, zeros: Term, their_sum: Term) -> Term:
+def _scaled(x: Term, exponent: Term) -> Term:
+    if not x.is_complex:
+        return apply(np.ldexp, x, exponent)
+    return apply(complex, *(_scaled(apply(part, x), exponent) for part in (np.real, np.imag)))
+
+
+def _split(x: Term) -> tuple[Term, Term]:
+    """Return a number near 1, and the exponent of the power of two that scales it to `x`."""
+    exponent = Term(exponent_of(duals.without_duals(x.value)))
+    return _scaled(x, -exponent), exponent
+
+
+def _order(x: Scalar) -> int:
+    """Return how many derivatives a number carries, one within another."""
+    return 1 + _order(x.primal) if duals.level_of(x) else 0
+
+
+def _of_zeros(value: Term) -> list[Term]:
+    """Return a value's part in the count of the zeros, in their sum, and in that of their squares."""
+    zero = where(value == 0, value, 0)
+    return [where(value == 0, _one(value), 0), zero, zero * zero]
+
+
+def _others(value: Term, product: Term, exponent: Term, *tallies: Term) -> Term:
     """Return the product of the other factors, from that of all those that are not zero.
 
-    The sum of the zeros stands for the one among the others, and so has its derivative.
+    The sums give the product of one or two zeros among the others, with its derivatives.
     """
-    is_zero = value == 0
-    zeros, their_sum = (
-        where(is_zero, zeros - 1, zeros),
-        where(is_zero, their_sum - value, their_sum),
-    )
-    rest = product / where(is_zero, 1, value)
-    return where(zeros == 0, rest, where(zeros == 1, rest * their_sum, 0))
+    count, total, squares = map(operator.sub, tallies, _of_zeros(value))
+    if (order := _order(total.value)) > 2:
+        message = f"prod has no derivative of order {order + 1} where three values are zero"
+        zeros = apply(np.real, count)
+        require(((zeros < 3) | (zeros > order)).value, ValueError, message)
+    zeros = where(count == 1, total, where(count == 2, (total * total - squares) * 0.5, 0))
+    (whole, more), (own, less) = _split(product), _split(where(value == 0, 1, value))
+    rest = where(count == 0, whole / own, times(whole / own, zeros))
+    return _scaled(rest, exponent.given + more - less)
 
 
 def _weighted(name: str, dtype: np.dtype, value: Term, grad: Term, *known: Term) -> Term:
     """Return the gradient of a body's value, from that of the result that a fold made of it."""
     if name == "prod":
         return times(grad, _CONJUGATE(_others(value, *known)))
+    if name == "scaled prod":
+        return times(grad, _CONJUGATE(known[0] / value))
     share = _share(name, value, known[0], dtype)
-    return times(grad * (1 / known[1]) if known[1:] else grad, share)
+    return times(grad * (1 / where(known[1] == 0, 1, known[1])) if known[1:] else grad, share)
 
 
 @dataclass(frozen=True)
@@ -74,50 +103,30 @@ class Pullback(Stage):
     fold: str = "sum"
     dtypes: tuple[np.dtype, ...] = ()  # of the fold's results
 
-    def _grads(self, values: Callable[[], Scalars], added: Scalars) -> dict[int, Scalar]:
+    def _weights(self, values: Callable[[], Scalars], added: Scalars) -> dict[int, Weight]:
         size, found = len(added) // len(self.results), {}
         for k, j in enumerate(self.results):
             own = added[k * size : (k + 1) * size]
+            grad = own[0]
             if self.fold == "mean":
-                grad, count = (term(x, np.result_type(own[0].dtype, np.float32)) for x in own)
-                own = ((grad * (1 / count)).value,)
+                whole, count = (term(x, np.result_type(grad.dtype, np.float32)) for x in own)
+                grad = (whole * (1 / count)).value
             elif self.fold != "sum":
                 terms = [term(x, compute_dtype(self.dtypes[k])) for x in (values()[j], *own)]
-                own = (_weighted(self.fold, self.dtypes[k], *terms).value,)
-            found[j] = own[0]
+                grad = _weighted(self.fold, self.dtypes[k], *terms).value
+            found[j] = Weight(grad, own[0] if self.fold == "logsumexp" else grad)
         return found
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
         own, added = args[: self.arity], args[self.arity :]
         if isinstance(body, Root) and body.function.gradient:
-            given = body.gradient(own, self._grads(functools.cache(lambda: body(*own)), added))
+            weights = self._weights(functools.cache(lambda: body(*own)), added)
+            given = body.gradient(own, {j: each.grad for j, each in weights.items()})
             return tuple(_for(own[k], given[k]) for k in self.targets)
-        level, seeded = duals.level_of(args) + 1, list(own)
-        for k in self.targets:
-            seeds = {2 * k: ONE}
-            if own[k].dtype.kind == "c":
-                seeds[2 * k + 1] = constant(1j, own[k].dtype)
-            seeded[k] = Dual(level, own[k], seeds)
-        ys = body(*seeded)
-        grads = self._grads(lambda: duals.primal_of(ys, level), added)
-
-        def along(direction: int, like: Scalar) -> Term:
-            parts = []
-            for j, grad in grads.items():
-                if (tangent := duals.tangents_of(ys[j], level).get(direction)) is not None:
-                    g = _CONJUGATE(term(grad, like.dtype))
-                    part = g if tangent is ONE else times(g, term(tangent, like.dtype))
-                    parts.append(apply(np.real, part))
-            zero = Term(constant(0, np.finfo(like.dtype).dtype))
-            return functools.reduce(operator.add, parts) if parts else zero
-
-        def gradient(k: int) -> Scalar:
-            real = along(2 * k, x := own[k])
-            return (
-                apply(complex, real, along(2 * k + 1, x)) if x.dtype.kind == "c" else real
-            ).value
-
-        return tuple(map(gradient, self.targets))
+        level = duals.level_of(args) + 1
+        return gradients(
+            body, own, self.targets, level, lambda ys: self._weights(lambda: ys, added)
+        )
 
 
 def _for(x: Scalar, grad: Scalar) -> Scalar:
@@ -128,7 +137,7 @@ def _for(x: Scalar, grad: Scalar) -> Scalar:
 class Tally(Stage):
     """Gives what is to be summed beside some results of a fold, each of which it takes.
 
-    That is a value's share, or for a product whether it is zero, and then itself if it is.
+    That is a value's share, or for a product its three parts in the sums over the zeros.
     """
 
     arity: int
@@ -138,7 +147,7 @@ class Tally(Stage):
 
     @property
     def targets(self) -> tuple[int, ...]:
-        each = 1 + (self.fold == "prod")
+        each = 3 if self.fold == "prod" else 1
         return tuple(self.arity + k // each for k in range(each * len(self.results)))
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
@@ -146,7 +155,7 @@ class Tally(Stage):
         for j, result, dtype in zip(self.results, args[self.arity :], self.dtypes, strict=True):
             value, folded = (term(x, compute_dtype(dtype)) for x in (ys[j], result))
             if self.fold == "prod":
-                found += where(value == 0, _one(value), 0), where(value == 0, value, 0)
+                found += _of_zeros(value)
             else:
                 found.append(_share(self.fold, value, folded, dtype))
         return tuple(x.value for x in found)
@@ -162,7 +171,7 @@ class Unrounded(Stage):
 
 @dataclass(frozen=True)
 class Nonzero(Stage):
-    """Gives the body's values, with 1 in place of 0."""
+    """Gives the body's values, with 1 in place of 0. Their product keeps its exponent apart."""
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
         return tuple(where(Term(y) == 0, 1, Term(y)).value for y in body(*args))

@@ -6,7 +6,7 @@ gradient's kernels and nothing else.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..core.tensor import Array, Meta
 from ..funcs.op import Args, Op, Residuals, Result, as_list
 from . import jax_buffers
 from .jax_arrays import ADAPTER, warn_if_narrowed
-from .transforms import Call, batched, packed
+from .transforms import Call, batched, for_tangents, packed
 
 _call_p, _tangent_p = Primitive("numba_phi"), Primitive("numba_phi_tangent")
 _call_p.multiple_results = _tangent_p.multiple_results = True
@@ -155,6 +155,7 @@ def _transpose(grads: Args, *arrays: Array, linear: _Linear) -> list[Array]:
 
 def _push_forward(*arrays: Array, linear: _Linear) -> list[Array]:
     """The gradient is linear in the results' gradients, so its own gradient is the tangent."""
+    linear = replace(linear, shapes=for_tangents(linear.op, linear.shapes))
     kept, tangents = linear.split(arrays)
 
     def pull_back(*grads: Array) -> list[Array]:

@@ -1,6 +1,8 @@
 """`ScanKernel`, against NumPy and a plain loop."""
 
+import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -50,8 +52,12 @@ def test_each_dtype_travels_between_blocks(device, dtype):
         assert_same_bits(device.call(scan("min"), x), np.minimum.accumulate(x))
     else:
         assert got.dtype == dtype
-        want = x.astype("c16" if dtype.kind == "c" else "f8")
-        want = want.cumsum(dtype=np.promote_types(want.dtype, np.longdouble))
+        wide = x.astype("c16")
+        real, imag = (
+            np.array([*map(float, itertools.accumulate(map(Fraction, part)))])
+            for part in (wide.real, wide.imag)
+        )
+        want = real + 1j * imag if dtype.kind == "c" else real
         assert_close(got, want, 4, math.sqrt(x.size) * (dtype.kind == "c"))
 
 

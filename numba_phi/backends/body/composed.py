@@ -1,23 +1,63 @@
 """Rules that call a user's functions: the stages of a derivative, and a gradient given by hand."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+from llvmlite import ir
 from numba.core import types
 
 from ..aliases import IRValue, NumbaType
 from ..jit import Emitter, Typed
-from . import calls, chain_rule, duals, interpreter, scalars
-from .calls import Call, Callee, Function
-from .scalars import Scalar, Scalars, constant
+from . import calls, chain_rule, duals, interpreter, linearity, scalars
+from .calls import FIRST_CODE, Call, Callee, Failure, Function
+from .chain_rule import Partial, Tangent, Term, apply
+from .scalars import Error, Raised, Scalar, Scalars, Symbol, constant
 
 if TYPE_CHECKING:
     from .program import Program
 
 # Calls a function from a rule. An argument that keeps its default is a `types.Omitted`.
 Caller = Callable[..., Any]
+
+_is_rehearsal = contextvars.ContextVar("is_rehearsal", default=False)
+_emitter = contextvars.ContextVar[Emitter | None]("emitter", default=None)
+_without_gradient = weakref.WeakKeyDictionary[Function, Function]()
+
+
+def repeat(test: Callable[..., Scalar], step: Callable[..., Scalars], *state: Scalar) -> Scalars:
+    """Do as `scalars.repeat` does, for a step that calls a function, which must first be typed."""
+    return step(*state) if _is_rehearsal.get() else scalars.repeat(test, step, *state)
+
+
+def afresh(x: Scalar) -> Scalar:
+    """Return a number so that a GPU keeps no register for what was computed from it elsewhere."""
+    e = _emitter.get()
+    if not (e and e.on_gpu and isinstance(x, Symbol) and x.dtype.kind == "f"):
+        return x
+    name, registers = ("f32", "=f,f") if x.dtype == scalars.FLOAT32 else ("f64", "=d,d")
+    kind = ir.FunctionType(x.value.type, [x.value.type])
+    return Symbol(x.dtype, e.builder.asm(kind, f"mov.{name} $0, $1;", registers, [x.value], True))
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _code_of(error: Error) -> int:
+    return FIRST_CODE + zlib.crc32(repr(error).encode()) // 4
 
 
 def _kind(x: Scalar) -> NumbaType:
@@ -46,7 +86,7 @@ def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[Numba
             result = call.emit(e, list(map(Typed, call.args, bound)))
             return calls.to_symbols(e, Typed(call.result, result))
 
-        with scalars.emitting(e, hash):
+        with scalars.emitting(e, _code_of), _setting(_emitter, e):
             return calls.from_symbols(e, run(emitted, [calls.to_symbols(e, x) for x in values]))
 
     def interpreted(call: Call, args: list[Scalar]) -> Any:
@@ -54,14 +94,23 @@ def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[Numba
         pairs = zip(call.args, bound, strict=True)
         return call.interpret(*(interpreter.converter(kind)(x) for kind, x in pairs))
 
-    with scalars.rehearsing([]):
+    def interpret(*values: Scalar) -> Any:
+        try:
+            return run(interpreted, values)
+        except Raised as raised:
+            raised.code = raised.code or _code_of(raised.error)
+            raise
+
+    errors: list[Error] = []
+    with scalars.rehearsing(errors), _setting(_is_rehearsal, True):
         example = run(
             lambda call, _: calls.example_of(call.result), [*map(calls.example_of, kinds)]
         )
     failures = {code: each for call in made.values() for code, each in call.failures.items()}
+    root = program.snapshot.root.original
+    failures |= {_code_of(x): Failure(x, root, root.__code__.co_firstlineno) for x in errors}
     function = min((call.function for call in made.values()), key=lambda f: f.is_portable)
-    result = calls.type_of(example)
-    return Call(kinds, result, emit, lambda *xs: run(interpreted, xs), None, failures, function)
+    return Call(kinds, calls.type_of(example), emit, interpret, None, failures, function)
 
 
 def _as_tuple(values: Scalar) -> Scalars:
@@ -79,23 +128,53 @@ def _given_gradient(caller: Caller, function: Function, args: Scalars, grad: Sca
     return grads
 
 
+def _prove_linear(
+    caller: Caller, function: Function, args: Scalars, dtypes: Sequence[np.dtype], is_tuple: bool
+) -> set[int]:
+    """Refuse a `grad=` that is not linear, and return the results whose gradients it reads."""
+    probes = tuple(linearity.probe(j, dtype) for j, dtype in enumerate(dtypes))
+    bare = duals.without_duals(args)
+    return linearity.check(
+        _given_gradient(caller, function, bare, probes if is_tuple else probes[0])
+    )
+
+
+def _partial(dtype: np.dtype, *grads: Scalar) -> Partial:
+    """Make a partial derivative of an argument's gradients for 1, and for 1j if that is given."""
+    if grads[0] is None:
+        return 0
+
+    def along(t: Tangent, grad: Scalar) -> Term:
+        factor = apply(np.conjugate, chain_rule.term(grad, dtype))
+        return apply(np.real, apply(np.where, factor == 0, 0, t.times(factor)))
+
+    if len(grads) == 1:
+        return lambda t: along(t, grads[0])
+    return lambda t: apply(complex, *(along(t, each) for each in grads))
+
+
 def by_given_gradient(function: Function, caller: Caller, *args: Scalar) -> Any:
     """Call a kernel that has `grad=` on duals. Its gradient for 1 gives the partial derivatives."""
-    level = duals.level_of(args)
+    if (level := duals.level_of(args)) == linearity.LEVEL:  # where only its values matter
+        plain = dataclasses.replace(function, gradient=None)
+        return caller(_without_gradient.setdefault(function, plain), *args)
     primals = duals.primal_of(args, level)
     returned = caller(function, *primals)
     ys, is_tuple, found = _as_tuple(returned), isinstance(returned, tuple), []
-    if any(getattr(x, "dtype", scalars.BOOL).kind == "c" for x in (*args, *ys)):
-        raise TypeError(f"there is no derivative through the grad= of {function.name} for complex")
-    if not function.results and all(y.dtype.kind != "f" for y in ys):
-        # An integer, such as that of `round(x)`, could not carry the gradient that was given.
-        dtype = next(x.dtype for x in args if duals.level_of(x))
-        ys = tuple(chain_rule.convert(y, dtype) for y in ys)
+    real = np.finfo(next(x.dtype for x in args if duals.level_of(x))).dtype
+    dtypes = [y.dtype if y.dtype.kind in "fc" else real for y in ys]
+    read = _prove_linear(caller, function, primals, dtypes, is_tuple)
     for j, y in enumerate(ys):
-        if y.dtype.kind == "f":
-            unit = tuple(constant(j == k, each.dtype) for k, each in enumerate(ys))
-            grads = _given_gradient(caller, function, primals, unit if is_tuple else unit[0])
-            partials = tuple(0 if x is None else chain_rule.term(x, y.dtype) for x in grads)
+        if j in read and not function.results:
+            # An integer, such as that of `round(x)`, could not carry the gradient that was given.
+            y = chain_rule.convert(y, dtypes[j])
+        if y.dtype.kind in "fc":
+            rows = []
+            for unit in (1, 1j) if y.dtype.kind == "c" else (1,):
+                each = tuple(constant(unit if j == k else 0, x) for k, x in enumerate(dtypes))
+                grad = each if is_tuple else each[0]
+                rows.append(_given_gradient(caller, function, primals, grad))
+            partials = tuple(_partial(y.dtype, *grads) for grads in zip(*rows, strict=True))
             y = chain_rule.chained(level, y, args, partials)
         found.append(y)
     return tuple(found) if is_tuple else found[0]
@@ -111,12 +190,18 @@ class Stage:
         raise NotImplementedError
 
 
+@dataclasses.dataclass(frozen=True)
+class Linear(Stage):
+    """As the first stage, it makes the root refuse a `grad=` that is not linear."""
+
+
 class Root(NamedTuple):
     """The user's function, as the first stage sees it: it takes the given arguments."""
 
     caller: Caller
     function: Function
     omitted: Mapping[int, NumbaType]  # by position, the parameters that keep their defaults
+    is_linear: bool = False
 
     def _all(self, args: Scalars) -> Scalars:
         given, count = iter(args), len(args) + len(self.omitted)
@@ -127,10 +212,13 @@ class Root(NamedTuple):
 
     def gradient(self, args: Scalars, grads: Mapping[int, Scalar]) -> Scalars:
         """Return what `grad=` gives for each argument, from the gradients of some results."""
-        returned = self.caller(self.function, *self._all(args))
+        returned = self.caller(self.function, *self._all(duals.without_duals(args)))
         ys = enumerate(_as_tuple(returned))
         each = tuple(grads[j] if j in grads else constant(0, y.dtype) for j, y in ys)
         grad = each if isinstance(returned, tuple) else each[0]
+        if self.is_linear:
+            dtypes = [x.dtype if x.dtype.kind in "fc" else scalars.FLOAT32 for x in each]
+            _prove_linear(self.caller, self.function, self._all(args), dtypes, grad is each)
         found = _given_gradient(self.caller, self.function, self._all(args), grad)
         return tuple(x for k, x in enumerate(found) if k not in self.omitted)
 
@@ -145,8 +233,9 @@ class _Staged(Callee):
         program = calls.typing_stack[-1].program
 
         def rule(caller: Caller, *values: Scalar) -> Scalars:
-            body: Any = Root(caller, program.snapshot.root, self._omitted)
-            for stage in self._stages:
+            is_linear = self._stages[0] == Linear()
+            body: Any = Root(caller, program.snapshot.root, self._omitted, is_linear)
+            for stage in self._stages[is_linear:]:
                 body = functools.partial(stage, body)
             return body(*values)
 

@@ -9,7 +9,7 @@ import cmath
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,36 @@ from numba.np.numpy_support import from_dtype
 
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from . import arithmetic
-from .chain_rule import OWN_RULES, PARTIALS, Partial, Term, apply, times
+from .chain_rule import (
+    MASKS,
+    OWN_RULES,
+    PARTIALS,
+    POLES,
+    Partial,
+    Tangent,
+    Term,
+    apply,
+    by_quotient,
+    times,
+)
+from .duals import without_duals
+from .linearity import SCALINGS
 from .rules import RULES, Rule, no_duals
-from .scalars import BOOL, INT64, cast, constant, literal
+from .scalars import BOOL, INT64, cast, constant, literal, reinterpret, select
 
 _LN2, _LN10 = math.log(2), math.log(10)
-_SINC_TERMS = 8  # of a series that holds to an ulp where |pi x| < 1/2
+_SINC_TERMS = 12  # of a series that holds to an ulp where |pi x| < 2
+
+
+def _named(names: str) -> Iterator[object]:
+    """Yield all the functions of these names."""
+    for name in names.split():
+        found = [vars(each).get(name) for each in (builtins, math, cmath, np, operator)]
+        yield from (each for each in (*found, vars(operator).get(f"i{name}")) if each in RULES)
 
 
 def _define(names: str, partials: Callable[..., Any]) -> None:
-    """Give the same partials to all the functions of these names."""
-    for name in names.split():
-        found = [vars(each).get(name) for each in (builtins, math, cmath, np, operator)]
-        found.append(vars(operator).get(f"i{name}"))
-        PARTIALS.update({function: partials for function in found if function in RULES})
+    PARTIALS.update(dict.fromkeys(_named(names), partials))
 
 
 def _partials(names: str) -> Callable[[Callable[..., Any]], None]:
@@ -49,6 +65,11 @@ def is_same(x: Term, y: Term) -> Term:
     return (x == y) | (x != x) & (y != y)
 
 
+def _is_normal(x: Term) -> Term:
+    size = apply(abs, x)
+    return (size > float(np.finfo(x.value.dtype).tiny)) & (size < math.inf)
+
+
 # ---- Arithmetic ----
 
 _define("floor ceil trunc fix rint round around sign floordiv floor_divide", lambda y, *xs: 0)
@@ -58,7 +79,8 @@ _define("mul multiply", lambda y, a, b: (b, a))
 _define("pos positive float real nextafter", lambda y, *xs: 1)
 _define("neg negative", lambda y, x: -1)
 _define("square", lambda y, x: x + x)
-_define("reciprocal", lambda y, x: -y * y)
+_define("reciprocal", lambda y, x: lambda t: t.over(x).times(-y))
+_define("truediv divide", by_quotient)
 _define("degrees rad2deg", lambda y, x: 180 / math.pi)
 _define("radians deg2rad", lambda y, x: math.pi / 180)
 _define("ldexp", lambda y, x, n: lambda t: apply(np.ldexp, t, n.given))
@@ -67,14 +89,8 @@ _define("modf", lambda y, x: (1, 0))
 _define("copysign", lambda y, a, b: apply(np.sign, a) * apply(np.copysign, 1, b))
 
 
-@_partials("truediv divide")
-def _quotient(y: Term, a: Term, b: Term) -> Partial:
-    inverse = 1 / b
-    return inverse, -y * inverse
-
-
 def _remainder(y: Term, a: Term, b: Term) -> Partial:
-    return 1, apply(np.rint, (y - a) / b)
+    return 1, apply(np.rint, y / b - a / b)
 
 
 _define("mod remainder fmod", _remainder)
@@ -85,16 +101,25 @@ _define("divmod", lambda y, a, b: (0, _remainder(y[1], a, b)))
 def _power(y: Term, a: Term, b: Term) -> Partial:
     """An integer exponent stays one, and a constant stays constant, so that both multiply."""
 
-    def by_base(t: Term) -> Term:
-        less, n = b - 1, b.given.value
+    def by_base(t: Tangent) -> Term:
+        n = b.given.value
         if arithmetic.is_integer(n):
             known = literal(n)
             less = Term(cast(n, INT64) - 1 if known is None else constant(known - 1, INT64))
-        return times(t, times(b, apply(operator.pow, a, less)))
+            plain = t.times(times(b, apply(operator.pow, a, less)))
+            if known is not None and known >= 0:
+                return plain
+            is_relative = (b < 0) & _is_normal(a)
+        else:  # `b - 1` is rounded, so it serves only where the result does not tell enough
+            is_told = _is_normal(y) & (a != 0)
+            slope = where(apply(abs, b) < 1, b * y / a, y / a * b)
+            plain = t.times(where(is_told, slope, times(b, apply(operator.pow, a, b - 1))))
+            is_relative = (apply(np.real, b) < 0) & _is_normal(a)
+        return where(is_relative & _is_normal(b * y), t.over(a).times(b * y), plain)
 
-    def by_exponent(t: Term) -> Term:
+    def by_exponent(t: Tangent) -> Term:
         base = where((a == 0) & (b == 0), 1, a)  # so that `0 ** 0` has 0, as in the frameworks
-        return times(t, times(y, log(apply(complex, base) if y.is_complex else base)))
+        return t.times(times(y, log(apply(complex, base) if y.is_complex else base)))
 
     return by_base, by_exponent
 
@@ -139,45 +164,104 @@ def _side(function: object, y: Term, a: Term, b: Term) -> Term:
     return apply(function, y) if y.is_complex else sqrt(a) * sqrt(b)
 
 
+def _polar(y: Term, a: Term, b: Term) -> tuple[Term, Term, Term, Term]:
+    """Return `a / y`, `b / y`, the length `y` scaled into the normal range, and that scale."""
+    shift, one = 2.0 ** (np.finfo(y.value.dtype).maxexp // 2), Term(constant(1, y.value.dtype))
+    scale = where(y < 1 / shift, shift, where(y > shift, 1 / shift, one))
+    scale = where(apply(np.isinf, a) | apply(np.isinf, b), 0, scale)
+    a, b = (where(apply(np.isinf, x), apply(np.sign, x), x * scale) for x in (a, b))
+    length = apply(np.hypot, a, b)
+    return where(length == 0, 0, a / length), where(length == 0, 0, b / length), length, scale
+
+
+def _tanh(x: Term) -> Partial:
+    """`1 - y * y` would cancel. The complex `cosh` has no usable overflow."""
+    if not x.is_complex:
+        cosh = apply(np.cosh, x)
+        return lambda t: t.over(cosh).over(cosh)
+    decay = exp(where(apply(np.real, x) < 0, x, -x) * 2)
+    return 4 * decay / ((1 + decay) * (1 + decay))
+
+
+def _bell(x: Term) -> Term:
+    """Return `exp(-x * x)`, and make up for the rounding of the square."""
+    bare, limits = without_duals(x.value), np.finfo(x.value.dtype)
+    bits, dropped = np.dtype(f"u{limits.bits // 8}"), limits.nmant // 2 + 1
+    high = reinterpret(reinterpret(bare, bits) & (1 << limits.bits) - (1 << dropped), bare.dtype)
+    lost = (high * high - bare * bare) + (bare - high) * (bare + high)
+    return exp(-(x * x)) * (1 - Term(select(abs(lost) < 1, lost, 0)))
+
+
+def _shares(function: object, log_of_base: float, y: Term, a: Term, b: Term) -> Partial:
+    """Share a derivative between the terms of a sum of two powers. One of -inf has no share."""
+    first, second = without_duals((a.value, b.value))
+    taken = first - (first - second)  # Knuth's two-sum gives what the difference lost
+    lost = (first - ((first - second) + taken)) + (taken - second)
+    gap = where(apply(np.isinf, a) & (a == b), 0, a - b)
+    is_first, mend = gap > 0, Term(select(abs(lost) < 1, lost, 0)) * log_of_base
+    ratio = apply(function, where(is_first, -gap, gap)) * where(is_first, 1 - mend, 1 + mend)
+    larger = where(y == -math.inf, 0, 1 / (1 + ratio))
+    return where(is_first, larger, ratio * larger), where(is_first, ratio * larger, larger)
+
+
 _define("exp", lambda y, x: y)
 _define("expm1", lambda y, x: exp(x))
 _define("exp2", lambda y, x: y * _LN2)
-_define("log2", lambda y, x: 1 / _LN2 / x)
-_define("log10", lambda y, x: 1 / _LN10 / x)
-_define("log1p", lambda y, x: 1 / (1 + x))
-_define("logaddexp", lambda y, a, b: (1 / (1 + exp(b - a)), 1 / (1 + exp(a - b))))
-_define("logaddexp2", lambda y, a, b: tuple(1 / (1 + apply(np.exp2, d)) for d in (b - a, a - b)))
-_define("sqrt", lambda y, x: 0.5 / y)
-_define("cbrt", lambda y, x: 1 / (3 * y * y))
-_define("hypot", lambda y, a, b: (times(a, 1 / y), times(b, 1 / y)))
+_define("log2", lambda y, x: lambda t: t.over_unbounded(x) * (1 / _LN2))
+_define("log10", lambda y, x: lambda t: t.over_unbounded(x) * (1 / _LN10))
+_define("log1p", lambda y, x: lambda t: t.over_unbounded(1 + x))
+_define("logaddexp", functools.partial(_shares, np.exp, 1))
+_define("logaddexp2", functools.partial(_shares, np.exp2, _LN2))
+_define("sqrt", lambda y, x: lambda t: t.over_unbounded(y + y))
+_define("cbrt", lambda y, x: lambda t: t.over_unbounded(3 * y * y))
+_define("hypot", lambda y, a, b: _polar(y, a, b)[:2])
 _define("sin", lambda y, x: apply(np.cos, x))
 _define("cos", lambda y, x: -apply(np.sin, x))
-_define("tan", lambda y, x: 1 + y * y)
+_define("tan", lambda y, x: _tanh(x * 1j) if x.is_complex else 1 + y * y)
 _define("sinh", lambda y, x: apply(np.cosh, x))
 _define("cosh", lambda y, x: apply(np.sinh, x))
-_define("tanh", lambda y, x: 1 - y * y)
+_define("tanh", lambda y, x: _tanh(x))
 _define("asin", lambda y, x: 1 / _side(np.cos, y, 1 - x, 1 + x))
 _define("acos", lambda y, x: -1 / _side(np.sin, y, 1 - x, 1 + x))
-_define("atan", lambda y, x: 1 / (1 + x * x))
-_define("asinh", lambda y, x: 1 / apply(np.cosh, y))
-_define("acosh", lambda y, x: 1 / _side(np.sinh, y, x - 1, x + 1))
-_define("atanh", lambda y, x: 1 / ((1 - x) * (1 + x)))
-_define("erf", lambda y, x: exp(-x * x) * (2 / math.sqrt(math.pi)))
-_define("erfc", lambda y, x: exp(-x * x) * (-2 / math.sqrt(math.pi)))
+_define("acosh", lambda y, x: lambda t: t.over_unbounded(_side(np.sinh, y, x - 1, x + 1)))
+_define("atanh", lambda y, x: lambda t: t.over(1 - x).over(1 + x))
+_define("erf", lambda y, x: _bell(x) * (2 / math.sqrt(math.pi)))
+_define("erfc", lambda y, x: _bell(x) * (-2 / math.sqrt(math.pi)))
+
+
+@_partials("asinh")
+def _asinh(y: Term, x: Term) -> Partial:
+    cosh = apply(np.cosh, y) if y.is_complex else apply(np.hypot, 1, x)
+    return lambda t: t.over_unbounded(cosh)
+
+
+@_partials("atan")
+def _atan(y: Term, x: Term) -> Partial:
+    """Divide by `1 + x * x` in two steps, since it may overflow."""
+    if x.is_complex:
+        return lambda t: t.over(1 + x * 1j).over(1 - x * 1j)
+    is_large = apply(abs, x) > 2**30
+    return lambda t: t.over(where(is_large, x, 1 + x * x)).over(where(is_large, x, 1))
 
 
 @_partials("log")
 def _log(y: Term, x: Term, base: Term | None = None) -> Partial:
     if base is None:
-        return 1 / x
+        return lambda t: t.over_unbounded(x)
     scale = 1 / log(apply(complex, base) if y.is_complex else base)
-    return scale / x, -y * scale / base
+    return lambda t: t.over_unbounded(x).times(scale), lambda t: t.over(base).times(-y * scale)
 
 
-@_partials("atan2")
-def _atan2(y: Term, a: Term, b: Term) -> Partial:
-    inverse = 1 / apply(np.hypot, a, b)
-    return times(times(b, inverse), inverse), times(times(-a, inverse), inverse)
+def _angle(y: Term, a: Term, b: Term) -> Partial:
+    sine, cosine, length, scale = _polar(apply(np.hypot, a, b), a, b)
+
+    def along(x: Term, part: Term, t: Tangent) -> Term:
+        """Multiply by `x / hypot(a, b) ** 2`, where the `part` of it may have underflowed."""
+        early = t.over(length).over(length).times(x * scale)
+        is_early = ~_is_normal(part) & (length < 1)
+        return t.like(where(is_early, early, t.times(part).over(length))).times(scale)
+
+    return functools.partial(along, b, cosine), functools.partial(along, -a, -sine)
 
 
 @_partials("sinc")
@@ -185,28 +269,50 @@ def _sinc(y: Term, x: Term) -> Partial:
     angle, series = x * math.pi, 0
     for k in range(_SINC_TERMS, 0, -1):
         series = angle * angle * series + (-1) ** k * 2 * k / math.factorial(2 * k + 1)  # type: ignore[assignment]
-    is_near = apply(abs, angle) < 0.5
-    return where(is_near, angle * series * math.pi, (apply(np.cos, angle) - y) / x)
+    turn = (x - 2 * apply(np.rint, x * 0.5)) * math.pi  # whole turns drop out exactly
+    far = (apply(np.cos, turn) - apply(np.sin, turn) / angle) / x
+    return where(apply(abs, angle) < 2, angle * series * math.pi, far)
 
 
 # ---- The parts of a complex number ----
 
 
 def _absolute(y: Term, x: Term) -> Partial:
-    return times(apply(np.conjugate, x), 1 / y) if x.is_complex else apply(np.sign, x)
+    if not x.is_complex:
+        return apply(np.sign, x)
+    return apply(complex, *_polar(y, apply(np.real, x), -apply(np.imag, x))[:2])
 
 
 def _phase(y: Term, x: Term) -> Partial:
-    return -1j / x if x.is_complex else 0
+    if not x.is_complex:
+        return 0
+    by_imag, by_real = _angle(y, apply(np.imag, x), apply(np.real, x))
+    return lambda t: by_imag(t.like(apply(np.imag, t))) + by_real(t.like(apply(np.real, t)))
 
 
 _define("abs absolute fabs", _absolute)
+_define("atan2", _angle)
 _define("phase angle", _phase)
 _define("polar", lambda y, x: (_absolute(y[0], x), _phase(y[1], x)))
 _define("rect", lambda y, length, angle: (apply(cmath.rect, 1, angle), y * 1j))
 _define("complex", lambda y, *parts: (1, 1j))
 _define("imag", lambda y, x: (lambda t: apply(np.imag, t)) if x.is_complex else 0)
 _define("conjugate", lambda y, x: lambda t: apply(np.conjugate, t))
+
+# ---- Singular points, masks, and what is linear ----
+
+for _names, _pole in {
+    "sqrt cbrt log log2 log10 reciprocal gamma lgamma": (0, lambda x, *base: x == 0),
+    "log1p": (0, lambda x: x == -1),
+    "asin acos acosh atanh": (0, lambda x: (x == 1) | (x == -1)),
+    "pow power float_power": (0, lambda a, b: (a == 0) & (b != 0) & (apply(np.real, b) < 1)),
+    "truediv divide": (1, lambda a, b: b == 0),
+}.items():
+    POLES.update(dict.fromkeys(_named(_names), _pole))
+MASKS.update(dict.fromkeys(_named("mul multiply"), {0: 1, 1: 0}))  # noqa: RUF024
+MASKS.update(dict.fromkeys(_named("truediv divide"), {1: 0}))  # noqa: RUF024
+SCALINGS.update(_named("truediv divide pos positive neg negative float real imag conjugate"))
+SCALINGS.update(_named("ldexp degrees rad2deg radians deg2rad"))
 
 # ---- Conversions, which Numba types itself unless it meets a dual ----
 
@@ -215,6 +321,7 @@ for _code in "?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8", "c
     for _name in _dtype.type, from_dtype(_dtype), *[bool] * (_code == "?"):
         OWN_RULES[_name] = Rule(functools.partial(arithmetic.convert, dtype=_dtype))
         PARTIALS[_name] = PARTIALS[float]
+        SCALINGS.add(_name)
 PARTIALS[FLOAT16.type] = PARTIALS[BFLOAT16.type] = PARTIALS[float]
 PARTIALS[no_duals] = PARTIALS[round]
 OWN_RULES[operator.not_] = RULES[np.logical_not]

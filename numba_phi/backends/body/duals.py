@@ -45,6 +45,11 @@ def like(items: tuple[Any, ...], members: list[Any]) -> tuple[Any, ...]:
     return items._make(members) if hasattr(items, "_make") else tuple(members)
 
 
+def numbers_in(items: tuple[Any, ...]) -> list[Any]:
+    """Return the members of a tuple, and of the tuples in it."""
+    return [x for item in items for x in (numbers_in(item) if isinstance(item, tuple) else [item])]
+
+
 def level_of(x: Scalar) -> int:
     """Return the highest level in a number or a tuple, which is 0 with no dual."""
     if isinstance(x, tuple):
@@ -57,6 +62,11 @@ def primal_of(x: Scalar, level: int) -> Scalar:
     if isinstance(x, tuple):
         return like(x, [primal_of(each, level) for each in x])
     return x.primal if level_of(x) == level > 0 else x
+
+
+def without_duals(x: Scalar) -> Scalar:
+    """Drop the derivatives of all levels from a number or a tuple."""
+    return without_duals(primal_of(x, level)) if (level := level_of(x)) else x
 
 
 def tangents_of(x: Scalar, level: int) -> dict[int, Scalar]:
