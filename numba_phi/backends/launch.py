@@ -19,6 +19,7 @@ from numba.np.numpy_support import from_dtype
 
 from .aliases import NumbaType, Number
 from .jit import Emitter, Typed
+from .primitives.halves import HALF_TYPES
 from .tracing import Value
 
 Tree: TypeAlias = Any  # a leaf, or a tuple of trees
@@ -179,7 +180,7 @@ def parameter_type(tree: Tree) -> NumbaType:
 
 
 def _numba_type(leaf: ScalarType | PointerType | ArrayType) -> NumbaType:
-    element = types.float16 if leaf.dtype == np.float16 else from_dtype(leaf.dtype)
+    element = HALF_TYPES.get(leaf.dtype) or from_dtype(leaf.dtype)
     if isinstance(leaf, ArrayType):
         return types.Array(element, leaf.ndim, "C" if leaf.contiguous else "A", not leaf.writable)
     return types.CPointer(element) if isinstance(leaf, PointerType) else element

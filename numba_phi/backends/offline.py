@@ -8,11 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba import cloudpickle
-
 from . import compilers, gpu
-
-dumps, loads = cloudpickle.dumps, cloudpickle.loads  # which take a notebook's functions too
+from .pickles import dumps, loads
 
 _PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 

@@ -22,19 +22,11 @@ from ..core.tensor import Array, DenseTensor, Meta, Shape
 from . import lazy
 from .op import Args, Op, PerCall, Result, as_list
 from .operands import Index
+from .promotion import ARRAY, WEAK, ZERO_D, ArrayKind
 from .scalar_kernel import ScalarKernel
 from .stages import Pullback, Tally
 from .summing import sum_to
-from .user_kernel import (
-    ARRAY,
-    ARRAYS,
-    WEAK,
-    ArgumentTypes,
-    array_places,
-    given,
-    own_types,
-    stages_among,
-)
+from .user_kernel import ArgumentTypes, array_places, given, own_types, stages_among
 from .vectors import Body
 
 Rule = Callable[..., Any]
@@ -85,10 +77,6 @@ class DifferentiableKernel(ScalarKernel):
 
     # ---- For the bindings ----
 
-    def _how_from(self, options: dict[str, Any]) -> tuple[object, ...]:
-        """Return the attributes that a call's options give."""
-        return ()
-
     def _key_places(self, args: Args) -> set[int]:
         """Return the places of the keys' words among the arrays of a call."""
         is_keyed = any(each.is_keyed for each in lazy.among(args[1]))
@@ -97,11 +85,9 @@ class DifferentiableKernel(ScalarKernel):
     def _weakened(self, args: Args, are_weak: Sequence[bool]) -> Args:
         """Take some arrays out of type promotion, unless that would leave none."""
         arrays, types, *rest = args
-        places = iter(array_places(types).values())
-        weak = [cls in ARRAYS and are_weak[next(places)] for cls in types]
-        marked = tuple(WEAK if is_weak else cls for cls, is_weak in zip(types, weak, strict=True))
-        is_own = own_types(types) == types and ARRAY in marked
-        return arrays, marked if is_own else types, *rest
+        marked = _marked(types, are_weak, WEAK)
+        has_others = any(type(x) is ArrayKind and x.strength != WEAK for x in marked)
+        return arrays, marked if has_others and own_types(types) == types else types, *rest
 
     def _for_tangents(self, args: Args) -> Args:
         """Make the gradient of a call refuse a `grad=` that is not linear."""
@@ -220,8 +206,22 @@ class DifferentiableKernel(ScalarKernel):
             x.reshape((x.shape[0], *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:])) for x in arrays
         ]
         *how, scalars = rest
+        types = _marked(types, [x.ndim == 1 for x in arrays], ZERO_D, ("torch", "paddle"))
         window = lazy.in_window(types, still, (0,) * (1 + len(shape)), (size, *shape))
         return lined, *window, *(each.in_batch(len(shape)) for each in how), scalars
+
+
+def _marked(
+    types: ArgumentTypes, chosen: Sequence[bool], strength: int, libraries: Sequence[str] = ("jax",)
+) -> ArgumentTypes:
+    """Give some of a call's arrays another strength in type promotion."""
+    places = iter(array_places(types).values())
+    return tuple(
+        cls._replace(strength=strength)
+        if type(cls) is ArrayKind and chosen[next(places)] and cls.library in libraries
+        else cls
+        for cls in types
+    )
 
 
 @functools.lru_cache(maxsize=1024)

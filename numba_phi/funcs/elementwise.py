@@ -11,12 +11,12 @@ from ..core.adapters import by_type
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
 from ..core.tensor import Array, DenseTensor, Meta, Shape
-from . import lazy
+from . import lazy, promotion
 from .differentiable import DifferentiableKernel
 from .mapping import map_elements
 from .op import Args, Blocks, PerCall, Result
 from .scalar_kernel import OutDtypes
-from .user_kernel import ARRAY, ArgumentTypes
+from .user_kernel import ArgumentTypes
 
 _PLAIN_SCALARS = bool, int, float, np.float32, np.float64
 
@@ -89,13 +89,16 @@ class ElementwiseKernel(DifferentiableKernel):
     def _shortcut(self, classes: tuple[type, ...]) -> Callable[..., Result] | None:
         """Write out `_split` and `Op.run` for arguments of these classes, if none needs converting.
 
-        The function returns None for an integer whose argument type is not `int`.
+        The function returns None for an integer whose argument type is not `int`, and once the
+        library's default float has changed.
         """
         arrays = [k for k, cls in enumerate(classes) if cls in by_type]
         if not arrays or not all(cls in _PLAIN_SCALARS or cls in by_type for cls in classes):
             return None
         scalars = [k for k, cls in enumerate(classes) if cls not in by_type]
-        types = tuple(ARRAY if cls in by_type else cls for cls in classes)
+        library = next(filter(None, map(promotion.library_of, classes)), "")
+        default = (default_now := promotion.default_of(library))()
+        types = tuple(promotion.kind_in(library, default) if x in by_type else x for x in classes)
         scope = {f"describe{k}": by_type[classes[k]].describe for k in arrays}
 
         def listed(name: str, places: Iterable[int]) -> str:
@@ -103,6 +106,7 @@ class ElementwiseKernel(DifferentiableKernel):
 
         lines = [
             f"def shortcut({listed('x', range(len(classes)))}):",
+            *["if default_now() != default: return None"] * bool(library),
             *(f"if not 0 <= x{k} < 2**63: return None" for k in scalars if classes[k] is int),
             *(f"spec{k}, address{k} = describe{k}(x{k})" for k in arrays),
             f"plan = kernel._op.plans(attrs, None, {listed('spec', arrays)})",
@@ -110,6 +114,7 @@ class ElementwiseKernel(DifferentiableKernel):
             f"return plan(arrays, addresses, (({listed('x', scalars)}),))",
         ]
         known: dict[str, Any] = {**scope, "kernel": self, "attrs": (range(len(arrays)), types, ())}
+        known.update(default_now=default_now, default=default)
         exec(compile("\n ".join(lines), f"<call of {self._op.name}>", "exec"), known)
         return known["shortcut"]
 
@@ -137,10 +142,10 @@ class ElementwiseKernel(DifferentiableKernel):
     def _infer_meta(
         self, op: str, arrays: list[Meta], types: ArgumentTypes, sizes: Shape, scalars: PerCall
     ) -> Meta | tuple[Meta, ...]:
-        shape, strides, kinds, _, is_tuple, common, _ = self._values(arrays, types, sizes)
-        stored = self._stored_dtypes(self._result_dtypes(kinds, common))
-        results = tuple(Meta(shape, dtype, strides) for dtype in stored)
-        return results if is_tuple else results[0]
+        values = self._values(arrays, types, sizes)
+        stored = self._stored_dtypes(self._result_dtypes(values))
+        results = tuple(Meta(values.shape, dtype, values.strides) for dtype in stored)
+        return results if values.is_tuple else results[0]
 
     def _kernel(
         self,

@@ -18,7 +18,7 @@ from ..core import checks
 from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, ArrayInfo, Device
 from ..core.backend import host_target, using
 from ..core.context import DeviceContext
-from ..core.dtypes import BFLOAT16, FLOAT32, HALVES, UINT8, native
+from ..core.dtypes import UINT8, native
 from ..core.symbols import Tape, Term, unguarded
 from ..core.tensor import (
     Array,
@@ -206,7 +206,7 @@ class Execution:
 
     def _inputs(self, on_host: set[int], written: Sequence[int]) -> list[Meta]:
         inputs = self.operands[: self.inputs]
-        is_plain = not (self.is_remote or self.op.widens_halves or on_host or written or self.tape)
+        is_plain = not (self.is_remote or on_host or written or self.tape)
         if is_plain and all([each.is_addressable for each in inputs]):
             return [x.tensor(at) for x, at in zip(inputs, self.addresses, strict=False)]
         tensors: list[Any] = [None] * self.inputs
@@ -233,18 +233,12 @@ class Execution:
                     self.staged.append((tensors[k], operand, self.addresses[k]))
         return tensors
 
-    def _is_widened(self, operand: Operand) -> bool:
-        lacking = (BFLOAT16,) if self.dev_ctx.target.is_cuda else HALVES
-        return operand.meta.dtype in lacking
-
     def _is_direct(self, operand: Operand) -> bool:
-        if self.op.widens_halves and self._is_widened(operand):
-            return False
         return operand.is_addressable and not self.is_remote
 
     def _staged(self, operand: Operand, address: int) -> DenseTensor:
         dev_ctx, info = self.dev_ctx, operand.info
-        if operand.is_addressable and not self.is_remote:
+        if self._is_direct(operand):
             tensor = operand.tensor(address)
         else:
             tensor = dev_ctx.empty(info.shape, operand.meta.dtype)
@@ -252,8 +246,6 @@ class Execution:
                 dev_ctx.upload(dev_ctx.call(array_at, address, *info[:3]), tensor)
             else:
                 copy(dev_ctx, operand.bytes(address), self._bytes(tensor))
-        if self.op.widens_halves and self._is_widened(operand):
-            tensor = convert(dev_ctx, tensor, dev_ctx.empty(info.shape, FLOAT32))
         return replace(tensor, writable=info.writable)
 
     def _bytes(self, scratch: DenseTensor) -> DenseTensor:
@@ -263,11 +255,10 @@ class Execution:
 
     def _copy_back(self, tensor: DenseTensor, operand: Operand, address: int) -> None:
         dev_ctx, info = self.dev_ctx, operand.info
-        if operand.is_addressable and not self.is_remote:
-            move = copy if tensor.dtype == info.dtype else convert
-            move(dev_ctx, tensor, operand.tensor(address))
+        if self._is_direct(operand):
+            copy(dev_ctx, tensor, operand.tensor(address))
             return
-        if tensor.dtype != operand.meta.dtype or tensor.offset or not tensor.is_contiguous():
+        if tensor.offset or not tensor.is_contiguous():
             tensor = convert(dev_ctx, tensor, dev_ctx.empty(info.shape, operand.meta.dtype))
         if info.device == HOST:
             dev_ctx.download(tensor, dev_ctx.call(array_at, address, *info[:3]))

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ..backends import offline
 from ..backends.aliases import Number
 from ..backends.body.entry import ArgumentType, Entry
 from ..backends.launch import Target
@@ -22,12 +21,12 @@ from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from .differentiable import DifferentiableKernel
 from .folding import Source
-from .monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit
+from .monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit, summed
 from .op import Op, Result
 from .reduce import reduce_elements
 from .scalar_kernel import DOUBLES, OutDtypes, Values
 from .stages import Nonzero
-from .user_kernel import ArgumentTypes, _unpickled
+from .user_kernel import ArgumentTypes
 
 Combine = Callable[[Any, Any], Any]
 _KINDS = "bifc"  # each holds those before it
@@ -140,9 +139,11 @@ class FoldKernel(DifferentiableKernel):
         options = [call[name] for name in self._CALL_OPTIONS if name not in own]
         return inspect.Signature([*own.values(), *options])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        maker = functools.partial(_made, type(self))
-        return _unpickled, (offline.dumps((maker, self._function, self._options)),)
+    def _maker(self) -> Callable[..., "FoldKernel"]:
+        return functools.partial(_made, type(self))
+
+    def _functions(self) -> dict[str, FunctionType]:
+        return {} if self._name else {"combine": self._combine}
 
     def _forget_plans(self) -> None:
         super()._forget_plans()
@@ -168,11 +169,16 @@ class FoldKernel(DifferentiableKernel):
             return self._folded_by_user(values)
         name = SCALED_PROD if Nonzero() in types else self._name
         op, named = self._op.name, NAMED[name]
-        own = self._result_dtypes(values.kinds, values.common)
+        own = self._result_dtypes(values)
         if named.is_ordering and "c" in values.kinds:
             raise TypeError(
                 f"{op}: {self._name} needs real numbers, and the body gives complex ones"
             )
+        if named.dtype is summed:  # of the values as they are, which no narrow dtype has wrapped
+            pairs = zip(values.own, own, strict=True)
+            own = [
+                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
+            ]
         results = tuple(self._stored_dtypes(list(map(named.result, own))))
         if self._out_dtypes and named.second != "position":
             own = list(map(_accumulated, own, results))
@@ -189,26 +195,31 @@ class FoldKernel(DifferentiableKernel):
 
     def _folded_by_user(self, values: Values) -> Folded:
         """Widen each number of the state until it holds what `combine` returns."""
-        op, kinds, identity = self._op.name, values.kinds, self._identity
-        shape = _described(len(kinds), values.is_tuple)
+        op, identity = self._op.name, self._identity
+        shape = _described(len(values.kinds), values.is_tuple)
         if shape != _described(np.size(identity), isinstance(identity, tuple)):
             raise ValueError(
                 f"{op}: the identity must be {shape}, as the body's is, got {identity}"
             )
         while True:
-            own = self._result_dtypes(kinds, values.common)
+            own = self._result_dtypes(values)
             results = tuple(self._stored_dtypes(own))
             wide = map(_accumulated, own, results)
-            states = tuple(_state(*pair, values.common) for pair in zip(kinds, wide, strict=True))
-            returned, got, is_tuple, *_ = self._combiner(current_target(), states).summary
-            if shape != _described(len(got), is_tuple):
+            states = tuple(map(_state, values.kinds, wide, own))
+            summary = self._combiner(current_target(), states).summary
+            if shape != _described(len(summary.kinds), summary.is_tuple):
                 raise TypeError(
-                    f"{op}: combine must return {shape}, as the body does, got {returned}"
+                    f"{op}: combine must return {shape}, as the body does, got {summary.result}"
                 )
-            pairs = zip(kinds, got, strict=True)
-            if kinds == (kinds := "".join(max(pair, key=_KINDS.index) for pair in pairs)):
+            pairs = zip(values.kinds, summary.kinds, strict=True)
+            kinds = "".join(max(pair, key=_KINDS.index) for pair in pairs)
+            are_common = list(values.are_common)
+            for k, (sources, *_) in enumerate(summary.origins):
+                are_common[k] &= all(values.are_common[j % len(kinds)] for j in sources)
+            if (kinds, are_common) == (values.kinds, values.are_common):
                 self._identity_for(folded := Folded(states, results))
                 return folded
+            values = values._replace(kinds=kinds, are_common=are_common)
 
     def _identity_for(self, folded: Folded) -> tuple[Number, ...]:
         members = self._identity if isinstance(self._identity, tuple) else (self._identity,)
@@ -247,7 +258,10 @@ class FoldKernel(DifferentiableKernel):
         with using(dev_ctx.target):
             values = self._values(tensors, types, sizes)
             folded = self._folded(values, types)
-        entry = self._entry(dev_ctx.target, tensors, types)
+        size = len(folded.states) // len(values.kinds)
+        pairs = zip(values.own, folded.states[::size], strict=True)
+        taken = [state if state.kind in "fc" else own for own, state in pairs]
+        entry = self._entry(dev_ctx.target, tensors, types, taken)
         with (
             self._accumulator(dev_ctx, folded) as accumulator,
             self._inputs(
@@ -295,8 +309,8 @@ def _accumulated(own: np.dtype, stored: np.dtype) -> np.dtype:
     return stored if own.kind in "iu" and stored.kind in "iu" else own
 
 
-def _state(kind: str, dtype: np.dtype, common: np.dtype) -> np.dtype:
+def _state(kind: str, dtype: np.dtype, own: np.dtype) -> np.dtype:
     """Return the dtype in which a user's `combine` sees a number. Integers have 64 bits."""
     if kind in "bi":
-        return BOOL if kind == "b" else UINT64 if UINT64 in (dtype, common) else INT64
+        return BOOL if kind == "b" else UINT64 if UINT64 in (dtype, own) else INT64
     return FLOAT64 if dtype.kind in "iu" else compute_dtype(dtype)

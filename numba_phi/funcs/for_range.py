@@ -6,26 +6,26 @@ from typing import Any
 import numpy as np
 
 from ..backends.body.checker import check_accesses, watch_only
-from ..backends.body.entry import ArgumentType, Entry
+from ..backends.body.entry import Absent, ArgumentType, Entry
 from ..backends.cpu import CPU
 from ..backends.launch import Target
 from ..core import adapters, checks
 from ..core.backend import current_target
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
-from ..core.dtypes import HALVES, INT64
+from ..core.dtypes import INT64
 from ..core.tensor import Array, DenseTensor, Meta, Size
 from . import lazy
 from .loops import for_range
 from .op import Args, Op, PerCall
 from .operands import MAX_OPERANDS
+from .promotion import ArrayKind
 from .user_kernel import (
-    ARRAY,
     NO_ARRAYS,
     ArgumentTypes,
-    Omitted,
     UserKernel,
     arguments,
+    bits_of,
     metas_of,
     scalar_dtype,
 )
@@ -49,7 +49,7 @@ class ForRange(UserKernel):
     def __init__(self, function: Callable[..., None]) -> None:
         super().__init__(function)
         rules = self._function.__name__, self._infer_meta, self._kernel
-        self._op = Op(*rules, writes=self._writes, widens_halves=True, owner=self, key="_op")
+        self._op = Op(*rules, writes=self._writes, owner=self, key="_op")
 
     def __call__(self, n: int | None = None, /, *args: Array, **named: Array) -> None:
         """Run the body for every i in `range(n)`."""
@@ -81,12 +81,14 @@ class ForRange(UserKernel):
 
     def _entry(self, target: Target, arrays: Sequence[Meta], types: ArgumentTypes) -> Entry:
         op, metas = self._op.name, iter(arrays)
-        args: list[ArgumentType | None] = [ArgumentType(INT64)]
+        args: list[ArgumentType | Absent] = [ArgumentType(INT64)]
         for cls in types:
-            if cls is ARRAY:
+            if type(cls) is ArrayKind:
                 args.append(ArgumentType((x := next(metas)).dtype, x.ndim))
+            elif isinstance(cls, Absent):
+                args.append(cls)
             else:
-                args.append(None if cls is Omitted else ArgumentType(scalar_dtype(op, cls)))
+                args.append(ArgumentType(dtype := scalar_dtype(op, cls), bits=bits_of(cls, dtype)))
         with self._explaining():
             return Entry(self._body(), target, args)
 
@@ -98,7 +100,7 @@ class ForRange(UserKernel):
         entry = self._entry(CPU, metas_of(self._op.name, arrays), types)
         written = [args[position - 1] for position in entry.summary.written]
         watch_only(written, arrays)
-        values = [x for x, cls in zip(args, types, strict=True) if cls is not Omitted]
+        values = [x for x, cls in zip(args, types, strict=True) if not isinstance(cls, Absent)]
         check_accesses(entry, ((i, *values) for i in range(n)))
 
     def _infer_meta(
@@ -115,13 +117,8 @@ class ForRange(UserKernel):
         self, arrays: list[Meta], n: int, types: ArgumentTypes, scalars: PerCall
     ) -> list[int]:
         summary = self._entry(current_target(), arrays, types).summary
-        written, updated = (
-            [types[: position - 1].count(ARRAY) for position in each]
-            for each in (summary.written, summary.updated)
-        )
-        for dtype in (arrays[k].dtype for k in updated if arrays[k].dtype in HALVES):
-            raise TypeError(f"{self._op.name}: cuda.atomic takes no {dtype} array: use float32")
-        return written
+        are_arrays = [type(cls) is ArrayKind for cls in types]
+        return [sum(are_arrays[: position - 1]) for position in summary.written]
 
     def _kernel(
         self,

@@ -30,8 +30,8 @@ SCALED_PROD = "scaled prod"  # which only the gradient of a product uses
 _FAR = 1 << 29  # the limit of its exponents, so that their sums fit an int32
 
 
-def _summed(dtype: np.dtype) -> np.dtype:
-    return UINT64 if dtype.kind == "u" else INT64 if dtype.kind in "bi" else dtype
+def summed(dtype: np.dtype) -> np.dtype:
+    return INT64 if dtype.kind in "biu" and dtype != UINT64 else dtype
 
 
 def _inexact(dtype: np.dtype) -> np.dtype:
@@ -134,9 +134,9 @@ def _logarithm(state: Scalars, count: Scalar) -> Scalar:
 
 
 NAMED = {
-    "sum": Named(_summed, _each(add), lambda _: (0,)),
+    "sum": Named(summed, _each(add), lambda _: (0,)),
     "mean": Named(_inexact, _each(add), lambda _: (0,), _mean),
-    "prod": Named(_summed, _each(multiply), lambda _: (1,)),
+    "prod": Named(summed, _each(multiply), lambda _: (1,)),
     "max": _by_value(operator.gt, -1),
     "min": _by_value(operator.lt, 1),
     "argmax": _by_position(operator.gt),

@@ -113,7 +113,6 @@ class Op:
     recorded: bool = True  # False for many arrays of changing lengths, which no plan would fit
     target: Callable[..., Target] | None = None  # where it runs, if the arrays do not decide that
     writes: Callable[..., Sequence[int]] | None = None  # the positions of inputs that it writes
-    widens_halves: bool = False  # a half type that the compiler lacks is copied to float32
     owner: object = None  # the user's kernel that this is, if any
     key: str = ""  # in the registry and in PyTorch's graphs, or its attribute in the owner
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from ..backends import compat, driver, gpu, offline
+from ..backends import compat, driver, gpu, pickles
 from ..backends.aliases import Number
 from ..backends.compat import Dispatcher
 from ..backends.gpu import Gpu
@@ -69,7 +69,7 @@ class Kernel:
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (offline.dumps(self._kernel),)
+        return _unpickled, (pickles.dumps(self._kernel),)
 
     def __repr__(self) -> str:
         return f"<Kernel {signature_of(self._kernel.py_func)}>"
@@ -229,7 +229,7 @@ class Configured:
 
 @functools.lru_cache(maxsize=64)
 def _unpickled(pickled: bytes) -> Kernel:
-    return Kernel(offline.loads(pickled))
+    return Kernel(pickles.loads(pickled))
 
 
 @functools.cache

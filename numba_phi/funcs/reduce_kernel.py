@@ -57,6 +57,7 @@ class ReduceKernel(FoldKernel):
 
     _NAMES = tuple(name for name in NAMED if name != SCALED_PROD)
     _CALL_OPTIONS = "axis", "keepdims"
+    _AUTOCASTS = True
 
     def __call__(
         self,

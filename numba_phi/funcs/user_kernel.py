@@ -9,15 +9,16 @@ import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
-from typing import Any, NamedTuple
+from types import FunctionType, NoneType
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..backends import compile_errors, driver, gpu, offline
+from ..backends import compile_errors, driver, gpu, offline, pickles
 from ..backends.aliases import Number
 from ..backends.body.composed import Stage
-from ..backends.body.entry import Body, Entry
+from ..backends.body.entry import Absent, Body, Entry
+from ..backends.body.snapshot import Snapshot
 from ..backends.gpu_compiler import PtxTarget
 from ..backends.kernel_cache import compiling
 from ..backends.launch import Launch, Launcher, Target, scalar_type
@@ -25,15 +26,14 @@ from ..core import adapters, checks, dtypes
 from ..core.adapters import HOST, NUMPY, ArrayInfo
 from ..core.context import DeviceContext
 from ..core.tensor import Argument, Array, DenseTensor, Meta
+from . import promotion
 from .lazy import Lazy, LazyType
 from .op import Args, Op, Result
 from .plans import Attrs, Recorder
+from .promotion import ArrayKind
 
-ARRAY = np.ndarray  # the argument type of any library's array
-WEAK = type("WeakArray", (), {})  # and of one that JAX has made of a Python number
-ARRAYS = ARRAY, WEAK
 SYMBOLIC: dict[type, type] = {}  # for the classes of a tracer's scalars, those of Python's
-# Each entry is one of `ARRAYS`, a scalar's type, a `LazyType`, `Omitted` or a `Stage`.
+# Each entry is an `ArrayKind`, a scalar's type, a `LazyType`, an `Absent` or a `Stage`.
 ArgumentTypes = tuple[Any, ...]
 NO_ARRAYS = (np.empty(()),)  # stands in when every argument is a scalar, and picks the backend
 _INT64_LIMIT = 1 << 63
@@ -50,19 +50,14 @@ class LargeInt(int):
     """The argument type of a Python int that only uint64 can hold."""
 
 
-class Omitted:
-    """The argument type of a parameter that keeps its default, while a later one is given."""
-
-
-_OMITTED = Omitted()
-
-
 class _Sorter(NamedTuple):
     """Sorts arguments of known classes, none of which needs converting."""
 
     arrays: Callable[[Args], Args]
     scalars: Callable[[Args], Args]
     types: ArgumentTypes
+    default_now: Callable[[], object]  # the types hold as long as this gives `default`
+    default: object
 
 
 def _picker(places: list[int]) -> Callable[[Args], Args]:
@@ -109,14 +104,49 @@ class UserKernel:
         by_token[self._token] = self  # a graph that `torch.compile` is making names it so
         self._symbol = re.sub(r"\W", "", function.__name__, flags=re.ASCII) or "kernel"
         self._sorters: dict[tuple[type, ...], _Sorter] = {}
+        self._frozen: UserKernel | None = None
+        self._pickled = b""  # of a frozen kernel
         self._options: dict[str, Any] = {}
         self._orders: dict[tuple[object, ...], list[str]] = {}
         self._latest: dict[FunctionType, Body] = {}  # for the function, and any that combines
         self._tests: Sequence[Callable[[], bool]] = ()  # those of their snapshots
 
+    def _maker(self) -> Callable[..., "UserKernel"]:
+        """Return what makes such a kernel of a function and the options."""
+        return type(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle by value, so that a kernel from a notebook cell can travel to a worker."""
-        return _unpickled, (offline.dumps((type(self), self._function, self._options)),)
+        if self._frozen is not self:
+            return _unpickled, (pickles.dumps((self._maker(), self._function, self._options)),)
+        self._pickled = self._pickled or pickles.dumps(self._frozen_parts())
+        return _thawed, (self._pickled,)
+
+    def __copy__(self) -> Self:
+        """A copy is the kernel itself, as for a function, and so follows the same globals."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _freeze(self) -> "UserKernel":
+        """Return a kernel that keeps, in any process, the code and constants of the latest call."""
+        with compiling():
+            self._frozen = self._frozen or _from_parts(*self._frozen_parts())
+            return self._frozen
+
+    def _functions(self) -> dict[str, FunctionType]:
+        """Return the functions that are compiled beside the kernel's own, by their options."""
+        return {}
+
+    def _frozen_parts(self) -> tuple[Any, ...]:
+        with self._explaining():
+            own, others = self._body().snapshot, self._functions().items()
+            snapshots = {name: self._body(function).snapshot for name, function in others}
+        options = {**self._options, **{name: x.root.clone for name, x in snapshots.items()}}
+        if own.root.gradient:
+            options["grad"] = own.root.gradient.clone
+        return self._maker(), options, [own, *snapshots.values()]
 
     def __repr__(self) -> str:
         options = "".join(f", {k}={_shown(x)}" for k, x in self._options.items() if x is not None)
@@ -128,8 +158,13 @@ class UserKernel:
         with compiling():  # so that all threads get one body
             if function not in self._latest:
                 is_own = function is self._function
-                self._latest[function] = Body(function, self._gradient if is_own else None)
-            self._tests = [test for body in self._latest.values() for test in body.snapshot.tests]
+                self._latest[function] = Body(
+                    Snapshot(function, self._gradient if is_own else None, stands_in=True)
+                )
+            if self._frozen is not self:
+                self._tests = [
+                    test for body in self._latest.values() for test in body.snapshot.tests
+                ]
             return self._latest[function]
 
     def _refresh(self) -> None:
@@ -139,6 +174,7 @@ class UserKernel:
                 with self._explaining(function):
                     if not body.refresh():
                         del self._latest[function]
+                        self._frozen = None
                         self._forget_plans()
                     self._body(function)
 
@@ -179,7 +215,7 @@ class UserKernel:
         if key not in self._orders:
             names = checks.arguments(self._op.name, self._function, skipped + len(args), named)
             self._orders[key] = names[skipped + len(args) : max(map(names.index, named)) + 1]
-        return *args, *[named.get(name, _OMITTED) for name in self._orders[key]]
+        return *args, *[named.get(name, Absent.DEFAULT) for name in self._orders[key]]
 
     def _ptx(self, arrays: Args, attrs: Attrs) -> str:
         infos = [_info_for_ptx(self._op.name, x) for x in arrays or NO_ARRAYS]
@@ -209,31 +245,50 @@ class UserKernel:
         """Return the arrays, the scalars, and the type of each argument."""
         classes = tuple(map(type, args))
         if sorter := self._sorters.get(classes):
-            pick_arrays, pick_scalars, known = sorter
-            return pick_arrays(args), pick_scalars(args), known
+            pick_arrays, pick_scalars, known, default_now, default = sorter
+            if default_now() == default:
+                return pick_arrays(args), pick_scalars(args), known
+        library = next(filter(None, map(promotion.library_of, classes)), "")
+        default = (default_now := promotion.default_of(library))()
+        kind = promotion.kind_in(library, default)
         arrays: list[Array] = []
         scalars: list[Number] = []
         types: list[Any] = []
         for arg in args:
             if isinstance(arg, int | float | complex | np.generic) or type(arg) in SYMBOLIC:
                 types.append(self._add_scalar(arg, scalars))
-            elif arg is _OMITTED:
-                types.append(Omitted)
+            elif arg is None or arg is Absent.DEFAULT:
+                types.append(arg or Absent.NONE)
             elif type(arg) is Lazy:
                 arg = arg.beside(*args, out)
                 types.append(arg.type)
                 scalars += arg.state
                 arrays += arg.key
             else:
-                arrays.append(arg)
-                types.append(ARRAY)
-        if all(each in (float, bool) or each in adapters.by_type for each in classes):
+                arrays.append(self._checked_array(arg))
+                types.append(kind)
+        if all(each in (float, bool, NoneType) or each in adapters.by_type for each in classes):
             self._sorters[classes] = _Sorter(
-                _picker([k for k, each in enumerate(types) if each is ARRAY]),
-                _picker([k for k, each in enumerate(types) if each is not ARRAY]),
+                _picker([k for k, each in enumerate(types) if each is kind]),
+                _picker([k for k, each in enumerate(types) if each in (float, bool)]),
                 tuple(types),
+                default_now,
+                default,
             )
         return arrays, scalars, tuple(types)
+
+    def _checked_array(self, x: Array) -> Array:
+        """Refuse a list of tensors, which NumPy would take away from their device and autograd."""
+        items = x if isinstance(x, list | tuple) else ()
+        while items and isinstance(items[0], list | tuple):
+            items = [each for row in items for each in (row if type(row) in (list, tuple) else ())]
+        for cls in set(map(type, items)):
+            if promotion.library_of(cls) or hasattr(cls, "__cuda_array_interface__"):
+                raise TypeError(
+                    f"{self._op.name}: got a list of arrays in place of one array: stack them, "
+                    "or apply an ElementwiseKernel to each with its method foreach"
+                )
+        return x
 
     def _add_scalar(self, value: Number, scalars: list[Number]) -> type:
         """Append a scalar, or a complex one's two parts, and return its argument type."""
@@ -252,11 +307,35 @@ class UserKernel:
         return cls
 
 
-@functools.lru_cache(maxsize=64)
 def _unpickled(pickled: bytes) -> UserKernel:
-    """Rebuild a kernel once, though a worker gets it with every task."""
-    kernel_class, function, options = offline.loads(pickled)
-    return kernel_class(function, **options)
+    """Rebuild a kernel. A worker gets it with every task, so keep the one that has the plans."""
+    make, function, options = pickles.loads(pickled)
+    kernel = make(function, **options)
+    try:
+        digests = [each.digest for each in kernel._frozen_parts()[-1]]
+    except TypeError:  # which its first call reports
+        return kernel
+    return _slot(pickled, *digests).setdefault("kernel", kernel)
+
+
+@functools.lru_cache(maxsize=64)
+def _slot(*key: object) -> dict[str, UserKernel]:
+    return {}
+
+
+@functools.lru_cache(maxsize=64)
+def _thawed(pickled: bytes) -> UserKernel:
+    kernel = _from_parts(*pickles.loads(pickled))
+    kernel._pickled = pickled
+    return kernel
+
+
+def _from_parts(
+    make: Callable[..., UserKernel], options: dict[str, Any], snapshots: list[Snapshot]
+) -> UserKernel:
+    kernel = make(snapshots[0].root.clone, **options)
+    kernel._frozen, kernel._latest = kernel, {x.root.clone: Body(x) for x in snapshots}
+    return kernel
 
 
 def _tables_on(target: Target, body: Body) -> object:
@@ -302,6 +381,13 @@ def scalar_dtype(op: str, cls: type) -> np.dtype:
     return dtypes.compute_dtype(dtype)
 
 
+def bits_of(cls: object, dtype: np.dtype) -> int:
+    """Return `ArgumentType.bits` for an argument that has this dtype before any conversion."""
+    return (
+        63 if cls is int else 8 * dtype.itemsize if dtype.kind == "u" and dtype.itemsize < 8 else 0
+    )
+
+
 def metas_of(op: str, arrays: Sequence[np.ndarray]) -> list[Meta]:
     for x in arrays:
         checks.dtype(op, "an array", dtypes.native(x.dtype), dtypes.ALL)
@@ -310,7 +396,7 @@ def metas_of(op: str, arrays: Sequence[np.ndarray]) -> list[Meta]:
 
 def given(types: ArgumentTypes) -> ArgumentTypes:
     """Return the types of the arguments that a call gives."""
-    return tuple([cls for cls in types if cls is not Omitted and not isinstance(cls, Stage)])
+    return tuple([cls for cls in types if not isinstance(cls, Absent | Stage)])
 
 
 def stages_among(types: ArgumentTypes) -> list[Any]:
@@ -327,9 +413,9 @@ def array_places(types: ArgumentTypes) -> dict[int, int]:
     """Return the place in a call's arrays of each given argument that is one."""
     places, count = {}, 0
     for k, cls in enumerate(given(types)):
-        if cls in ARRAYS:
+        if type(cls) is ArrayKind:
             places[k] = count
-        count += 1 if cls in ARRAYS else 2 * getattr(cls, "is_keyed", False)
+        count += 1 if k in places else 2 * getattr(cls, "is_keyed", False)
     return places
 
 
@@ -340,7 +426,7 @@ def arguments(
     found: list[DenseTensor | Argument | Args] = []
     arrays, used = iter(tensors), 0
     for cls in given(types):
-        if cls in ARRAYS:
+        if type(cls) is ArrayKind:
             found.append(next(arrays))
             continue
         if isinstance(cls, LazyType):

@@ -1,6 +1,5 @@
 """The Dask binding: a call becomes a lazy graph that runs the same operator on the chunks."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -131,7 +130,8 @@ def _call(op: Op, args: Args, out: Array) -> Result:
         raise TypeError(f"{op.name}: out must be None beside a Dask array, whose result is lazy")
     if not (op.pointwise or op.chunks):
         raise TypeError(f"{op.name}: does not take Dask arrays: compute them, or use map_blocks")
-    op = copy.deepcopy(op)  # a user's kernel keeps a notebook's globals as they are now
+    if op.owner:  # the chunks run later, and perhaps elsewhere
+        op = getattr(op.owner._freeze(), op.key)  # type: ignore[attr-defined]
     is_local = op.pointwise and not (
         op.owner and among(args[1])
     )  # so that no chunk needs its place

@@ -558,3 +558,37 @@ def test_compute_sanitizer_agrees(tool):
     assert wrong
     assert right.count("=========") == 1  # the tool's own name
     assert [name for name in names if symbol(name) not in wrong] == []
+
+
+def _moving_average(i, x):
+    x[i] = x[max(i - 1, 0) : i + 2].mean()
+
+
+def _by_a_loop(i, x):
+    total = 0.0
+    for value in x:
+        total += value
+    x[i] = total
+
+
+def _by_a_function(i, x):
+    x[i] = np.searchsorted(x, 3.5)
+
+
+def _by_unpacking(i, x):
+    a, b = x[:2]
+    x[i] = a + b + 1
+
+
+@pytest.mark.parametrize("body", [_moving_average, _by_a_loop, _by_a_function, _by_unpacking])
+def test_a_read_with_no_subscript_can_race(body):
+    with pytest.raises(phi.testing.KernelError, match="race"):
+        phi.testing.check(phi.ForRange(body), 8, np.arange(8.0) ** 2)
+
+
+def test_whole_reads_of_separate_rows_do_not_race():
+    @phi.ForRange
+    def centre(i, x):
+        x[i, 0] -= x[i].mean() + len(x) + x.size
+
+    assert phi.testing.check(centre, 3, np.ones((3, 4)))["cpu"] == "passed"

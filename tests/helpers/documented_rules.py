@@ -136,11 +136,27 @@ def _of_floats(function, result=None):
     return lambda *dtypes: _in(_floating(*dtypes), function, result) if _real(*dtypes) else None
 
 
+def _int(a):
+    def signed(x):
+        if x >= 2**63:
+            raise OverflowError
+        return x
+
+    if is_whole(a):
+        return _in(I8, signed)
+    return _in(a, np.trunc, I8) if _real(a) else None
+
+
 def _to_int(function):
+    def rounded(x):
+        if not abs(x) < 2**63:
+            raise Unspecified  # it depends on how the result is used
+        return function(x)
+
     def rule(a):
         if is_whole(a):
             return _in(arithmetic(a), operator.pos)
-        return _in(a, function, I8) if _real(a) else None
+        return _in(a, rounded, I8) if _real(a) else None
 
     return rule
 
@@ -189,7 +205,7 @@ PLAIN = {
     "(~{})": lambda a: _in(I8 if a.kind == "i" else a, operator.invert) if a.kind in "iu" else None,
     "(not {})": lambda a: (B, lambda x: not x != 0),  # noqa: SIM202
     "abs({})": lambda a: _in(I8 if a.kind == "i" else a, abs) if _real(a) else None,
-    "int(({},)[0])": _to_int(np.trunc),  # the tuple hides that a uint64 may be small
+    "int({})": _int,
     "round({})": _to_int(np.rint),
     "math.floor({})": _to_int(np.floor),
     "math.ceil({})": _to_int(np.ceil),

@@ -64,11 +64,11 @@ class Node(NamedTuple):
     dtype: np.dtype
     value: Any  # a function of the variables' values
     is_literal: bool = False
-    from_single: bool = False  # whether it is computed from a float32 or complex64 parameter
+    is_wide: bool = False  # it is a float64 in order to hold both an integer and a float32
 
 
-def _variable(name, dtype, from_single):
-    return Node(name, dtype, lambda env: env[name], False, from_single)
+def _variable(name, dtype, is_wide=False):
+    return Node(name, dtype, lambda env: env[name], False, is_wide)
 
 
 def _as(node, dtype):
@@ -89,12 +89,10 @@ def _narrowed(nodes):
 class Function:
     """A random function of some dtypes: its `lines`, its result's `dtype`, and `run`."""
 
-    def __init__(self, batch, dtypes, narrows, depth=0):
+    def __init__(self, batch, dtypes, narrows, depth=0, are_wide=(False,) * 3):
         self._batch, self._rng, self._narrows, self._depth = batch, batch.rng, narrows, depth
         self.name, self._names = batch.new_name("f"), PARAMETERS[: len(dtypes)]
-        self._known = [
-            _variable(k, x, x in (F4, C8)) for k, x in zip(self._names, dtypes, strict=True)
-        ]
+        self._known = list(map(_variable, self._names, dtypes, are_wide))
         self.lines, self._steps = [f"def {self.name}({', '.join(self._names)}):"], []
         kinds = [self._assignment, self._assignment, self._branch, self._loop, self._hash]
         for _ in range(self._rng.randint(0, 3 - depth)):
@@ -110,7 +108,7 @@ class Function:
         else:
             self._result = result
         self.lines.append(f"    return {_returned(result)}")
-        self.dtype = self._result.dtype
+        self.dtype, self.is_wide = self._result.dtype, self._result.is_wide
 
     def run(self, *values):
         env = dict(zip(self._names, values, strict=True))
@@ -143,10 +141,10 @@ class Function:
         if pick < 0.24:
             test, *pair = self._computed(depth - 1), self._computed(depth - 1), self._expression(0)
             a, b = _narrowed(pair) if self._narrows else pair
-            node = self._either(test, a, b._replace(is_literal=False))
+            node = self._either(test, a, b, joins=False)
             value = lambda env: (a.value(env), b.value(env), node.value(env))[2]  # noqa: E731
             text = f"np.where({test.text}, {a.text}, {b.text})"
-            return Node(text, node.dtype, value, False, node.from_single or test.from_single)
+            return Node(text, node.dtype, value)
         if pick < 0.3 and self._depth < 2:
             return self._call()
         table = rules.MIXING if pick < 0.65 else rules.PLAIN if pick < 0.9 else self._batch.casts
@@ -160,6 +158,8 @@ class Function:
             self._rng.shuffle(nodes)
             if form == "({} ** {})" and not self._batch.raises:
                 nodes[1] = self._apply("({} & {})", rules.PLAIN, [self._computed(0), _SMALL])
+            if form == "int({})" and nodes[0].dtype == U8 and not self._batch.raises:
+                nodes[0] = self._apply("({} >> {})", rules.PLAIN, [nodes[0], _SMALL])
             if all(nodes) and (node := self._apply(form, table, nodes)):
                 return node
 
@@ -169,32 +169,32 @@ class Function:
         if found := table[form](*(node.dtype for node in operands)):
             text, (dtype, compute) = form.format(*(node.text for node in nodes)), found
             value = lambda env: compute(*(node.value(env) for node in operands))  # noqa: E731
-            return Node(text, dtype, value, False, any(node.from_single for node in nodes))
+            return Node(text, dtype, value)
 
-    def _either(self, test, a, b):
-        """Join two paths. A float literal beside a value from a float32 is a float32."""
-        from_single = a.from_single or b.from_single
-        if self._narrows and from_single:
-            a, b = (_as(x, F4) if x.is_literal and x.dtype == F8 else x for x in (a, b))
-        dtype = join(a.dtype, b.dtype)
+    def _either(self, test, a, b, joins=True):
+        """Join two paths. A double gives way to a float32, and an integer does not."""
+        dtype, is_wide = join(a.dtype, b.dtype), a.is_wide or b.is_wide
+        if joins and self._narrows and any(x.dtype in (F4, C8) for x in (a, b)):
+            is_wide |= any(x.dtype.kind in "iu" for x in (a, b))
+            dtype = dtype if is_wide else C8 if dtype.kind == "c" else F4
         value = lambda env: convert((a if test.value(env) != 0 else b).value(env), dtype)  # noqa: E731
-        return Node("", dtype, value, False, from_single)
+        return Node("", dtype, value, False, is_wide and dtype == F8)
 
     def _call(self):
         args = [self._computed(0), self._expression(0)]
         decorator = self._rng.choice(["", "", "@numba.njit", "@cuda.jit(device=True)"])
         dtypes, narrows = [x.dtype for x in args], self._narrows and not decorator
-        helper = Function(self._batch, dtypes, narrows, self._depth + 1)
+        helper = Function(self._batch, dtypes, narrows, self._depth + 1, [x.is_wide for x in args])
         self._batch.lines += [decorator, *helper.lines]
         text = f"{helper.name}({args[0].text}, {self._rng.choice(['', 'b='])}{args[1].text})"
         value = lambda env: helper.run(*(x.value(env) for x in args))  # noqa: E731
-        return Node(text, helper.dtype, value, False, any(x.from_single for x in args))
+        return Node(text, helper.dtype, value, False, helper.is_wide)
 
     # ---- Statements ----
 
     def _define(self, name, node):
         self._steps.append(lambda env: env.update({name: node.value(env)}))
-        self._known.append(_variable(name, node.dtype, node.from_single))
+        self._known.append(_variable(name, node.dtype, node.is_wide))
 
     def _assignment(self):
         name, node = self._batch.new_name("v"), self._computed(2)
@@ -219,10 +219,8 @@ class Function:
         if cast not in self._batch.casts or count.dtype.kind == "c":
             return
         before, is_while = list(self._known), self._rng.random() < 0.5
-        # The step may bring a float32 in, so literals stay out of joins with this variable.
-        self._known = [x for x in before if x.from_single == first.from_single]
-        self._known += [_variable(name, first.dtype, first.from_single)]
-        self._known += [_variable(counter, I8, False)] * (not first.from_single and is_while)
+        self._known = [*before, _variable(name, first.dtype, first.is_wide)]
+        self._known += [_variable(counter, I8)] * is_while
         step = self._apply(cast, rules.CASTS, [self._computed(2)])
         self._known = before
         if not step:
@@ -366,7 +364,13 @@ class Batch:
                 if self.raises:  # which may decide whether it raises
                     return None
                 values.append(None)
-            except (AssertionError, KeyError, ZeroDivisionError, ValueError) as error:
+            except (
+                AssertionError,
+                KeyError,
+                ZeroDivisionError,
+                ValueError,
+                OverflowError,
+            ) as error:
                 return error
         return values
 
@@ -375,7 +379,7 @@ class Batch:
         with np.errstate(all="ignore"):
             expected = list(map(self._expected, self._rows))
         kernel, found = self.kernel(), []
-        errors = {repr(each) for each in expected if isinstance(each, Exception)}
+        errors = {_shown(each) for each in expected if isinstance(each, Exception)}
         with phi.backend(backend):
             if errors:
                 try:
@@ -383,7 +387,7 @@ class Batch:
                     found.append(f"raised nothing, and not one of {errors}")
                 except Exception as error:
                     found += [f"raised {error!r}, not one of {errors}"] * (
-                        repr(error) not in errors
+                        _shown(error) not in errors
                     )
             rows = [k for k, each in enumerate(expected) if isinstance(each, list)]
             args = self.arguments(np.array(rows, int))
@@ -394,6 +398,10 @@ class Batch:
                     found.append(f"{body.name}{tuple(self._rows[k])} gave {value!r}, not {want!r}")
                     break
         return [f"seed {self.seed}, {backend}: {each}" for each in found]
+
+
+def _shown(error):
+    return "OverflowError" if isinstance(error, OverflowError) else repr(error)
 
 
 def _agrees(got, want, body):

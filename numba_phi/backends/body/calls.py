@@ -16,13 +16,15 @@ from numba.np.numpy_support import as_dtype, from_dtype
 
 from ..aliases import IRBuilder, IRValue, NumbaContext, NumbaType, Signature
 from ..jit import COMPILERS, Emitter, Typed
+from ..launch import is_library_function
 from ..tracing import Traced, boxed, traced, unboxed
-from . import arithmetic, chain_rule, duals, scalars
+from . import arithmetic, chain_rule, duals, rounded, scalars
 from .chain_rule import NoDerivative
 from .derivatives import OWN_RULES
 from .duals import Dual, DualType
-from .rules import RULES, Rule, one_type
-from .scalars import FLOAT32, INT64, UINT64, Error, Raised, Scalar, Symbol
+from .rounded import RoundedType
+from .rules import RULES, Rule
+from .scalars import FLOAT32, INT64, UINT64, Error, Raised, Rounded, Scalar, Symbol
 
 FIRST_CODE = 1 << 16  # Numba's own errors have lower status codes
 
@@ -66,6 +68,10 @@ class Callee:
     @functools.cached_property
     def _numba_type_(self) -> NumbaType:
         return _CalleeType(self, self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is cached, which has a private name."""
+        return {name: x for name, x in vars(self).items() if not name.startswith("_")}
 
 
 class _CalleeType(types.Callable, types.Opaque):
@@ -184,6 +190,8 @@ def dtype_of(kind: NumbaType) -> np.dtype | None:
     kind = types.unliteral(kind)
     if isinstance(kind, types.IntEnumMember):
         kind = kind.dtype
+    if isinstance(kind, RoundedType):
+        return INT64
     if not isinstance(kind, types.Number | types.Boolean):
         return None
     return FLOAT32 if kind.name in ("float16", "__nv_bfloat16") else as_dtype(kind)
@@ -199,6 +207,8 @@ def example_of(kind: NumbaType) -> Any:
         return _tuple_of(kind, list(map(example_of, kind)))
     if isinstance(kind, DualType):
         return kind.holding(example_of(kind.stored))
+    if isinstance(kind, RoundedType):
+        return scalars.rounded(*example_of(kind.stored))
     if isinstance(kind, types.Omitted | types.NoneType):
         return getattr(kind, "value", None)
     if (dtype := dtype_of(kind)) is None:
@@ -211,6 +221,8 @@ def type_of(value: Scalar) -> NumbaType:
         return types.BaseTuple.from_types(list(map(type_of, value)), type(value))
     if isinstance(value, Dual):
         return DualType(duals.layout_of(value), type_of(value.stored()))
+    if isinstance(value, Rounded):
+        return RoundedType(from_dtype(value.whole.dtype))
     return types.none if value is None else from_dtype(value.dtype)
 
 
@@ -219,6 +231,8 @@ def to_symbols(e: Emitter, item: Typed) -> Any:
         return _tuple_of(item.type, [to_symbols(e, member) for member in e.members(item)])
     if isinstance(item.type, DualType):
         return item.type.holding(to_symbols(e, Typed(item.type.stored, item.value)))
+    if isinstance(item.type, RoundedType):
+        return scalars.rounded(*to_symbols(e, Typed(item.type.stored, item.value)))
     dtype = dtype_of(item.type)
     return (
         example_of(item.type) if dtype is None else Symbol(dtype, e.cast(item, from_dtype(dtype)))
@@ -228,22 +242,35 @@ def to_symbols(e: Emitter, item: Typed) -> Any:
 def from_symbols(e: Emitter, value: Scalar) -> IRValue:
     if isinstance(value, Dual):
         value = value.stored()
+    if isinstance(value, Rounded):
+        value = scalars.plain(value), value.whole, value.fits
     if isinstance(value, tuple):
         return e.tuple([from_symbols(e, member) for member in value], type_of(value))
     return e.context.get_dummy_value() if value is None else scalars.typed(value).value
 
 
-def _cast_to_dual(
-    context: NumbaContext, builder: IRBuilder, source: NumbaType, to: DualType, value: IRValue
+def conform(x: Scalar, example: Scalar) -> Scalar:
+    """Convert a number to the type of an example, as an assignment does."""
+    if isinstance(example, Rounded):
+        return rounded.conform(x, example.whole.dtype)
+    return scalars.plain(duals.conform(x, example))
+
+
+def _cast(
+    context: NumbaContext, builder: IRBuilder, source: NumbaType, to: NumbaType, value: IRValue
 ) -> IRValue:
     example = example_of(to)
     with scalars.emitting(e := Emitter(context, builder), hash):
-        return from_symbols(e, duals.conform(to_symbols(e, Typed(source, value)), example))
+        return from_symbols(e, conform(to_symbols(e, Typed(source, value)), example))
 
 
 for _compiler in COMPILERS:
-    for _source in types.Number, types.Boolean, DualType:
-        _compiler.extending.lower_cast(_source, DualType)(_cast_to_dual)
+    for _other in types.Number, types.Boolean, RoundedType:
+        _compiler.extending.lower_cast(_other, DualType)(_cast)
+        _compiler.extending.lower_cast(_other, RoundedType)(_cast)
+    for _other in types.Number, types.Boolean:
+        _compiler.extending.lower_cast(RoundedType, _other)(_cast)
+    _compiler.extending.lower_cast(DualType, DualType)(_cast)
 
 
 def _emit_rule(e: Emitter, rule: Callable[..., Scalar], *args: Traced) -> Traced:
@@ -259,14 +286,15 @@ def apply_rule(rule: Callable[..., Scalar], *args: Traced) -> Traced:
 
 
 def converted(value: Scalar, dtypes: Sequence[np.dtype]) -> Any:
-    """Convert a number, or each number of a tuple."""
-    if len(value if isinstance(value, tuple) else [value]) != len(dtypes):
+    """Convert a number, or each number of a tuple. One dtype serves for all of them."""
+    if not isinstance(value, tuple):
+        [found] = converted((value,), dtypes)
+        return found
+    if len(dtypes) not in (1, len(value)):
         raise TypeError(
             f"a kernel that is called does not return the {len(dtypes)} values of its out_dtypes"
         )
-    if isinstance(value, tuple):
-        return tuple(map(chain_rule.convert, value, dtypes))
-    return chain_rule.convert(value, dtypes[0])
+    return tuple(map(scalars.plain, map(chain_rule.convert, value, itertools.cycle(dtypes))))
 
 
 def rule_of(item: object) -> Rule | None:
@@ -290,9 +318,12 @@ class RuleCall(Callee):
         self._rule = rule_of(function) or own_rule_of(function) or Rule(function)
         self.name = getattr(function, "__name__", "rule")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuleCall, (self.original, self._line, self._narrows, not self._may_overflow)
+
     def _apply(self, *args: Scalar) -> Any:
-        if self.original is reversed or getattr(self.original, "func", None) is one_type:
-            return self._rule.function(*args)  # these take duals as they are
+        if self.original is reversed:
+            return self._rule.function(*args)  # it takes duals as they are
         return chain_rule.differentiated(self.original, self._on_numbers, args)
 
     def _on_numbers(self, *args: Scalar) -> Any:
@@ -304,7 +335,7 @@ class RuleCall(Callee):
             args = tuple(singles.get(k, x) for k, x in enumerate(args))
         if not self._may_overflow:  # so an index that goes below zero counts from the end
             args = tuple(scalars.cast(x, INT64) if x.dtype == UINT64 else x for x in args)
-        return self._rule.function(*args)
+        return rounded.applied(self.original, self._rule.function, *args)
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
         caller, parameters = typing_stack[-1], None
@@ -385,6 +416,11 @@ class Function(Callee):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.clone.__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave a user's original behind, since it names what the clone has copies of."""
+        is_ours = is_library_function(self.original)
+        return {**super().__getstate__(), "original": self.original if is_ours else self.clone}
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
         return typing_stack[-1].program.call(self, args, keywords)

@@ -43,7 +43,8 @@ class Access(NamedTuple):
 def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.ndarray]]:
     """Yield the address of each element that an index selects, and a view of that element."""
     if isinstance(array, np.flatiter):
-        array, index = array.base, np.unravel_index(index % len(array), array.base.shape)
+        flat, array = array, array.base
+        index = index if index is ... else np.unravel_index(index % len(flat), array.shape)
     parts = index if isinstance(index, tuple) else (index,)
     view = np.asarray(array)[parts if ... in parts else (*parts, ...)]
     for element in (view[(*at, ...)] for at in np.ndindex(view.shape)) if view.ndim else [view]:

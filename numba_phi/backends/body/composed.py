@@ -163,11 +163,8 @@ def by_given_gradient(function: Function, caller: Caller, *args: Scalar) -> Any:
     ys, is_tuple, found = _as_tuple(returned), isinstance(returned, tuple), []
     real = np.finfo(next(x.dtype for x in args if duals.level_of(x))).dtype
     dtypes = [y.dtype if y.dtype.kind in "fc" else real for y in ys]
-    read = _prove_linear(caller, function, primals, dtypes, is_tuple)
+    _prove_linear(caller, function, primals, dtypes, is_tuple)
     for j, y in enumerate(ys):
-        if j in read and not function.results:
-            # An integer, such as that of `round(x)`, could not carry the gradient that was given.
-            y = chain_rule.convert(y, dtypes[j])
         if y.dtype.kind in "fc":
             rows = []
             for unit in (1, 1j) if y.dtype.kind == "c" else (1,):

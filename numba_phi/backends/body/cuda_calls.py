@@ -15,10 +15,12 @@ from numba.np.numpy_support import from_dtype
 
 from ..aliases import IRValue, NumbaType
 from ..jit import Emitter, Typed
+from ..primitives.halves import Half
 from . import scalars
 from .arithmetic import convert, largest, smallest
 from .calls import Call, Callee, dtype_of, fold, to_symbols
 from .scalars import Interpreted, Scalar, Symbol, select, select_exactly
+from .typing_context import for_numba
 
 MAX_LOCAL_BYTES = 256 << 10  # half of what a GPU's thread may have
 _INTEGERS = tuple(map(np.dtype, ("int32", "int64", "uint32", "uint64")))
@@ -150,12 +152,16 @@ class Atomic(Callee):
         self, array: NumbaType, indices: Sequence[NumbaType], operands: Sequence[NumbaType]
     ) -> None:
         allowed = self._update.dtypes
+        if isinstance(element := getattr(array, "dtype", None), Half):
+            raise TypeError(f"cuda.atomic takes no {element.half} array: use float32")
         if not isinstance(array, types.Array) or array.dtype not in map(from_dtype, allowed):
             names = ", ".join(map(str, allowed))
             raise TypeError(f"{self.name} needs an array of one of {names}, got {array}")
         if not array.mutable:
             raise TypeError(f"{self.name} needs an array among the arguments, and not a table")
-        if len(indices) != array.ndim or not all(isinstance(x, types.Integer) for x in indices):
+        if len(indices) != array.ndim or not all(
+            isinstance(for_numba(x), types.Integer) for x in indices
+        ):
             raise TypeError(f"{self.name} needs one integer for each of {array.ndim} axes")
         if any(dtype_of(x) is None or isinstance(x, types.Complex) for x in operands):
             raise TypeError(f"{self.name} needs a real number, got {', '.join(map(str, operands))}")

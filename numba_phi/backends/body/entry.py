@@ -1,10 +1,10 @@
 """`Body`: a user's function as a kernel sees it, and its `Entry` for some argument types."""
 
 import ctypes
+import enum
 import json
 import threading
 from collections.abc import Mapping, Sequence
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,25 +17,33 @@ from ..compile_errors import raise_at
 from ..jit import Emitter, Typed
 from ..kernel_cache import compiling
 from ..launch import Target
-from ..primitives.conversion import BFLOAT16, FLOAT16
-from . import calls, interpreter
+from ..primitives.halves import HALF_TYPES
+from . import calls, interpreter, origins
 from .calls import FIRST_CODE, Call, Callee
 from .composed import Stage
-from .program import Program, TypedFunction, converting
-from .rewrite import Precision
+from .program import Program, TypedFunction, converting, result_types
+from .rounded import RoundedType
 from .rules import Draws
-from .scalars import COMPLEX64, FLOAT32, RAISE_MARK, Interpreted, Raised
+from .scalars import FLOAT32, RAISE_MARK, Interpreted, Raised
 from .snapshot import Snapshot
 
 _status_lock = threading.Lock()
 
 
 class ArgumentType(NamedTuple):
-    """An array, a scalar or a tuple. In place of one, None stands for the default value."""
+    """An array, a scalar or a tuple."""
 
     dtype: np.dtype
     ndim: int | None = None  # of an array
     members: tuple[np.dtype, ...] | None = None  # of a tuple, in a tuple of its class
+    bits: int = 0  # of an integer that is never negative: how many it has at most
+
+
+class Absent(enum.Enum):
+    """In place of an `ArgumentType`, for a parameter whose value is compiled in."""
+
+    DEFAULT = enum.auto()
+    NONE = enum.auto()
 
 
 class Summary(NamedTuple):
@@ -45,34 +53,34 @@ class Summary(NamedTuple):
     kinds: str  # NumPy's kind letter for each number returned, or "" for any other result
     is_tuple: bool
     written: Sequence[int]  # the positions of the arrays that it may write
-    updated: Sequence[int]  # and of those that it may update atomically
     can_raise: bool
     own: Sequence[str]  # the dtype of each number returned, before any conversion
     is_portable: bool  # whether the digest covers all that it calls
+    # For each result, if some are integers: `Origin.made_from`, `low`, `high` and `is_int64`.
+    origins: Sequence[tuple[Sequence[int], int, int, bool]]
 
 
 class Body:
-    """A function, its latest snapshot, and all that was made from snapshots of that content."""
+    """A function's latest snapshot, and all that was made from snapshots of that content."""
 
-    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
-        self.function, self._gradient = function, gradient
-        self.snapshot = Snapshot(function, gradient)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
         self.tables: dict[Target, object] = {}  # where each target holds the large tables
         self._programs: dict[object, Program] = {}
         self._summaries: dict[str, Summary] = {}
 
     def refresh(self) -> bool:
         """Take a new snapshot, and tell whether it has the same content. If not, drop the body."""
-        snapshot = Snapshot(self.function, self._gradient)
+        snapshot = self.snapshot.again()
         if snapshot.digest != self.snapshot.digest:
             return False
         self.snapshot, self._programs = snapshot, {}
         return True
 
-    def program(self, target: Target, narrows: bool, has_singles: bool) -> Program:
+    def program(self, target: Target, narrows: bool, bits: Mapping[int, int]) -> Program:
         narrows &= not self.snapshot.names_double
-        key = Precision(narrows * (1 + has_singles)), target.capability
-        return self._programs.setdefault(key, Program(self.snapshot, *key))
+        made = Program(self.snapshot, narrows, bits, target.capability)
+        return self._programs.setdefault((narrows, *bits.items(), target.capability), made)
 
     def summary(self, entry: "Entry") -> Summary:
         key = entry.typing_key
@@ -100,7 +108,7 @@ class Entry(Callee):
         self,
         body: Body,
         target: Target,
-        args: Sequence[ArgumentType | None],
+        args: Sequence[ArgumentType | Absent],
         narrows: bool = False,
         results: Sequence[np.dtype] = (),
         stages: Sequence[Stage] = (),
@@ -110,10 +118,9 @@ class Entry(Callee):
 
         The function runs through the `stages`, whose `added` arguments follow its own.
         """
-        self.body, self.target, self.name = body, target, body.function.__name__
+        self.body, self.target, self.name = body, target, body.snapshot.root.name
         self._args, self._results, self._stages, self._added = args, results, stages, added
-        dtypes = [dtype for x in args if x for dtype in x.members or [x.dtype]]
-        self._mode = narrows, any(x in (FLOAT32, COMPLEX64) for x in dtypes)
+        self._mode = narrows, {k: x.bits for k, x in enumerate(args) if getattr(x, "bits", 0)}
         self.typing_key = repr(
             (body.snapshot.digest, args, narrows, target.capability, stages, added)
         )
@@ -127,22 +134,27 @@ class Entry(Callee):
     def _numba_type(self, arg: ArgumentType) -> NumbaType:
         if arg.members:
             return types.BaseTuple.from_types(list(map(from_dtype, arg.members)), type(arg.members))
-        if arg.dtype == FLOAT16 and self.target.capability:
-            element = types.float16
-        else:
-            element = from_dtype(FLOAT32 if arg.dtype in (FLOAT16, BFLOAT16) else arg.dtype)
-        return element if arg.ndim is None else types.Array(element, arg.ndim, "C")
+        if arg.ndim is None:
+            return from_dtype(FLOAT32 if arg.dtype in HALF_TYPES else arg.dtype)
+        return types.Array(HALF_TYPES.get(arg.dtype) or from_dtype(arg.dtype), arg.ndim, "C")
 
     def _call(self, given: Sequence[NumbaType] | None = None) -> Call:
         """Type the function for the arguments that are given, by default those described."""
         program = self.body.program(self.target, *self._mode)
-        root, described = program.snapshot.root, filter(None, [*self._args, *self._added])
-        args, count = (
-            list(given or map(self._numba_type, described)),
-            root.clone.__code__.co_argcount,
-        )
-        defaults = enumerate(values := root.clone.__defaults__ or (), count - len(values))
-        omitted = {k: types.Omitted(x) for k, x in defaults if not any(self._args[k : k + 1])}
+        root = program.snapshot.root
+        described = [x for x in (*self._args, *self._added) if isinstance(x, ArgumentType)]
+        # The host has checked what is written. Only a body's own tables are typed as read-only.
+        args = [
+            x.copy(readonly=False) if isinstance(x, types.Array) else x
+            for x in given or map(self._numba_type, described)
+        ]
+        values, count = root.clone.__defaults__ or (), root.clone.__code__.co_argcount
+        defaults = dict(enumerate(values, count - len(values)))
+        omitted = {
+            k: types.Omitted(None if x is Absent.NONE else defaults[k])
+            for k, x in enumerate([*self._args, *[Absent.DEFAULT] * (count - len(self._args))])
+            if x is Absent.NONE or (x is Absent.DEFAULT and k in defaults)
+        }
         if self._stages:
             root = program.staged(self._stages, omitted)
         else:
@@ -154,20 +166,32 @@ class Entry(Callee):
     def typed(self) -> TypedFunction:
         return self._call().function
 
+    def carried(self) -> list[np.dtype | None]:
+        """Do as `Program.carried` does, for a function with no stage."""
+        program, call = self.body.program(self.target, *self._mode), self._call()
+        with self.target.typing():
+            return program.carried(program.snapshot.root, call)
+
     def summarize(self) -> Summary:
-        typed = self.typed()
-        is_tuple = isinstance(typed.result, types.BaseTuple)
-        dtypes = list(map(calls.dtype_of, typed.result if is_tuple else [typed.result]))
+        typed = (call := self._call()).function
+        dtypes = list(map(calls.dtype_of, result_types(call)))
         kinds = "".join(x.kind.replace("u", "i") for x in dtypes if x is not None)
         named = typed.function.clone.__code__.co_argcount  # the position of any `*rest`
-        arrays = [k for k, arg in enumerate(self._args) if arg and arg.ndim is not None]
-        written, updated = (
-            [k for k in arrays if min(k, named) in each] for each in (typed.written, typed.updated)
-        )
-        is_draws = getattr(typed.result, "instance_class", None) is Draws
+        arrays = [k for k, arg in enumerate(self._args) if getattr(arg, "ndim", None) is not None]
+        written = [k for k in arrays if min(k, named) in typed.written]
+        is_draws = getattr(call.result, "instance_class", None) is Draws
         kinds = kinds if len(kinds) == len(dtypes) and not is_draws else ""
-        flags = self._can_raise(typed), list(map(str, dtypes)), typed.is_portable
-        return Summary(str(typed.result), kinds, is_tuple, written, updated, *flags)
+        found = typed.flow.result(origins.of_arguments(call.args)) if "i" in kinds else ()
+        return Summary(
+            str(call.result),
+            kinds,
+            isinstance(call.result, types.BaseTuple),
+            written,
+            self._can_raise(typed),
+            list(map(str, dtypes)),
+            typed.is_portable,
+            [(sorted(x.made_from), x.low, x.high, x.is_int64) for x in origins.leaves(found)],
+        )
 
     def _can_raise(self, typed: TypedFunction) -> bool:
         """Tell whether an error is left after LLVM has simplified the code, as in `k ** 2`."""
@@ -184,15 +208,15 @@ class Entry(Callee):
             raise_at(kind(*args), function, line)
 
     def _storing(self, call: Call) -> Call:
-        """Add the conversion of floats that will be stored as integers, which C leaves open."""
-        if not any(
-            k == "f" and x.kind in "iu"
-            for k, x in zip(self.summary.kinds, self._results, strict=False)
-        ):
-            return call
-        own = calls.example_of(call.result)
-        pairs = zip(own if self.summary.is_tuple else [own], self._results, strict=True)
-        return converting(call, [to if to.kind in "iu" else x.dtype for x, to in pairs])
+        """Add the conversions between floats and integers that a plain store would not make."""
+        dtypes: list[Any] = [np.dtype(x) for x in self.summary.own if self.summary.kinds]
+        for k, (kind, to) in enumerate(zip(result_types(call), self._results, strict=False)):
+            if dtypes[k].kind == "f" and to.kind in "iu":
+                dtypes[k] = to
+            elif isinstance(kind, RoundedType) and to.kind not in "biu":
+                dtypes[k] = FLOAT32 if to in HALF_TYPES else to
+        is_ready = not dtypes or result_types(call) == list(map(from_dtype, dtypes))
+        return call if is_ready else converting(call, dtypes)
 
     # ---- For the compilers ----
 
@@ -216,7 +240,7 @@ class Entry(Callee):
             typed.pipeline.propagate(e, status, is_lost)
             return result
 
-        self._calls.append(self._storing(Call(args, inner.result, catching, inner.interpret)))
+        self._calls.append(self._storing(Call(args, typed.result, catching, typed.interpret)))
         return self._calls[-1]
 
     # ---- For the simulator ----

@@ -13,6 +13,7 @@ from .calls import Call, Callee, call_of
 from .pipeline import Node, Pipeline
 from .refusals import origin
 from .scalars import BOOL, INT64, Scalar, Scalars, constant, require
+from .typing_context import for_numba
 
 Guard = tuple[Callable[..., None], list[Node]]  # a rule, and the variables whose facts it takes
 
@@ -36,6 +37,10 @@ class Fact(Callee):
         if is_array:
             return Call(args, types.UniTuple(types.int64, kind.ndim), emit, lambda x: x.shape)
         return Call(args, types.boolean, emit, lambda x: x is not None)
+
+
+def _is_integer(kind: NumbaType) -> bool:
+    return isinstance(for_numba(kind), types.Integer)
 
 
 def _size(shape: Scalars) -> Scalar:
@@ -95,7 +100,7 @@ def guards(pipeline: Pipeline, statement: Node, definitions: Mapping[str, Node])
     if op == "exhaust_iter" and isinstance(type_of(node.value), types.Array):
         yield functools.partial(_has_length, node.count), [node.value]
     if op == "getitem" and isinstance(items := type_of(node.value), types.BaseTuple):
-        if isinstance(type_of(node.index), types.Integer):
+        if _is_integer(type_of(node.index)):
             yield functools.partial(_is_in_tuple, len(items)), [node.index]
     elif op == "call":
         method = definitions.get(node.func.name)
@@ -104,7 +109,7 @@ def guards(pipeline: Pipeline, statement: Node, definitions: Mapping[str, Node])
             and getattr(method, "op", 0) == "getattr"
         )
         args = [method.value, *node.args] if method and is_method else node.args
-        if name == "slice" and len(args) == 3 and isinstance(type_of(args[2]), types.Integer):
+        if name == "slice" and len(args) == 3 and _is_integer(type_of(args[2])):
             yield _is_a_step, args[2:]
         elif package and args and isinstance(type_of(args[0]), types.Array):
             if name in _NEED_ELEMENTS:

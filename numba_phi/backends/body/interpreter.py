@@ -10,7 +10,7 @@ import enum
 import operator
 import pdb
 import types as python_types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,13 @@ from numba.core import types
 from ..aliases import NumbaType
 from ..compile_errors import place
 from ..faults import OutOfBounds
-from .calls import Call, call_of, callee_of, dtype_of, example_of
-from .duals import Dual, DualType, conform
+from ..primitives.halves import HALF_TYPES
+from .calls import Call, call_of, callee_of, conform, dtype_of, example_of
+from .duals import Dual, DualType
 from .pipeline import Node, Pipeline
 from .refusals import origin
-from .scalars import Interpreted, on_the_cpu
+from .rounded import RoundedType
+from .scalars import Interpreted, Rounded, on_the_cpu
 from .writes import updated_array
 
 Step = Callable[..., Any]
@@ -52,6 +54,12 @@ class Accesses:
 
         return access
 
+    def whole(self, verb: str, label: str, array: np.ndarray) -> np.ndarray:
+        """Note that a function reads or writes all of an array."""
+        if self.watch:
+            self.watch(array, ..., verb, label)
+        return array
+
 
 def _plain(index: Interpreted) -> Any:
     return int(index) if isinstance(index, np.integer) else index
@@ -73,7 +81,7 @@ def _text(index: Interpreted) -> str:
 def _as_compiled(function: Step) -> Step:
     """Return Numba's form of a function of arrays, since NumPy's adds in another order."""
     return lambda *args: on_the_cpu(function)(
-        *(x.astype("f4") if getattr(x, "dtype", None) == np.float16 else x for x in args)
+        *(x.astype("f4") if getattr(x, "dtype", None) in HALF_TYPES else x for x in args)
     )
 
 
@@ -85,9 +93,11 @@ def converter(kind: NumbaType) -> Step:
         members = list(map(converter, kind))
         make = getattr(getattr(kind, "instance_class", None), "_make", tuple)
         return lambda x: make(map(operator.call, members, x)) if isinstance(x, tuple | list) else x
-    if isinstance(kind, DualType):
+    if isinstance(kind, DualType | RoundedType):
         example, number = example_of(kind), converter(kind.number)
-        return lambda x: x if x is None else conform(x if type(x) is Dual else number(x), example)
+        return lambda x: (
+            x if x is None else conform(x if isinstance(x, Dual | Rounded) else number(x), example)
+        )
     if (dtype := dtype_of(kind)) is None:
         return lambda x: x
     scalar = dtype.type
@@ -95,6 +105,8 @@ def converter(kind: NumbaType) -> Step:
     def convert(x: Interpreted) -> Any:
         if type(x) is scalar or x is None:
             return x
+        if isinstance(x, Rounded):
+            return conform(x, scalar(0))
         return np.asarray(x.value if isinstance(x, enum.Enum) else x).astype(dtype)[()]
 
     return convert
@@ -126,10 +138,11 @@ def _calling(call: Call, *first: Step) -> Step:
 
 
 _SUMS = {prefix + name for name in ("sum", "prod", "mean", "var", "std") for prefix in ("", "nan")}
+_VIEWS = {"len", "view", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
+_ITERATORS = {"iter", "enumerate", "zip"}
 _STEPS: dict[str, Step] = {
     "cast": lambda x: x,
     "build_tuple": lambda *items: items,
-    "getiter": iter,
     "iternext": _next_pair,
     "pair_first": operator.itemgetter(0),
     "pair_second": operator.itemgetter(1),
@@ -154,6 +167,7 @@ class Source:
         self._access = lambda verb, array, line: accesses.step(
             verb, self._label(array), place(original, line)
         )
+        self._original, self._accesses = original, accesses
         loop = self._loop()
         start = _store([".block"], ast.Constant(min(self._blocks)))
         parameters = [ast.arg(f"${k}") for k in range(len(self._args))]
@@ -192,6 +206,36 @@ class Source:
 
     def _apply(self, step: Step, *args: Node | ast.expr) -> ast.expr:
         return ast.Call(self._known(step), [_operand(x) for x in args], [])
+
+    # ---- The accesses that no subscript makes ----
+
+    def _is_array(self, variable: Node) -> bool:
+        return isinstance(self._types[variable.name], types.Array | types.NumpyFlatType)
+
+    @staticmethod
+    def _items(read: Step, array: np.ndarray) -> Iterator[Interpreted]:
+        return (read(array, k) for k in range(len(array)))
+
+    def _iterated(self, variable: Node, line: int) -> Node:
+        if not self._is_array(variable):
+            return variable
+        read = self._known(self._access("reads", variable, line))
+        return self._apply(self._items, read, variable)
+
+    def _used(self, verb: str, variable: Node, line: int) -> Node:
+        """Return a variable as an operand. An array or a record is then read or written in full."""
+        if not (self._is_array(variable) or isinstance(self._types[variable.name], types.Record)):
+            return _operand(variable)
+        label = f"{self._label(variable)}[...]\n{place(self._original, line)}"
+        return self._apply(self._accesses.whole, ast.Constant(verb), ast.Constant(label), variable)
+
+    def _using(self, read: list[Node], result: ast.expr, written: list[Node], line: int) -> Node:
+        """Return an expression that reads and writes whole arrays."""
+        before = [self._used("reads", x, line) for x in read]
+        after = [self._used("writes", x, line) for x in written]
+        return self._apply(lambda *steps: steps[len(before)], *before, result, *after)
+
+    # ---- Statements and expressions ----
 
     def _statement(self, statement: Node) -> list[ast.stmt]:
         ir = self._ir
@@ -243,6 +287,45 @@ class Source:
         named = [ast.keyword(name, _operand(each)) for name, each in keywords]
         return ast.Call(function, [*map(_operand, args), *starred], named)
 
+    def _watched_call(self, value: Node, line: int) -> ast.expr:
+        """Return a call. One of Numba's functions reads all of each array that it is given."""
+        call, callee = call_of(self._signatures[value]), self._types[value.func.name]
+        method: Node = self._definitions.get(value.func.name)
+        is_method = (
+            isinstance(callee, types.BoundFunction) and getattr(method, "op", 0) == "getattr"
+        )
+        owner, callee = [method.value] if is_method else [], call.numbas if call else callee
+        name = origin(callee)[1]
+        if callee is None or name in _VIEWS or not any(map(self._is_array, [*owner, *value.args])):
+            return self._bare_call(value, callee, owner, line)
+        if name in _ITERATORS:
+            args = [self._iterated(x, line) for x in value.args]
+            return self._call(self._known(callee.typing_key), args, value.vararg, value.kws)
+        inputs = getattr(callee.typing_key, "nin", len(value.args))  # a ufunc writes the others
+        result = self._bare_call(value, callee, owner, line)
+        return self._using([*owner, *value.args[:inputs]], result, value.args[inputs:], line)
+
+    def _bare_call(self, value: Node, callee: NumbaType, owner: list[Node], line: int) -> ast.expr:
+        call, function = call_of(self._signatures[value]), _operand(value.func)
+        original = getattr(callee_of(self._types[value.func.name]), "original", None)
+        package, name = origin(callee)
+        if (package, name) == ("numpy", "fill") and owner:
+            element = self._apply(converter(self._types[owner[0].name].dtype), *value.args)
+            write = self._access("writes", owner[0], line)
+            return self._apply(write, *owner, self._known(...), element)
+        is_sum = package in ("numpy", "builtins") and name in _SUMS and not value.kws
+        if is_sum and (owner or not isinstance(callee, types.BoundFunction)):
+            reduce = _as_compiled(sum if package == "builtins" else getattr(np, name))
+            return self._call(self._known(reduce), [*owner, *value.args], value.vararg)
+        if original is breakpoint or original is pdb.set_trace:
+            function = self._known(original)
+        elif call and call.is_atomic:
+            access = self._access("updates", updated_array(value), line)
+            function = self._known(_calling(call, access))
+        elif call:
+            function = self._known(_calling(call))
+        return self._call(function, value.args, value.vararg, value.kws)
+
     def _value(self, value: Node, kind: NumbaType, line: int) -> ast.expr:
         ir = self._ir
         if isinstance(value, ir.Var):
@@ -252,33 +335,7 @@ class Source:
         if isinstance(value, ir.Const | ir.Global | ir.FreeVar):
             return self._known(value.value)
         if value.op == "call":
-            call, function = call_of(self._signatures[value]), _operand(value.func)
-            original = getattr(callee_of(self._types[value.func.name]), "original", None)
-            package, name = origin(call.numbas if call else self._types[value.func.name])
-            method: Node = self._definitions.get(value.func.name)
-            is_method = isinstance(self._types[value.func.name], types.BoundFunction)
-            owner = [method.value] if is_method and getattr(method, "op", None) == "getattr" else []
-            if (package, name) == ("numpy", "fill") and owner:
-                element = self._apply(converter(self._types[owner[0].name].dtype), *value.args)
-                return self._apply(
-                    self._access("writes", owner[0], line), *owner, self._known(...), element
-                )
-            if (
-                package in ("numpy", "builtins")
-                and name in _SUMS
-                and not value.kws
-                and (owner or not is_method)
-            ):
-                reduce = _as_compiled(sum if package == "builtins" else getattr(np, name))
-                return self._call(self._known(reduce), [*owner, *value.args], value.vararg)
-            if original is breakpoint or original is pdb.set_trace:
-                function = self._known(original)
-            elif call and call.is_atomic:
-                access = self._access("updates", updated_array(value), line)
-                function = self._known(_calling(call, access))
-            elif call:
-                function = self._known(_calling(call))
-            return self._call(function, value.args, value.vararg, value.kws)
+            return self._watched_call(value, line)
         if value.op in ("getitem", "static_getitem", "typed_getitem"):
             index = self._known(value.index) if value.op == "static_getitem" else value.index
             is_array = isinstance(self._types[value.value.name], types.Array | types.NumpyFlatType)
@@ -293,9 +350,13 @@ class Source:
         if value.op in ("binop", "inplace_binop"):
             return self._apply(value.fn, value.lhs, value.rhs)
         if value.op == "exhaust_iter":
-            return self._apply(unpacked, value.value, ast.Constant(value.count))
+            return self._apply(
+                unpacked, self._iterated(value.value, line), ast.Constant(value.count)
+            )
         if value.op in ("null", "undef"):
             return ast.Constant(None if dtype_of(kind) is None else 0)
+        if value.op == "getiter":
+            return self._apply(iter, self._iterated(value.value, line))
         operands = value.items if value.op == "build_tuple" else [value.value]
         return self._apply(value.fn if value.op == "unary" else _STEPS[value.op], *operands)
 

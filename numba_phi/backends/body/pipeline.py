@@ -23,6 +23,11 @@ Capability: TypeAlias = tuple[int, int]
 _PACKAGES = "numba", "numba_cuda", "numba_phi"
 
 
+def field(node: Node, name: str) -> Any:
+    """Return a part of an expression, or None. For one that it lacks, Numba raises `KeyError`."""
+    return getattr(node, "_kws", {}).get(name)
+
+
 class Pipeline:
     """One compile, which pauses wherever its owner wants to read or change the IR."""
 
@@ -75,6 +80,11 @@ class Pipeline:
         for block in self.state.func_ir.blocks.values():
             yield from block.body
 
+    def operands(self, statement: Node) -> list[Node]:
+        """Return the variables that a statement reads."""
+        node = statement.value if isinstance(statement, self.ir.Assign) else statement
+        return [node] if isinstance(node, self.ir.Var) else getattr(node, "list_vars", list)()
+
     def signatures(self) -> Iterator[Signature]:
         for statement in self.statements():
             if getattr(getattr(statement, "value", None), "op", None) == "call":
@@ -116,6 +126,9 @@ class Pipeline:
             for statement in statements:
                 yield statement
                 block.body.append(statement)
+        self.reanalyze()
+
+    def reanalyze(self) -> None:
         definitions = self._core("ir_utils").build_definitions(self.state.func_ir.blocks)
         self.state.func_ir._definitions = definitions
         self._core("postproc").PostProcessor(self.state.func_ir).run()
@@ -124,10 +137,13 @@ class Pipeline:
         for block in self.state.func_ir.blocks.values():
             block.body = [each for each in block.body if not isinstance(each, cls)]
 
+    def insert(self, statement: Node) -> None:
+        self._block.body.append(statement)
+
     def assign(self, value: Node, kind: NumbaType = None) -> Node:
         """Assign to a new variable, which needs its type once types have been inferred."""
         variable = self._block.scope.make_temp(value.loc)
-        self._block.body.append(self.ir.Assign(value, variable, value.loc))
+        self.insert(self.ir.Assign(value, variable, value.loc))
         if kind is not None:
             self.state.typemap[variable.name] = kind
         return variable

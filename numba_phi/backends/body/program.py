@@ -3,76 +3,53 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 from numba.core import types
+from numba.np.numpy_support import from_dtype
 
 from .. import compat
-from ..aliases import IRValue, NumbaContext, NumbaType, Signature
+from ..aliases import IRValue, NumbaType
 from ..compile_errors import located
 from ..jit import Emitter, Typed
 from ..kernel_cache import compiling
 from ..launch import is_library_function
-from . import arithmetic, array_functions, calls, composed, duals, interpreter, refusals, scalars
-from .calls import Call, Callee, Failure, Function, RuleCall, call_of, dtype_of
+from . import (
+    array_functions,
+    calls,
+    composed,
+    duals,
+    interpreter,
+    origins,
+    refusals,
+    scalars,
+    unbound,
+)
+from .calls import Call, Failure, Function, call_of, dtype_of
 from .duals import DualType, has_duals
-from .guards import Fact, guards
-from .pipeline import Capability, Node, Pipeline
-from .rewrite import Precision, Rewrite
+from .pipeline import Capability, Pipeline
+from .rewrite import Rewrite
 from .snapshot import Snapshot
+from .typed_rules import add_typed_rules
+from .typing_context import TypingContext
 from .writes import written_and_updated
-
-# Numba's functions that only pass the members of a tuple on.
-_TAKE_DUALS = {"len", "zip", "enumerate", "getitem", "static_getitem", "is_", "is_not", "tuple"}
-_TAKE_DUALS |= {"iter", "next", "literal_unroll", "add", "iadd"}
-
-
-class _Typing:
-    """A typing context that keeps a variable of integers an integer, and lacks what a GPU lacks."""
-
-    def __init__(self, context: NumbaContext) -> None:
-        self._context = context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    def resolve_function_type(
-        self, callee: NumbaType, args: Sequence[NumbaType], keywords: Mapping
-    ) -> Signature:
-        if isinstance(callee, types.Function | types.BoundFunction):
-            refusals.check_call(callee, args)
-            if has_duals(args) and refusals.origin(callee)[1] not in _TAKE_DUALS:
-                raise TypeError(f"there is no derivative of {refusals.origin(callee)[1]}")
-        return self._context.resolve_function_type(callee, args, keywords)
-
-    def resolve_setitem(self, target: NumbaType, index: NumbaType, value: NumbaType) -> Signature:
-        if has_duals(value):
-            raise TypeError("there is no derivative through an array: keep the values in variables")
-        return self._context.resolve_setitem(target, index, value)
-
-    def unify_types(self, *kinds: NumbaType) -> NumbaType:
-        return type(self._context).unify_types(self, *kinds)
-
-    def unify_pairs(self, first: NumbaType, second: NumbaType) -> NumbaType:
-        cls = getattr(first, "instance_class", None)
-        if has_duals([first, second]) and cls and cls is getattr(second, "instance_class", None):
-            members = list(map(self.unify_pairs, first, second))
-            return None if None in members else types.BaseTuple.from_types(members, cls)
-        dtypes = [dtype_of(getattr(kind, "number", kind)) for kind in (first, second)]
-        if first == second or dtypes[0] is None or dtypes[1] is None:
-            return type(self._context).unify_pairs(self, first, second)
-        a, b = map(calls.example_of, (first, second))
-        return calls.type_of(duals.union(a, b, arithmetic.join(*dtypes)))
 
 
 class Program:
-    """A snapshot at one precision, for a GPU of some capability or, with None, for the CPU."""
+    """A snapshot for a GPU of some capability or, with None, for the CPU.
 
-    def __init__(self, snapshot: Snapshot, precision: Precision, gpu: Capability | None) -> None:
-        self.snapshot, self.precision, self.gpu = snapshot, precision, gpu
+    If it `narrows`, a double that meets a float32 becomes one. `bits` tells, by position, how many
+    some integer arguments of the root have at most.
+    """
+
+    def __init__(
+        self, snapshot: Snapshot, narrows: bool, bits: Mapping[int, int], gpu: Capability | None
+    ) -> None:
+        self.snapshot, self.narrows, self.bits, self.gpu = snapshot, narrows, bits, gpu
         self.accesses = interpreter.Accesses()
         self._typed: dict[tuple[Function, tuple[NumbaType, ...]], TypedFunction] = {}
         self._staged: dict[object, Function] = {}
@@ -84,7 +61,9 @@ class Program:
     def staged(
         self, stages: Sequence[composed.Stage], omitted: Mapping[int, NumbaType]
     ) -> Function:
-        return self._staged.setdefault((*stages, *omitted), composed.staged(stages, omitted))
+        return self._staged.setdefault(
+            (*stages, *omitted.items()), composed.staged(stages, omitted)
+        )
 
     def typed(self, function: Function, args: Sequence[NumbaType]) -> "TypedFunction":
         key = function, tuple(args)
@@ -130,7 +109,49 @@ class Program:
         call = Call(
             kinds, typed.result, typed.emit, typed.interpret, parameters, typed.failures, typed
         )
+        if function.gradient:
+            results = self._carrying(function, call, results)
         return call if not results or any(x is None for x in results) else converting(call, results)
+
+    def carried(self, function: Function, call: Call) -> list[np.dtype | None]:
+        """For each result whose gradient `grad=` reads, return a float dtype that can carry it."""
+        args = [x for kind in call.args for x in (kind if calls.is_rest(kind) else [kind])]
+        floats = [
+            np.finfo(x).dtype for x in map(dtype_of, args) if x is not None and x.kind in "fc"
+        ]
+        count = len(result_types(call))
+        if not (floats and function.gradient):
+            return [None] * count
+        real = min(floats) if self.narrows else max(floats)
+        grad = from_dtype(real)
+        grad = types.UniTuple(grad, count) if isinstance(call.result, types.BaseTuple) else grad
+        gradient = self.call(function.gradient, [*args, grad], {})
+        given = origins.of_arguments(gradient.args)
+        read = origins.any_of([gradient.function.flow.result(given)]).reads
+        return [real if x.reads & read else None for x in list(origins.leaves(given))[-count:]]
+
+    def _carrying(self, function: Function, call: Call, results: Sequence[Any]) -> Sequence[Any]:
+        """Return the results' dtypes. No integer or bool could carry a gradient that is given."""
+        own: list[Any] = list(map(dtype_of, result_types(call)))
+        if any(x is None for x in own) or all(x.kind not in "biu" for x in results or own):
+            return results
+        carried = self.carried(function, call)
+        check_carried(function.name, carried, results)
+        pairs = zip(own, carried, strict=True)
+        return results or [x if real is None or x.kind in "fc" else real for x, real in pairs]
+
+
+def result_types(call: Call) -> list[NumbaType]:
+    return list(call.result) if isinstance(call.result, types.BaseTuple) else [call.result]
+
+
+def check_carried(name: str, carried: Sequence[object], stored: Sequence[np.dtype]) -> None:
+    for real, dtype in zip(carried, itertools.cycle(stored)):
+        if real is not None and dtype.kind in "biu":
+            raise TypeError(
+                f"{name}: grad= reads the gradient of a result of dtype {dtype}, which cannot "
+                "have one: give that result a float dtype"
+            )
 
 
 def _as_declared(kind: NumbaType, declared: NumbaType) -> NumbaType:
@@ -157,34 +178,6 @@ def converting(call: Call, dtypes: Sequence[np.dtype]) -> Call:
     return Call(call.args, result, emit, interpret, call.parameters, call.failures, call.function)
 
 
-class _LargeConstant(Callee):
-    """A large table, or a tuple that holds one. Its memory comes as a function's last argument."""
-
-    name = "table"
-
-    def __init__(self, value: object, kind: NumbaType, offsets: Mapping[int, int]) -> None:
-        self._value, self._kind, self._offsets = value, kind, offsets
-
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
-        emit = lambda e, args: self._emit(e, self._value, self._kind)  # noqa: E731
-        return Call((), self._kind, emit, lambda: self._value)
-
-    def _emit(self, e: Emitter, value: Any, kind: NumbaType) -> IRValue:
-        context, builder = e.context, e.builder
-        if isinstance(value, tuple):
-            return e.tuple([self._emit(e, *pair) for pair in zip(value, kind, strict=True)], kind)
-        if id(value) not in self._offsets:
-            return context.get_constant_generic(builder, kind, value)
-        array, base = context.make_array(kind)(context, builder), builder.function.args[-1]
-        address = builder.add(base, base.type(self._offsets[id(value)]))
-        shape, strides = (list(map(base.type, each)) for each in (value.shape, value.strides))
-        data = builder.inttoptr(address, array.data.type)
-        context.populate_array(
-            array, data=data, shape=shape, strides=strides, itemsize=value.itemsize, meminfo=None
-        )
-        return array._getvalue()
-
-
 class TypedFunction:
     """One function with the types of its arguments and variables."""
 
@@ -200,12 +193,18 @@ class TypedFunction:
         calls.typing_stack.append(self)
         try:
             pipeline.run("GenericRewrites")
-            Rewrite(pipeline, function, program.precision).apply()
-            state.typingctx = _Typing(typing)
+            unbound.guard_reads(pipeline)
+            narrows, is_root = (
+                program.narrows and function.narrows,
+                function is program.snapshot.root,
+            )
+            Rewrite(pipeline, function, narrows, program.bits if is_root else {}).apply()
+            state.typingctx = TypingContext(typing, narrows)
             pipeline.run("NopythonTypeInference")
-            state.typingctx = typing
             refusals.check_types(pipeline, function.original)
-            self._add_typed_rules()
+            self.flow = origins.Flow(pipeline)
+            add_typed_rules(pipeline, function.original, program.snapshot.offsets)
+            state.typingctx = typing
         finally:
             calls.typing_stack.pop()
         made = [call for call in map(call_of, pipeline.signatures()) if call]
@@ -225,70 +224,9 @@ class TypedFunction:
         clone, program = self.function.clone, self.program
         copy = FunctionType(clone.__code__, clone.__globals__, None, None, clone.__closure__)
         copy.__defaults__ = clone.__defaults__
-        copy.__qualname__ = (
-            f"f{self.function.number}_{program.precision:d}_{program.snapshot.digest}"
-        )
+        mode = "_".join(map(str, [int(program.narrows), *sum(program.bits.items(), ())]))
+        copy.__qualname__ = f"f{self.function.number}_{mode}_{program.snapshot.digest}"
         return copy
-
-    def _add_typed_rules(self) -> None:
-        """Add the rules that only the types call for: guards, conversions, large tables."""
-        pipeline, ir, offsets = self.pipeline, self.pipeline.ir, self.program.snapshot.offsets
-
-        def is_large(value: object) -> bool:
-            return any(map(is_large, value)) if isinstance(value, tuple) else id(value) in offsets
-
-        def rule(function: Any, parameter: object, operand: Node) -> Node:
-            callee = RuleCall(functools.partial(function, parameter), statement.loc.line)
-            return self._typed_call(callee, [operand], statement.loc)
-
-        def to(dtype: np.dtype, x: scalars.Scalar) -> scalars.Scalar:
-            return arithmetic.convert(x, dtype)
-
-        definitions = pipeline.definitions()
-        for statement in pipeline.rebuilding():
-            loc = statement.loc
-            for guard, operands in guards(pipeline, statement, definitions):
-                facts = [
-                    self._typed_call(Fact(), [x], loc)
-                    if isinstance(pipeline.type_of(x), types.Array | types.Optional)
-                    else x
-                    for x in operands
-                ]
-                self._typed_call(RuleCall(guard, loc.line), facts, loc)
-            if isinstance(statement, ir.SetItem | ir.StaticSetItem):
-                target = pipeline.type_of(statement.target)
-                element = getattr(getattr(target, "array_type", target), "dtype", None)
-                if _rounds(pipeline.type_of(statement.value), element):
-                    statement.value = rule(to, dtype_of(element), statement.value)
-                    signature = pipeline.state.calltypes[statement]
-                    args = *signature.args[:2], pipeline.type_of(statement.value)
-                    typing = pipeline.state.typingctx
-                    pipeline.retype(statement, typing.resolve_setitem(*args))
-            if not isinstance(statement, ir.Assign):
-                continue
-            value, op = statement.value, getattr(statement.value, "op", None)
-            kind = pipeline.type_of(statement.target)
-            if isinstance(value, ir.Global | ir.FreeVar) and is_large(value.value):
-                table = _LargeConstant(value.value, pipeline.constant_type(value.value), offsets)
-                table.name = value.name
-                statement.value = self._typed_call(table, [], statement.loc)
-            elif op == "call" and len(value.args) == 1 and dtype_of(kind) is not None:
-                callee, [operand] = pipeline.type_of(value.func), value.args
-                is_cast = (
-                    isinstance(callee, types.NumberClass) or getattr(callee, "typing_key", 0) is int
-                )
-                if is_cast and dtype_of(pipeline.type_of(operand)) is not None:
-                    result = pipeline.state.calltypes[value].return_type
-                    statement.value = rule(to, dtype_of(result), operand)
-
-    def _typed_call(self, callee: Callee, args: list[Node], loc: Node) -> Node:
-        pipeline, ir = self.pipeline, self.pipeline.ir
-        call = callee.resolve(list(map(pipeline.type_of, args)), {})
-        assert call is not None
-        function = pipeline.assign(ir.Global(callee.name, callee, loc), callee._numba_type_)
-        expression = ir.Expr.call(function, args, (), loc)
-        pipeline.retype(expression, calls.signature_of(call, pipeline.on_gpu))
-        return pipeline.assign(expression, call.result)
 
     def lowered(self) -> Any:
         """Return Numba's record of the function as LLVM IR."""
@@ -321,11 +259,3 @@ class TypedFunction:
 
     def interpret(self, *args: Any) -> Any:
         return self._interpreted(*args)
-
-
-def _rounds(value: NumbaType, element: NumbaType) -> bool:
-    """Whether storing the value in such an element needs more than Numba's own cast."""
-    if dtype_of(value) is None or element is None:
-        return False
-    is_truncated = isinstance(value, types.Float) and isinstance(element, types.Integer)
-    return is_truncated or (element == types.float16 and value != types.float32)

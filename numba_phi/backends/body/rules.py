@@ -12,7 +12,6 @@ import numpy as np
 
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from . import arithmetic as ar
-from . import duals
 from .arithmetic import Binary, convert, inexact, is_integer, takes, where
 from .scalars import (
     BOOL,
@@ -145,13 +144,19 @@ def _reciprocal(x: Scalar) -> Scalar:
 
 # ---- Conversions and rounding ----
 
-_define(lambda x: x if x.dtype == UINT64 else convert(x, INT64), int)
 _define(lambda x: _floats(x)[0], float)
 _define(lambda x: convert(x, FLOAT16), FLOAT16.type)
 _define(lambda x: convert(x, BFLOAT16), BFLOAT16.type)
 _define(lambda x: x.real if x.dtype.kind == "c" else x, np.real)
 _define(lambda x: x.imag if x.dtype.kind == "c" else constant(0, x.dtype), np.imag)
 _define(lambda x: from_parts(x.real, -x.imag) if x.dtype.kind == "c" else x, np.conjugate)
+
+
+@_rule(int)
+def _int(x: Scalar) -> Scalar:
+    if x.dtype == UINT64:
+        require(x < 2**63, OverflowError, "int() of a uint64 must fit an int64")
+    return convert(x, INT64)
 
 
 @_rule(complex, mixes=_ALL)
@@ -398,18 +403,9 @@ def range_arguments(*args: Scalar) -> Scalars:
     return tuple(x if x.dtype.kind == "i" else cast(x, INT64) for x in args)
 
 
-def bounded_int(x: Scalar, *bounds: Scalar) -> Scalar:
-    """Give `int(x)`, which is signed unless `x` depends on the whole range of a uint64."""
-    is_large = x.dtype == UINT64 and any(each.dtype == UINT64 for each in bounds)
-    return x if is_large else convert(x, INT64)
-
-
-def one_type(is_single: bool, items: Scalars) -> Scalars:
-    """Give the numbers of a tuple one type, which a loop over it needs."""
-    dtype = ar.join(*(x.dtype for x in items))
-    dtype = FLOAT32 if is_single and dtype == FLOAT64 else dtype
-    example = functools.reduce(functools.partial(duals.union, dtype=dtype), items, items[0])
-    return tuple(duals.conform(x, example) for x in items)
+def low_bits(count: int, x: Scalar) -> Scalar:
+    """Give an integer that has only so many bits, or a tuple of them, and tell LLVM of that."""
+    return tuple(low_bits(count, n) for n in x) if isinstance(x, tuple) else x & 2**count - 1
 
 
 def no_duals(x: Scalar) -> Scalar:

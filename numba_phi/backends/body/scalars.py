@@ -139,6 +139,34 @@ class Symbol:
     real, imag = property(lambda z: z._part(0)), property(lambda z: z._part(1))
 
 
+class Rounded:
+    """An int64 that was made by rounding a float, and that still has it. See `rounded`."""
+
+    whole: Scalar  # the float, which counts only where the integer does not fit
+    fits: Scalar
+
+
+class _RoundedSymbol(Symbol, Rounded):
+    pass
+
+
+class _RoundedInt(np.int64, Rounded):
+    pass
+
+
+def rounded(n: Scalar, whole: Scalar, fits: Scalar) -> Scalar:
+    x = _RoundedSymbol(INT64, n.value) if isinstance(n, Symbol) else _RoundedInt(n)
+    x.whole, x.fits = whole, fits
+    return x
+
+
+def plain(x: Scalar) -> Scalar:
+    """Return a number without the float that it may carry."""
+    if not isinstance(x, Rounded):
+        return x
+    return Symbol(INT64, x.value) if isinstance(x, Symbol) else np.int64(int(x))  # type: ignore[call-overload]
+
+
 def _value(x: Scalar, dtype: np.dtype) -> IRValue:
     if isinstance(x, Symbol):
         assert x.dtype == dtype
@@ -166,6 +194,9 @@ def cast(x: Scalar, dtype: np.dtype) -> Scalar:
         return x
     if dtype in (conversion.FLOAT16, conversion.BFLOAT16):
         return _rounded_to_half(cast(x, FLOAT32), dtype)
+    if isinstance(x, Rounded):
+        n = cast(plain(x), dtype)
+        return select(x.fits, n, cast(x.whole, dtype)) if dtype.kind in "fc" else n
     if e := _mode.emitter:
         return Symbol(dtype, e.cast(typed(x), from_dtype(dtype)))
     return x.astype(dtype)

@@ -7,12 +7,14 @@ objects are never registered with Numba or changed.
 import builtins
 import dis
 import enum
+import functools
 import hashlib
+import operator
 import os
 import sys
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, Self, TypeAlias, cast
 
 import numba
 import numpy as np
@@ -23,6 +25,8 @@ from ..disk_cache import meaning
 from ..jit import IS_DOUBLE, REGISTERED, SCALAR_FORM, ScalarForm
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from .calls import Function, RuleCall, rule_of
+from .constants import PROPERTIES
+from .stand_ins import Attributes, Dictionary, Partial
 
 Named: TypeAlias = Any  # anything that a function may name
 
@@ -34,6 +38,8 @@ _PLAIN = bool, int, float, complex, str, bytes, type(None), type(...), slice, np
 _CONSTANTS = "pi", "e", "tau", "euler_gamma", "inf", "nan", "infj", "nanj", "newaxis"
 _COMPILED_IN_BYTES = 32 << 10  # half of a GPU's constant memory
 _TABLE_ALIGNMENT = 16
+_LONGEST_TUPLE = 256  # a longer list of numbers becomes a table
+_MOST_OBJECTS = 1000
 
 
 def _watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
@@ -48,6 +54,37 @@ def _watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
 
 def _watch_cell(cell: CellType, value: object) -> Callable[[], bool]:
     return lambda: cell.cell_contents is not value
+
+
+def _watch_members(members: Callable[[], Collection[object]]) -> Callable[[], bool]:
+    held = list(members())
+    return lambda: len(now := members()) != len(held) or not all(map(operator.is_, now, held))
+
+
+def _is_same(a: Named, b: Named) -> bool:
+    """Compare two values of an attribute, which a property or a method makes anew each time."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    if isinstance(a, float | complex | np.generic):
+        return bool(a == b) and (bool(a) or repr(a) == repr(b))
+    return isinstance(a, int | str | MethodType) and a == b
+
+
+def _is_object(item: Named, attributes: list[str]) -> bool:
+    """Tell whether the item is a holder of attributes, of which Numba knows nothing."""
+    if isinstance(item, (*_PLAIN, FunctionType, enum.Enum, enum.EnumMeta, np.generic)):
+        return False
+    if any(hasattr(type(item), name) for name in ("__len__", "__bool__")):
+        return False
+    if callable(item) and (_is_known(item) or not any(hasattr(item, x) for x in attributes)):
+        return False
+    try:
+        numba.typeof(item)
+    except ValueError:
+        return not type(item).__module__.startswith("numba")
+    return False
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -79,9 +116,17 @@ def _is_double(item: object) -> bool:
 
 
 class Snapshot:
-    """A function and everything that it names, at one moment."""
+    """A function and everything that it names, at one moment. It pickles by value, whole.
 
-    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
+    With `stands_in`, lists, dictionaries, objects and partial functions become constants too.
+    """
+
+    def __init__(
+        self, function: FunctionType, gradient: FunctionType | None = None, stands_in: bool = False
+    ) -> None:
+        self._stands_in = stands_in
+        self._objects: list[tuple[object, Attributes, bool]] = []  # each with whether it narrows
+        self._attributes: set[str] = set()  # that any of the functions names
         self.names_double = False
         self.is_portable = True  # whether the digest means the same in another process
         self.functions: list[Function] = []
@@ -93,7 +138,21 @@ class Snapshot:
         self.tests: list[Callable[[], bool]] = []  # one is true once something has changed
         self.root = self._clone(function, narrows=True)
         self._add_gradient(self.root, gradient)
+        self._read_attributes()
         self.digest = self._hash.hexdigest()[:32]
+
+    def again(self) -> Self:
+        gradient = self.root.gradient and self.root.gradient.original
+        return type(self)(self.root.original, gradient, self._stands_in)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: x for name, x in vars(self).items() if not name.startswith("_")}
+        large = [(x, self.offsets[id(x)]) for x in self._copies.values() if id(x) in self.offsets]
+        return {**state, "offsets": large, "tests": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _copies={id(x): x for x, _ in state["offsets"]})
+        self.offsets = {id(x): offset for x, offset in state["offsets"]}
 
     def _add_gradient(self, function: Function, gradient: FunctionType | None) -> Function:
         self._note(gradient is None)
@@ -131,11 +190,73 @@ class Snapshot:
             wrapped, signatures, pinned = jitted
             self._note(signatures, pinned)
             return self._clone(wrapped, False, item, signatures=signatures, pinned=pinned)
+        if self._stands_in and (found := self._stand_in(item, attributes, narrows)) is not None:
+            return found
         if isinstance(item, np.void):  # a record, which may be a view of an array
             record, content = item, item.tobytes()
             self.tests.append(lambda: record.tobytes() != content)
         self._note(self._describe(item))
         return item.astype("f4") if type(item) in (FLOAT16.type, BFLOAT16.type) else item
+
+    def _stand_in(self, item: Named, attributes: list[str], narrows: bool) -> object:
+        """Return a constant for what Numba would refuse, or None if the item needs none."""
+
+        def adopted(items: Any) -> Any:
+            return self._tuple(tuple(items), attributes, narrows)
+
+        if isinstance(item, list | set | frozenset):
+            self.tests.append(_watch_members(lambda: item))
+            if len(item) > _LONGEST_TUPLE and set(map(type, item)) <= {int, float}:
+                return self._table(np.array(list(item)))
+            return adopted(item)
+        if isinstance(item, Mapping):
+            self.tests += _watch_members(item.keys), _watch_members(item.values)
+            self._note("dictionary")
+            pairs = zip(adopted(item), adopted(item.values()), strict=True)
+            return Dictionary(dict(pairs), self._hash.hexdigest()[:8])
+        if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
+            item = functools.partial(item.__func__, item.__self__)
+        if isinstance(item, functools.partial):
+            self._note("partial", list(item.keywords))
+            self.tests += _watch_members(item.keywords.keys), _watch_members(item.keywords.values)
+            [function], args = adopted([item.func]), adopted(item.args)
+            keywords = dict(zip(item.keywords, adopted(item.keywords.values()), strict=True))
+            function = function.original if isinstance(function, RuleCall) else function
+            return Partial(function, args, keywords, self._hash.hexdigest()[:8], narrows)
+        if not _is_object(item, attributes):
+            return None
+        if (key := (id(item), narrows)) not in self._copies:
+            self._copies[key] = Attributes(getattr(item, "__name__", type(item).__name__))
+            self._objects.append((item, self._copies[key], narrows))
+        self._note("object", list(self._copies).index(key))
+        return self._copies[key]
+
+    def _attribute(self, item: object, name: str, attributes: list[str], narrows: bool) -> object:
+        value = getattr(item, name, _MISSING)
+        self._note(name, value is _MISSING)
+        if value is _MISSING:
+            return value
+        self.tests.append(lambda: not _is_same(getattr(item, name, _MISSING), value))
+        return self._adopt(value, attributes, narrows)
+
+    def _read_attributes(self) -> None:
+        """Give each object the attributes that any function names, since a helper may take it."""
+        done: set[tuple[int, str]] = set()
+        while pending := [
+            (k, name)
+            for k in range(len(self._objects))
+            for name in sorted(self._attributes)
+            if (k, name) not in done
+        ]:
+            if len(self._objects) > _MOST_OBJECTS:
+                reason = f"it reaches over {_MOST_OBJECTS} objects: name the values that it needs"
+                raise Refusal(reason, self.root.original)
+            for k, name in pending:
+                item, stand_in, narrows = self._objects[k]
+                value = self._attribute(item, name, sorted(self._attributes), narrows)
+                if value is not _MISSING:
+                    stand_in.attributes[name] = value
+            done.update(pending)
 
     def _describe(self, item: Named) -> object:
         if isinstance(item, enum.Enum):
@@ -164,7 +285,20 @@ class Snapshot:
         self._note(self._describe(type(items)), len(items))
         members = [self._adopt(item, attributes, narrows) for item in items]
         members = [RuleCall(x) if rule_of(x) and not isinstance(x, type) else x for x in members]
-        return items._make(members) if hasattr(items, "_make") else tuple(members)
+        if not hasattr(items, "_make"):
+            return tuple(members)
+        cls: Any = type(items)
+        names = [x for x in attributes if x not in cls._fields and not hasattr(tuple, x)]
+        if self._stands_in and (names := [x for x in names if hasattr(cls, x)]):
+            key = id(items), narrows
+            if key not in self._copies:  # a method leads back to its tuple
+                self._copies[key] = items, {}
+            found = self._copies[key][1]
+            for name in (x for x in names if x not in found):
+                found[name] = None
+                found[name] = self._attribute(items, name, attributes, narrows)
+            cls = type(cls.__name__, (cls,), {PROPERTIES: found})
+        return cls._make(members)
 
     def _table(self, array: np.ndarray) -> object:
         if id(array) not in self._copies:
@@ -183,7 +317,7 @@ class Snapshot:
             else:
                 self.offsets[id(copy)] = len(self.large_tables)
                 self.large_tables += copy.tobytes() + bytes(-copy.nbytes % _TABLE_ALIGNMENT)
-            self._copies[id(array)] = copy
+            self._copies[id(array)], self._copies[id(array), "held"] = copy, array
         self._note(list(self._copies).index(id(array)))
         return self._copies[id(array)]
 
@@ -228,6 +362,7 @@ class Snapshot:
         self._note(meaning(code), code.co_linetable)  # an error's code depends on its line
         steps = list(_instructions(code))
         attributes = sorted({s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD")})
+        self._attributes.update(attributes)
         clone.__defaults__ = self._tuple(defaults or (), attributes, narrows) or None  # type: ignore[assignment]
         for name in sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"}):
             value = self._global(function.__globals__, name, attributes, narrows)

@@ -13,9 +13,8 @@ from numba.core import analysis, types
 
 from ..aliases import NumbaType, Signature
 from ..body.calls import Call, call_of, callee_of, dtype_of
-from ..body.interpreter import Accesses, Source, Step, converter, unpacked
+from ..body.interpreter import Accesses, Source, Step, converter
 from ..body.pipeline import Node, Pipeline
-from ..body.refusals import origin
 from ..body.scalars import Interpreted, on_the_cpu
 from ..body.writes import updated_array
 from ..compile_errors import place
@@ -26,8 +25,6 @@ from .threads import Steps, running
 
 _ACCESSES = Accesses()
 _ACCESSES.watch = memory.watch
-_VIEWS = {"len", "reshape", "ravel", "transpose", "shape", "size", "ndim", "fill"}
-_ITERATORS = {"iter", "enumerate", "zip"}
 _SWAPS = {"cuda.atomic.cas", "cuda.atomic.compare_and_swap"}
 
 
@@ -54,17 +51,6 @@ def _operator(function: Step, signature: Signature) -> Step:
     kinds, result = signature.args, signature.return_type
     is_arithmetic = all(dtype_of(x) is not None for x in kinds) and isinstance(result, types.Number)
     return _converting(function, [result] * len(kinds) if is_arithmetic else kinds)
-
-
-def _items(read: Step, array: np.ndarray) -> Iterator[Interpreted]:
-    for k in range(len(array)):
-        running.thread.items += 1
-        yield read(array, k)
-
-
-def _whole(verb: str, label: str, array: np.ndarray) -> np.ndarray:
-    memory.watch(array, ..., verb, label)
-    return array
 
 
 def _field(label: str, name: str, record: np.void, *value: Interpreted) -> Interpreted:
@@ -213,26 +199,11 @@ class ThreadSource(Source):
                     found |= {x for at, x in reads if at in before and self._label(x.value) == name}
         return found
 
-    def _is_array(self, variable: Node) -> bool:
-        return isinstance(self._types[variable.name], types.Array | types.NumpyFlatType)
-
-    def _iterated(self, variable: Node, line: int) -> Node:
-        if not self._is_array(variable):
-            return variable
-        return self._apply(_items, self._known(self._access("reads", variable, line)), variable)
-
-    def _used(self, verb: str, variable: Node, line: int) -> Node:
-        """Return a variable as an operand. An array or a record is then read or written in full."""
-        if not (self._is_array(variable) or isinstance(self._types[variable.name], types.Record)):
-            return ast.Name(f"${variable.name}", ast.Load())
-        label = f"{self._label(variable)}[...]\n{place(self._original, line)}"
-        return self._apply(_whole, ast.Constant(verb), ast.Constant(label), variable)
-
-    def _using(self, read: list[Node], result: ast.expr, written: list[Node], line: int) -> Node:
-        """Return an expression that reads and writes whole arrays."""
-        before = [self._used("reads", x, line) for x in read]
-        after = [self._used("writes", x, line) for x in written]
-        return self._apply(lambda *steps: steps[len(before)], *before, result, *after)
+    @staticmethod
+    def _items(read: Step, array: np.ndarray) -> Iterator[Interpreted]:
+        for k in range(len(array)):
+            running.thread.items += 1
+            yield read(array, k)
 
     def _value(self, value: Node, kind: NumbaType, line: int) -> ast.expr:
         ir, op = self._ir, getattr(value, "op", None)
@@ -253,12 +224,6 @@ class ThreadSource(Source):
             return self._apply(self._access("reads", value.value, line), value.value, value.index)
         if op in ("getattr", "getitem", "static_getitem"):
             return self._of_record(value.value, value) or super()._value(value, kind, line)
-        if op == "getiter":
-            return self._apply(iter, self._iterated(value.value, line))
-        if op == "exhaust_iter" and self._is_array(value.value):
-            return self._apply(
-                unpacked, self._iterated(value.value, line), ast.Constant(value.count)
-            )
         found = self._function_call(value, line) if op == "call" else None
         return found or super()._value(value, kind, line)
 
@@ -291,7 +256,7 @@ class ThreadSource(Source):
         if owner and method.attr == "view":  # which may be given a type of Numba's
             return calling(_view, [*owner, *value.args])
         if any(map(self._is_array, [*owner, *value.args])):
-            return self._call_on_arrays(value, owner, line)
+            return None
         if function in (max, min) and isinstance(signature.return_type, types.Float):
             extreme = np.fmax if function is max else np.fmin  # as a GPU's, which skip a NaN
             if len(value.args) == 2:
@@ -301,18 +266,6 @@ class ThreadSource(Source):
         if isinstance(callee, types.Function) and all(dtype_of(x) is not None for x in numbers):
             return None if value.kws else calling(on_the_cpu(function))
         return None
-
-    def _call_on_arrays(self, value: Node, owner: list[Node], line: int) -> ast.expr | None:
-        callee = self._types[value.func.name]
-        name, inputs = origin(callee)[1], getattr(callee.typing_key, "nin", len(value.args))
-        if name in _VIEWS:
-            return None
-        if name in _ITERATORS:
-            args = [self._iterated(x, line) for x in value.args]
-            return self._call(self._known(callee.typing_key), args, value.vararg, value.kws)
-        result = super()._value(value, self._signatures[value].return_type, line)
-        outs = value.args[inputs:]  # of a ufunc
-        return self._using([*owner, *value.args[:inputs]], result, outs, line)
 
 
 def _view(x: np.ndarray | np.generic, dtype: Any) -> Interpreted:
