@@ -1,7 +1,7 @@
 """Operands that take no memory, for an `ElementwiseKernel`, a `ReduceKernel` or a `ScanKernel`.
 
 Each takes the broadcast shape of the other arguments, or its own `shape`, and has no part in type
-promotion. A random one advances its generator when it is made, and is a value from then on.
+promotion. A random one is a value: it has the same samples in every call that takes it.
 
 >>> phi.ElementwiseKernel(lambda x, i: x * i)([5.0, 5.0, 5.0], phi.lazy.index()).tolist()
 [0.0, 5.0, 10.0]

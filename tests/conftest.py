@@ -87,6 +87,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _unseeded():
+    """Keep one test's `phi.seed` from choosing the generator of the next."""
+    from numba_phi.core import generator
+
+    yield
+    generator.default_generator.is_seeded = False
+    generator._bequest().pop(generator._SEEDED, None)
+
+
 @pytest.fixture(params=["cpu", "gpu" if HAS_GPU else "simulator"])
 def device(request):
     """Each backend in turn. Under the CUDA ones, `device.put` makes device arrays."""

@@ -101,6 +101,9 @@ class Adapter:
         """Return the memory of an array that is not on a GPU."""
         return np.asarray(x)
 
+    def check_devices(self, inputs: Sequence[Spec], outs: Sequence[Spec]) -> None:
+        """Raise `Redispatch` if the library would move one of these arrays to the others."""
+
     def mark_written(self, x: Array) -> None:
         """Tell the library, if it keeps such a record, that a kernel wrote into `x`."""
 

@@ -26,10 +26,10 @@ class hooks:
 _torch: Any = None
 
 
-def _finds_torch(module: str) -> bool:
-    """Tell whether a module of PyTorch has been imported, and if so set `_torch`."""
+def _finds_compiler() -> bool:
+    """Tell whether a module that PyTorch's compiler needs is imported, and if so set `_torch`."""
     global _torch
-    if module not in sys.modules:
+    if "torch.fx.experimental.symbolic_shapes" not in sys.modules:
         return False
     _torch = sys.modules["torch"]
     return True
@@ -37,13 +37,16 @@ def _finds_torch(module: str) -> bool:
 
 # This is `torch.compiler.assume_constant_result`, without the import. The compiler would otherwise
 # go through all of `sys.modules`, which its own imports change meanwhile.
-_finds_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_finds_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_compiling() -> bool:
     """Tell whether `torch.compile` is reading this code."""
-    return _finds_torch("torch._dynamo") and _torch.compiler.is_dynamo_compiling()
+    return _finds_compiler() and _torch.compiler.is_dynamo_compiling()
 
 
 def is_autocasting() -> bool:
-    return _finds_torch("torch") and _torch._C._is_any_autocast_enabled()
+    """Tell whether PyTorch's autocast may be on."""
+    if is_compiling():
+        return True
+    return "torch" in sys.modules and hooks.interop("torch_private").is_autocasting()

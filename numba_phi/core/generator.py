@@ -1,10 +1,12 @@
 """`Generator`: the seed and offset behind random operators."""
 
+import multiprocessing
 import os
 import secrets
 import sys
 import threading
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,7 +52,6 @@ class Generator:
 
     _state: tuple[int, int]
     _handle: Any
-    _is_inherited = False  # it is the default one, and nobody has seeded it in this process
 
     def __init__(self, seed: int, offset: int = 0) -> None:
         self._lock = threading.Lock()
@@ -91,15 +92,7 @@ class Generator:
         return [Generator(int(mixed(state, (k,), 1, np.uint64)[0])) for k in children]
 
     def _draw(self, k: int) -> State:
-        """Advance for a random operator, which a framework may be running for the second time."""
-        if "paddle" in sys.modules:
-            return hooks.interop("checkpoints").beside_paddle(self, lambda: self._beside_torch(k))
-        return self._beside_torch(k)
-
-    def _beside_torch(self, k: int) -> State:
-        if "torch" in sys.modules:
-            return hooks.interop("torch_random").advance(self, k)
-        return self._advance(k)
+        return repeatably(self, self._advance, k)
 
     def _advance(self, k: int) -> tuple[int, int]:
         with self._lock:
@@ -130,7 +123,7 @@ class Generator:
             checks.word("Generator", "offset", state[1], 4),
         )
         with self._lock:
-            self._state, self._spawned, self._is_inherited = checked, 0, False
+            self._state, self._spawned = checked, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._state, {"_spawned": self._spawned} if self._spawned else None
@@ -139,21 +132,129 @@ class Generator:
         return f"Generator(seed={self.seed}, offset={self.offset})"
 
 
+class Theirs:
+    """A framework's default generator for one device."""
+
+    def gives_keys(self) -> bool:
+        """Tell whether its next state is a `Key`."""
+        raise NotImplementedError
+
+    def _advance(self, k: int) -> State | Key:
+        raise NotImplementedError
+
+    def _draw(self, k: int) -> State | Key:
+        return repeatably(self, self._advance, k)
+
+
+def repeatably(generator: object, advance: Callable[[int], Any], k: int) -> Any:
+    """Advance for a random operator, which a framework may be running for the second time."""
+    if "torch" in sys.modules:
+        draw, args = hooks.interop("torch_random").repeatably, (generator, advance, k)
+    else:
+        draw, args = advance, (k,)  # type: ignore[assignment]
+    if "paddle" in sys.modules:
+        return hooks.interop("paddle_random").repeatably(generator, lambda: draw(*args))
+    return draw(*args)
+
+
+# ---- The default generator ----
+
+
+class _Default(Generator):
+    is_seeded = False  # by `seed`, so that it serves a framework's tensors too
+    is_inherited = True  # nothing has restarted it in this process
+
+
 _generators: weakref.WeakSet[Generator] = weakref.WeakSet()
-default_generator = Generator(secrets.randbits(64))
-default_generator._is_inherited = True
-_parents_state: tuple[int, ...] = ()  # that of the default generator at a fork
+default_generator = _Default(secrets.randbits(64))
+_parents_state: tuple[int, ...] = ()  # that of a seeded default generator at a fork
+_SEEDED = "numba_phi_is_seeded"
+
+
+def _bequest() -> dict[str, Any]:
+    """Return the settings that `multiprocessing` hands to a child, however that is started."""
+    return multiprocessing.current_process()._config  # type: ignore[attr-defined]
+
+
+def is_seeded() -> bool:
+    """Tell whether `seed` has been called, in this process or before it became a worker."""
+    if default_generator.is_inherited and "torch" in sys.modules:
+        hooks.interop("torch_random").seed_if_in_worker()
+    return default_generator.is_seeded
+
+
+def _tensors_among(arrays: Sequence[object], framework: str) -> list[Array]:
+    module = sys.modules.get(framework)
+    return [x for x in arrays if isinstance(x, module.Tensor)] if module else []
+
+
+def default_for(*arrays: object) -> Generator | Theirs:
+    """Return the generator for a call on these arrays that was given none."""
+    if is_compiling():
+        return hooks.torch_ops().default_in_graph(arrays)
+    for framework in () if is_seeded() else ("torch", "paddle"):
+        if tensors := _tensors_among(arrays, framework):
+            return hooks.interop(f"{framework}_random").default_for(tensors)
+    return default_generator
+
+
+class Undrawn:
+    """The state of an operand that waits for its first call, whose arrays pick the generator."""
+
+    def __init__(self, op: str, k: int, depth: int = 0, is_traced: bool = False) -> None:
+        """`depth` counts the levels of `torch.vmap` whose samples each get a key."""
+        self.op, self.k, self.depth, self.is_traced = op, k, depth, is_traced
+        self.state: Any = None
+
+    def beside(self, arrays: Sequence[object]) -> State | Key:
+        """Return the state for a call on these arrays, which is the same for every call."""
+        if is_compiling():
+            return hooks.torch_ops().undrawn_in_graph(self, arrays)
+        if (tensors := _tensors_among(arrays, "torch")) or self.depth:
+            return hooks.interop("torch_random").for_undrawn(self, tensors)
+        if tensors := _tensors_among(arrays, "paddle"):
+            return self.draw(hooks.interop("paddle_random").default_for(tensors))
+        # The samples of a seed must not depend on an operand from before it.
+        return self.draw(Generator(secrets.randbits(64)) if is_seeded() else default_generator)
+
+    def draw(self, generator: Generator | Theirs, keys: Any = None) -> State | Key:
+        """Advance in each call, so that a recomputation of the first one advances as that did."""
+
+        def advance(k: int) -> State | Key | None:
+            state = generator._advance(k)
+            return None if self.state else keys(state, self.depth) if self.depth else state
+
+        state = repeatably(generator, advance, self.k)
+        self.state = self.state or state
+        return self.state
+
+
+def draw_or_wait(op: str, generator: AnyGenerator, k: int) -> State | Key | Undrawn:
+    """Draw for a lazy operand, unless the generator depends on the arrays of its call."""
+    if generator is not None:
+        return draw(op, generator, k)
+    if is_compiling():
+        if default_generator.is_seeded:
+            return draw(op, default_generator, k)
+        return Undrawn(op, k, hooks.torch_ops().keyed_depth(op), True)
+    if is_seeded() or not ("torch" in sys.modules or "paddle" in sys.modules):
+        return draw(op, default_generator, k)
+    if "jax" in sys.modules:
+        hooks.interop("jax_arrays").refuse_stateful(op)
+    if "torch" in sys.modules:
+        return Undrawn(op, k, *hooks.interop("torch_random").surroundings(op))
+    return Undrawn(op, k)
 
 
 def draw(op: str, generator: AnyGenerator, k: int) -> State | Key:
     """Take `k` words of each subsequence from any kind of generator, for a later call."""
     if is_compiling():
         return hooks.torch_ops().draw_in_graph(op, generator, k)
-    generator = default_generator if generator is None else generator
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if jax and isinstance(generator, jax.Array):
         return hooks.interop("jax_arrays").words_of(op, generator)
-    if not (isinstance(generator, Generator) or (torch and isinstance(generator, torch.Generator))):
+    is_known = isinstance(generator, (Generator, Theirs))
+    if not (is_known or (torch and isinstance(generator, torch.Generator))):
         kinds = "a numba_phi.Generator, a torch.Generator or a JAX key"
         raise TypeError(f"{op}: generator must be {kinds}, got {generator!r}")
     if jax:
@@ -163,13 +264,22 @@ def draw(op: str, generator: AnyGenerator, k: int) -> State | Key:
     return generator._draw(k)
 
 
+def _restart(seed: int, *, is_seeded: bool, is_inherited: bool = False) -> None:
+    default_generator.set_state((seed, 0))
+    default_generator.is_seeded, default_generator.is_inherited = is_seeded, is_inherited
+
+
 def seed_worker(worker_seed: int) -> None:
     """Restart the default generator in a data loader's worker, so that a seeded run repeats."""
-    seed(int(mixed((*_parents_state, worker_seed % _LIMIT), (), 1, np.uint64)[0]))
+    [own] = mixed((*_parents_state, worker_seed % _LIMIT), (), 1, np.uint64)
+    _restart(int(own), is_seeded=_SEEDED in _bequest())
 
 
 def seed(seed: int) -> None:
-    """Restart the default generator, which otherwise starts from the system's entropy.
+    """Restart the default generator, and use it for all arrays from now on.
+
+    Until then, a call on PyTorch's or Paddle's tensors draws from that framework's generator, and
+    any other from one that starts from the system's entropy.
 
     >>> phi.seed(2026)
     >>> first = phi.poisson([4.0, 40.0])
@@ -177,16 +287,17 @@ def seed(seed: int) -> None:
     >>> bool((phi.poisson([4.0, 40.0]) == first).all())
     True
     """
-    default_generator.set_state((checks.word("seed", "seed", seed), 0))
+    _restart(checks.word("seed", "seed", seed), is_seeded=True)
+    _bequest()[_SEEDED] = True
 
 
 def _after_fork() -> None:
     global _parents_state
     for generator in _generators:
         generator._lock = threading.Lock()  # its holder did not survive the fork
-    _parents_state = default_generator.get_state()
-    seed(secrets.randbits(64))
-    default_generator._is_inherited = True
+    was_seeded = default_generator.is_seeded
+    _parents_state = default_generator.get_state() if was_seeded else ()
+    _restart(secrets.randbits(64), is_seeded=was_seeded, is_inherited=True)
 
 
 if hasattr(os, "register_at_fork"):

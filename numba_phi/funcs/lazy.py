@@ -23,8 +23,9 @@ from ..backends.body.scalars import constant
 from ..backends.launch import constants
 from ..backends.primitives.conversion import decode
 from ..core import checks
+from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import INT64, UINT64
-from ..core.generator import AnyGenerator, Key, draw
+from ..core.generator import AnyGenerator, Drawn, Key, State, Undrawn, draw_or_wait
 from ..core.tensor import Array, DenseTensor, Shape, contiguous_strides, scalar
 from ..device import _samples
 from .operands import Cast, Computed, Index
@@ -54,10 +55,26 @@ class Lazy:
     sizes: Shape = ()  # with a shape of its own: that, its positions' strides, and the first one
     state: tuple[int, int] = 0, 0  # the seed and the offset
     key: tuple[Array, ...] = ()  # or the high and the low word of the seed
+    undrawn: Undrawn | None = None  # or what gives one of those, once there is a call
 
     def beside(self, *others: object) -> "Lazy":
         """Return the operand as a call with these arguments and outputs takes it."""
+        lazy = self
+        if self.undrawn is not None:
+            arrays = [x for each in others for x in (each if type(each) is tuple else (each,))]
+            lazy = _with_state(self.type, self.sizes, self.undrawn.beside(arrays))
+        if type(lazy.state[0]) is Drawn and not is_compiling():  # it may have outlived its graph
+            state = tuple(hooks.interop("torch_random").settled(lazy.state))
+            lazy = Lazy(lazy.type, lazy.sizes, state)
+        return lazy
+
+    def __deepcopy__(self, memo: object) -> "Lazy":
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Draw first, so that a pickle has the same samples."""
+        lazy = self.beside()
+        return Lazy, (lazy.type, lazy.sizes, lazy.state, lazy.key)
 
     def __repr__(self) -> str:
         rank = self.type.rank
@@ -101,9 +118,16 @@ def index(axis: int | None, shape: object) -> Lazy:
 
 def random(kind: str, generator: AnyGenerator, shape: object) -> Lazy:
     cls, sizes = _layout(kind, None, shape)
-    state = draw(f"lazy.{kind}", generator, _INCREMENTS[kind])
+    state = draw_or_wait(f"lazy.{kind}", generator, _INCREMENTS[kind])
+    if isinstance(state, Undrawn):
+        return Lazy(cls, sizes, (0, 0), (), state)
+    return _with_state(cls, sizes, state)
+
+
+def _with_state(cls: LazyType, sizes: Shape, state: State | Key) -> Lazy:
     if isinstance(state, Key):
-        return Lazy(LazyType(kind, None, cls.rank, True), sizes, (0, 0), (state.high, state.low))
+        keyed = LazyType(cls.kind, None, cls.rank, True)
+        return Lazy(keyed, sizes, (0, 0), (state.high, state.low))
     return Lazy(cls, sizes, state)
 
 
@@ -212,6 +236,7 @@ def operand(kind: str, dtype: np.dtype, at: Index, state: Sequence[int | DenseTe
 
 def values(x: Lazy, dtype: np.dtype, at: Index, shape: Shape) -> Iterator[Number]:
     """Compute an operand's elements in Python, in row-major order."""
+    x = x.beside()
     state = (int(x.key[0]) << 32 | int(x.key[1]), 0) if x.key else x.state
     reader = Reader(Offsets(0), False, (), x.type.kind, dtype, tuple(map(np.uint64, state)))
     for place in np.ndindex(shape):

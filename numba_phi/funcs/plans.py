@@ -64,6 +64,9 @@ class Recorder:
             if not isinstance(plan, int):
                 return plan
             recordings, name = recording.others, plan
+        count = len(specs) - (aliasing.outs if aliasing else 0)
+        for adapter in {spec[0] for spec in specs}:
+            adapter.check_devices(specs[:count], specs[count:])
         build = self._record(Tape(sizes), attrs, aliasing, specs)
         recordings[name] = _Recording(build, {})
         self._count += 1

@@ -8,9 +8,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _DisableFuncTorch, _is_tracing
 from torch.autograd import forward_ad
-from torch.utils import _python_dispatch as modes
+from torch.jit import is_tracing
 
 from ..backends import gpu
 from ..core import dtypes
@@ -19,6 +18,8 @@ from ..core.backend import chosen
 from ..core.dispatch import Redispatch, hooks
 from ..core.tensor import Array, Meta, Shape
 from ..funcs.op import Args, Op, Result
+from . import torch_private
+from .torch_private import is_zero_tensor, may_be_watched, mode_is_tracing, outside_transforms
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -26,7 +27,6 @@ TorchDtype: TypeAlias = "torch.dtype"
 
 # A tensor with no memory has its offset for an address. Real memory seldom lies as low as this.
 _LOW_ADDRESS = 1 << 40
-_TRACERS = [getattr(torch._C._TorchDispatchModeKey, key) for key in ("PROXY", "FAKE", "FUNCTIONAL")]
 
 
 def numpy_dtype(dtype: TorchDtype) -> np.dtype:
@@ -43,42 +43,42 @@ def _differentiate(op: Op, args: Args, out: Array) -> Result:
     return hooks.interop("torch_ops").differentiate(op, args, out)
 
 
-def mode_is_tracing() -> bool:
-    """Tell whether a mode such as that of `make_fx` needs to see every operator in this thread."""
-    before_dispatch = torch._C.DispatchKey.PreDispatch
-    return any(map(torch._C._get_dispatch_mode, _TRACERS)) or (
-        torch._C._dispatch_tls_is_dispatch_key_included(before_dispatch)
-        and not torch._C._dispatch_tls_is_dispatch_key_excluded(before_dispatch)
-        and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
-    )
+def _resolve(op: Op, args: Args, out: Array) -> Result:
+    return hooks.interop("torch_operands").resolved(op, args, out)
+
+
+def _move(op: Op, args: Args, out: Array) -> Result:
+    return op(*hooks.interop("torch_operands").on_one_device(op, args, out), out=out)
 
 
 def _check_storage(x: Tensor) -> None:
-    if x._is_zerotensor() or torch._is_functional_tensor(x):
+    if is_zero_tensor(x) or torch_private.is_functional(x):
         raise Redispatch(_record)  # PyTorch's dispatcher gives these their memory
-    if _is_tracing():
+    if is_tracing():
         return
     last = x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
     if x.numel() and x.untyped_storage().nbytes() < (last + 1) * x.element_size():
         raise ValueError(f"the storage of a tensor of shape {list(x.shape)} has been freed")
 
 
+def _may_have_tangent(x: Tensor) -> bool:
+    return torch_private.dual_level() >= 0 and (
+        torch_private.is_batched(x) or forward_ad.unpack_dual(x).tangent is not None
+    )
+
+
 class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
-        if modes._is_in_torch_dispatch_mode and mode_is_tracing():
-            raise Redispatch(_record)
-        if forward_ad._current_level >= 0 and (
-            torch._C._functorch.is_batchedtensor(x) or forward_ad.unpack_dual(x).tangent is not None
-        ):
+        if may_be_watched() and (mode_is_tracing() or _may_have_tangent(x)):
             raise Redispatch(_record)
         if x.requires_grad and is_grad_enabled():
-            raise Redispatch(_record if _is_tracing() else _differentiate)
+            raise Redispatch(_record if is_tracing() else _differentiate)
         try:
             address, shape = x.data_ptr(), x.shape
         except RuntimeError:
             _check_layout(x)
             raise Redispatch(_record) from None  # as under `torch.vmap`
-        if not shape and _is_tracing():
+        if not shape and is_tracing():
             raise Redispatch(_record)
         if address < _LOW_ADDRESS:
             _check_storage(x)
@@ -86,15 +86,14 @@ class TorchAdapter(Adapter):
             x.dtype,
             x.get_device() if x.is_cuda else (x.is_cpu or x.device, chosen.get()),
         )
-        lazy = x.is_neg() or (dtype.is_complex and x.is_conj())
-        return (self, shape, x.stride(), dtype, device, address & 15, lazy), address
+        if x.is_neg() or (dtype.is_complex and x.is_conj()):
+            raise Redispatch(_resolve)
+        return (self, shape, x.stride(), dtype, device, address & 15), address
 
     def info(self, spec: Spec) -> ArrayInfo:
-        _, shape, strides, their_dtype, device, address_mod_16, lazy = spec
-        if _is_tracing():  # `torch.jit.trace` makes tensors of the sizes, so no plan is ever found
+        _, shape, strides, their_dtype, device, address_mod_16 = spec
+        if is_tracing():  # `torch.jit.trace` makes tensors of the sizes, so no plan is ever found
             raise Redispatch(_record)
-        if lazy:
-            raise TypeError("a tensor is a lazy view: pass x.resolve_conj().resolve_neg()")
         dtype = numpy_dtype(their_dtype)
         layout = tuple(shape), tuple([stride * dtype.itemsize for stride in strides]), dtype
         if isinstance(device, int):
@@ -121,7 +120,7 @@ class TorchAdapter(Adapter):
     def stream(self, device: Device) -> Callable[[Tensor], int]:
         if device == HOST:
             return super().stream(device)
-        current = torch._C._cuda_getCurrentRawStream
+        current = torch_private.stream_getter()
         return lambda x: current(device)
 
     def view(self, op: str, x: Tensor, rule: ViewRule) -> Tensor | None:
@@ -141,15 +140,22 @@ class TorchAdapter(Adapter):
         return x.reshape(shape)
 
     def values(self, x: Tensor) -> Tensor:
-        with _DisableFuncTorch():  # which would wrap even a constant
+        with outside_transforms():  # which would wrap even a constant
             x = x.detach().resolve_conj().resolve_neg()
-            return x.clone() if x._is_zerotensor() else x
+            return x.clone() if is_zero_tensor(x) else x
 
     def host_view(self, x: Tensor) -> np.ndarray:
-        with _DisableFuncTorch():
+        with outside_transforms():
             if x.dtype == torch.bfloat16:
                 return x.detach().view(torch.int16).numpy().view(dtypes.BFLOAT16)
             return x.detach().numpy()
+
+    def check_devices(self, inputs: Sequence[Spec], outs: Sequence[Spec]) -> None:
+        """A 0-d input on the host may go beside tensors on a GPU."""
+        has_gpu = any(x[0] is self and type(x[4]) is int for x in (*inputs, *outs))
+        of_scalars = [x[4] for x in inputs if x[0] is self and not x[1]]
+        if has_gpu and any(type(x) is tuple and x[0] is True for x in of_scalars):
+            raise Redispatch(_move)
 
     def mark_written(self, x: Tensor) -> None:
         if not x.is_inference():
@@ -174,13 +180,12 @@ def _check_layout(x: Tensor) -> None:
 @functools.cache
 def _empty_on(device: Device) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
     """Return what allocates a plain tensor, past the dispatcher and whatever modes it is in."""
-    guards = torch._C._dynamo.guards
     if device == HOST or torch.cuda.device_count() == 1:
-        return guards._empty_strided_cpu if device == HOST else guards._empty_strided_cuda
+        return torch_private.empty_on_host if device == HOST else torch_private.empty_on_gpu
 
     def empty(shape: Shape, strides: Shape, dtype: TorchDtype) -> Tensor:
         with torch.cuda.device(device):
-            return guards._empty_strided_cuda(shape, strides, dtype)
+            return torch_private.empty_on_gpu(shape, strides, dtype)
 
     return empty
 

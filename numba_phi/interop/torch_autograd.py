@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from ..core import adapters
 from ..core.tensor import Meta, Shape
 from ..funcs.op import Args, Op, Residuals, Result, as_list
+from . import torch_private
 from .torch_arrays import TO_TORCH
 from .transforms import Call, batched, for_tangents, packed
 
@@ -53,8 +54,8 @@ def gradients(op: Op, ctx: Context, grads: Args, wanted: Sequence[bool]) -> list
     residuals = Residuals(ctx.saved_tensors, ctx.shapes)
     try:
         return op.gradients(grads, residuals, wanted, _xp)
-    except TypeError:  # autograd may give a lazy conjugate or a sparse tensor, which is rare
-        plain = [x if x is None else x.to_dense().resolve_conj().resolve_neg() for x in grads]
+    except TypeError:  # autograd may give a sparse tensor, which is rare
+        plain = [x if x is None else x.to_dense() for x in grads]
         if all(map(operator.is_, plain, grads)):
             raise
     return op.gradients(plain, residuals, wanted, _xp)
@@ -117,14 +118,14 @@ def in_legacy_batch(op: Op, args: Args) -> Result:
     call, tensors = Call.of(op, args), op.arrays_in(args)
     like = call.infer_meta([adapters.meta_of(op.name, x) for x in tensors])
     for level in range(1, _LEGACY_LEVELS):
-        bare = [torch._remove_batch_dim(x, level, 0, 0) for x in tensors]  # empty if it lacks one
+        bare = [torch_private.remove_legacy_batch(x, level, 0, 0) for x in tensors]  # or empty
         if size := max(map(len, bare)):
             break
     are_batched = [len(x) > 0 for x in bare]
     arrays = [x if len(x) else given for x, given in zip(bare, tensors, strict=True)]
     xp: Any = _Batcher(Call.__call__)
     results = batched(xp, call, size, arrays, are_batched)
-    return packed([torch._add_batch_dim(x, 0, level) for x in results], like)
+    return packed([torch_private.add_legacy_batch(x, 0, level) for x in results], like)
 
 
 class _Transformed(torch.autograd.Function):
@@ -151,7 +152,9 @@ class _Transformed(torch.autograd.Function):
         wanted = [t is not None and _is_inexact(t.dtype) for t in tangents]
         if ctx.op.stops_gradient or not zeros:
             return (None,) * len(ctx.results)
-        primals = [x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+        # A graph enters forward mode's only level without telling `forward_ad`.
+        unpack = functools.partial(forward_ad.unpack_dual, level=0)
+        primals = [x if x is None else unpack(x).primal for x in ctx.saved_tensors]
         residuals = Residuals(primals, for_tangents(ctx.op, ctx.shapes))
 
         def pull_back(grads: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -159,7 +162,7 @@ class _Transformed(torch.autograd.Function):
             found = ctx.op.gradients(listed, residuals, wanted, _xp)
             return {k: x for k, x in enumerate(found) if x is not None and wanted[k]}
 
-        with forward_ad._set_fwd_grad_enabled(True):  # or an outer `jvp` would get zeros
+        with torch_private.forward_mode_enabled(True):  # or an outer `jvp` would get zeros
             found, push = torch.func.vjp(pull_back, zeros)[:2]
             [pushed] = push({k: tangents[k] for k in found}) if found else [zeros]
         return tuple(pushed.get(j) for j in range(len(ctx.results)))

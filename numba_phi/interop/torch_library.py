@@ -11,17 +11,17 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..core import adapters, handles
-from ..core.generator import Generator
+from ..core.generator import Generator, default_generator, is_seeded
 from ..core.tensor import Meta, Real, Shape, Size
 from ..funcs.op import Args, Op, Parameter, Result, as_list
+from . import torch_private
 from .torch_arrays import TO_TORCH, numpy_dtype
 from .torch_autograd import Context, gradients, in_batch, save
-from .torch_random import words_from
+from .torch_random import Default, default_on, words_from
 from .transforms import Call
 
 CustomOp: TypeAlias = Any
@@ -42,16 +42,20 @@ _SCHEMA_TYPES = {
 
 
 def define(
-    name: str, schema: str, run: Callable[..., Result], fake: Callable[..., Result], pure: bool
+    name: str,
+    schema: str,
+    run: Callable[..., Result],
+    fake: Callable[..., Result],
+    pure: bool,
+    tags: Sequence[torch.Tag] = (),
 ) -> CustomOp:
     """Register an operator. One that is not pure stays out of the compiler's CUDA graphs."""
 
     @torch.no_grad()
     def kernel(*args: object) -> Result:
-        if forward_ad._current_level < 0:
+        if torch_private.dual_level() < 0:
             return run(*args)
-        # Looking for a tangent needs this key, which a dispatch mode has turned off.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        with torch_private.seeing_tangents():
             return run(*args)
 
     custom = torch.library.custom_op(
@@ -59,7 +63,7 @@ def define(
         kernel,
         mutates_args=["handle"] if "(a!) handle" in schema else [],
         schema=schema,
-        tags=[] if pure else [torch.Tag.cudagraph_unsafe],
+        tags=[*tags] if pure else [*tags, torch.Tag.cudagraph_unsafe],
     )
     custom.register_fake(fake)
     return custom
@@ -72,13 +76,29 @@ def _handle(number: int) -> Tensor:
 
 
 handles.make_with(_handle)
-_draw = define(
+
+
+def _state(generator: Generator | Default, k: int) -> Tensor:
+    if isinstance(generator, Default) and generator.gives_keys():
+        raise RuntimeError(
+            "numba_phi: a compiled random call cannot be captured in a CUDA graph, since each "
+            'replay would repeat the samples: compile with mode="reduce-overhead" instead'
+        )
+    return torch.tensor(generator._draw(k), dtype=torch.uint64, device="cpu")
+
+
+define(
     "draw",
     "(Tensor(a!) handle, int increment) -> Tensor",
-    lambda handle, k: torch.tensor(
-        handles.owner(handle)._draw(k), dtype=torch.uint64, device="cpu"
-    ),
+    lambda handle, k: _state(handles.owner(handle), k),
     lambda handle, k: handle.new_empty(2, dtype=torch.uint64),
+    pure=False,
+)
+define(  # The handle's value is not read. That it counts as written keeps the draws in order.
+    "draw_default",
+    "(Tensor(a!) handle, int increment, Device device) -> Tensor",
+    lambda handle, k, device: _state(default_generator if is_seeded() else default_on(device), k),
+    lambda handle, k, device: handle.new_empty(2, dtype=torch.uint64),
     pure=False,
 )
 key_words = define(
@@ -90,15 +110,28 @@ key_words = define(
 )
 
 
-@torch.compiler.allow_in_graph
-def draw(handle: Tensor, increment: int) -> Tensor:
-    """Advance a generator. A compiled checkpoint must save the state, and not draw another."""
-    state, mode = _draw(handle, increment), get_proxy_mode()
+def save_result_of(operator: CustomOp) -> None:
+    """Have a compiled checkpoint save what the latest call returned, and not make it again."""
+    mode = get_proxy_mode()
     for node in reversed(mode.tracer.graph.nodes) if mode else ():
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        if torch.ops.numba_phi.draw.default in (node.target, *node.args[:1]):
+        if operator in (node.target, *node.args[:1]):
             break
+
+
+@torch.compiler.allow_in_graph
+def _draw(name: str, *args: object) -> Tensor:
+    operator = getattr(torch.ops.numba_phi, name).default
+    state = operator(*args)
+    save_result_of(operator)
     return state
+
+
+def draw(generator: Generator | Default, increment: int) -> Tensor:
+    """Advance a generator each time that a graph runs, and return its seed and offset."""
+    if isinstance(generator, Default):
+        return _draw("draw_default", default_generator._handle, increment, generator.device)
+    return _draw("draw", generator._handle, increment)
 
 
 # ---- Shapes ----

@@ -1,24 +1,25 @@
 """The PyTorch binding: what happens to a call that autograd, a tracer or `vmap` has to see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _current_graph_task_id
-from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from ..core import adapters, checks
 from ..core.adapters import Adapter
-from ..core.generator import AnyGenerator, Drawn, Generator, Key, default_generator, draw
+from ..core.generator import AnyGenerator, Drawn, Generator, Key, Undrawn, default_generator, draw
 from ..core.tensor import Array, Shape, Size
 from ..funcs import user_kernel
 from ..funcs.lazy import Lazy, LazyType
 from ..funcs.op import Args, Op, Parameter, Result, as_list, registry
-from . import torch_kernels, torch_library, torch_random, torch_table
+from . import torch_kernels, torch_library, torch_private, torch_random, torch_table
 from .torch_arrays import ADAPTER
 from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
+from .torch_operands import is_host_scalar
+from .torch_private import dual_level, is_transforming, is_zero_tensor
+from .torch_random import Default, device_of
 
 user_kernel.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
 _HALVES = torch.float16, torch.bfloat16
@@ -30,7 +31,7 @@ def _tensors(op: Op, args: Args) -> list[Tensor]:
 
 
 def _has_legacy_batch(op: Op, args: Args) -> bool:
-    return any(map(is_legacy_batchedtensor, _tensors(op, args)))
+    return any(map(torch_private.is_legacy_batched, _tensors(op, args)))
 
 
 def _as_tensors(op: Op, args: Args, out: Array) -> Args:
@@ -54,9 +55,9 @@ def _as_tensors(op: Op, args: Args, out: Array) -> Args:
 
 def differentiate(op: Op, args: Args, out: Array) -> Result:
     """Run a call in which an ordinary tensor requires grad."""
-    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transforming() or dual_level() >= 0:
         return record(op, args, out)
-    if _current_graph_task_id() >= 0 and _has_legacy_batch(op, args):
+    if torch_private.backward_pass_id() >= 0 and _has_legacy_batch(op, args):
         return record(op, args, out)  # autograd follows only the tensors inside such a batch
     tensors = op.arrays_in(args)
     is_plain = out is None and op.vjp and not (op.unread or op.refuses_gradient)
@@ -67,20 +68,20 @@ def differentiate(op: Op, args: Args, out: Array) -> Result:
 
 def _is_transformed(op: Op, args: Args) -> bool:
     """Tell whether `torch.func` or forward mode has to see a call, and can do so as a function."""
-    if _are_functorch_transforms_active():
-        if all(each.key() != TransformType.Functionalize for each in get_interpreter_stack()):
+    if is_transforming():
+        if not torch_private.is_functionalizing():
             return True
-        if forward_ad._current_level >= 0 and not op.stops_gradient:
+        if dual_level() >= 0 and not op.stops_gradient:
             raise TypeError(f"{op.name}: there is no forward mode under torch.func.functionalize")
         return False
-    return forward_ad._current_level >= 0 and any(
+    return dual_level() >= 0 and any(
         forward_ad.unpack_dual(x).tangent is not None for x in _tensors(op, args)
     )
 
 
 def record(op: Op, args: Args, out: Array) -> Result:
     """Run a call for a transform or a tracer, or on tensors with no memory of their own."""
-    args = _as_tensors(op, _with_keys_moved(op, args), out)
+    args = _on_one_device(op, _as_tensors(op, args, out), out)
     if op.writes:
         return _writing_kernel(op, args)
     if _has_legacy_batch(op, args):
@@ -89,13 +90,12 @@ def record(op: Op, args: Args, out: Array) -> Result:
     return _stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
 
 
-def _with_keys_moved(op: Op, args: Args) -> Args:
-    """Put the keys that `vmap` drew on the host beside the other tensors."""
-    places = op.owner._key_places(args) if op.owner and not op.writes else ()  # type: ignore[attr-defined]
-    if not places:
+def _on_one_device(op: Op, args: Args, out: Array) -> Args:
+    """Put 0-d tensors on the host, such as the keys that `vmap` drew, beside the others."""
+    device = device_of([x for x in (*_tensors(op, args), *as_list(out)) if isinstance(x, Tensor)])
+    if device.type == "cpu" or op.writes:
         return args
-    device = next((x.device for x in _tensors(op, args) if not x.is_cpu), "cpu")
-    return [x.to(device) if k in places else x for k, x in enumerate(args[0])], *args[1:]
+    return op.map_arrays(lambda _, x: x.to(device) if is_host_scalar(x) else x, args)
 
 
 def _as_custom(op: Op, args: Args) -> Result:
@@ -126,22 +126,22 @@ def _stored(op: Op, result: Result, out: Array) -> Result:
 
 def _for_schema(op: Op, parameter: Parameter, arg: Result) -> Result:
     if op.random and parameter is op.parameters[-1]:
-        return torch_library.draw(arg._handle, op.random)
+        return torch_library.draw(arg, op.random)
     return max(-_FAR, min(arg, _FAR)) if parameter.annotation is Size else arg
 
 
 def _writing_kernel(op: Op, args: Args) -> Result:
     """Refuse, unless the cause is zeros that autograd has left without memory."""
     tensors = op.arrays_in(args)
-    if not any(x._is_zerotensor() for x in tensors):
+    if not any(is_zero_tensor(x) for x in tensors):
         raise TypeError(
             f"{op.name}: a kernel that writes needs tensors that have memory, and so works "
             "neither under torch.func nor under a tracer other than torch.compile"
         )
     written = op.writes(*torch_library.with_metas(op, args)) if op.writes else ()
-    if any(tensors[k]._is_zerotensor() for k in written):
+    if any(is_zero_tensor(tensors[k]) for k in written):
         raise TypeError(f"{op.name}: autograd's zeros have no memory, and so are not writable")
-    return op(*op.map_arrays(lambda _, x: x.clone() if x._is_zerotensor() else x, args))
+    return op(*op.map_arrays(lambda _, x: x.clone() if is_zero_tensor(x) else x, args))
 
 
 def autocast(op: Op, args: Args) -> Args:
@@ -169,7 +169,7 @@ for _op in filter(torch_library.is_derivable, list(registry.values())):
 
 @torch.compiler.assume_constant_result
 def _dual_level() -> int:
-    return forward_ad._current_level
+    return dual_level()
 
 
 @torch.compiler.disable
@@ -181,8 +181,8 @@ def while_compiling(op: Op, args: Args, out: Array) -> Result:
     """Record a call that `torch.compile` is reading. One with no tensor breaks the graph."""
     if not _tensors(op, args):
         return outside_the_graph(op, *args, out=out)
-    args = _as_tensors(op, args, out)
-    level, is_active = _dual_level(), _are_functorch_transforms_active()
+    args = _on_one_device(op, _as_tensors(op, args, out), out)
+    level, is_active = _dual_level(), is_transforming()
     if op.random and is_active:
         args = _for_each_sample(args[0]), *args[1:]
     if (is_active or level >= 0) and op.vjp and not op.random:
@@ -196,14 +196,10 @@ def _for_each_sample(x: Tensor) -> Tensor:
 
 
 def _record_at(level: int, op: Op, args: Args, out: Array) -> Result:
-    """A graph enters a level of forward mode without telling `forward_ad`, so tell it here."""
-    if level <= (known := forward_ad._current_level):
+    if level <= dual_level():
         return record(op, args, out)
-    forward_ad._current_level = level
-    try:
+    with torch_private.at_dual_level(level):
         return record(op, args, out)
-    finally:
-        forward_ad._current_level = known
 
 
 @torch.compiler.allow_in_graph
@@ -216,16 +212,18 @@ def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
     values = [*args, *[x for name, x in named.items() if name not in kernel._CALL_OPTIONS]]
     if not any(isinstance(x, Tensor) for x in values):
         return outside_the_graph(kernel, *args, **named)
+    positional = [_plain(x, values) for x in args]
     plain = {
-        name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x)
+        name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x, values)
         for name, x in named.items()
     }
-    return _kernel_in_graph(kernel._token, _dual_level(), *[_plain(x) for x in args], **plain)
+    return _kernel_in_graph(kernel._token, _dual_level(), *positional, **plain)
 
 
-def _plain(x: Any) -> Any:
+def _plain(x: Any, beside: Args) -> Any:
     """Return an argument as a graph can hold it, where only a lazy operand is a tuple."""
     if isinstance(x, Lazy):
+        x = x.beside(*beside)
         state = x.state[0].state if isinstance(x.state[0], Drawn) else x.state
         return tuple(x.type), x.sizes, state, x.key
     return x if x is None or isinstance(x, int | float | complex) else as_tensor(x)
@@ -252,30 +250,51 @@ def _kernel_in_graph(
     return _record_at(level, kernel._op, call, out)
 
 
+# ---- Random state in a graph ----
+
+
+def default_in_graph(arrays: Sequence[object]) -> Generator | Default:
+    tensors = [x for x in arrays if isinstance(x, Tensor)]
+    if default_generator.is_seeded or not tensors:
+        return default_generator
+    return Default(device_of(tensors))
+
+
 def draw_in_graph(op: str, generator: AnyGenerator, k: int) -> Any:
     """Advance a generator each time that a graph runs."""
-    generator = default_generator if generator is None else generator
     if not isinstance(generator, Generator):
         if not torch.compiler.is_dynamo_compiling():
             raise TypeError(f"{op}: in a graph, generator must be a numba_phi.Generator")
         return outside_the_graph(draw, op, generator, k)
-    if _are_functorch_transforms_active() and _needs_keys(op):
-        return Key(*_keys_in_graph(generator._handle, k))
-    state = torch_library.draw(generator._handle, k)
-    return Drawn(state, 0), Drawn(state, 1)
+    return _for_operand(generator, k, keyed_depth(op))
+
+
+def undrawn_in_graph(undrawn: Undrawn, arrays: Sequence[object]) -> Any:
+    """Do as `Undrawn.draw` does, each time that a graph runs."""
+    generator = Default(device_of([x for x in arrays if isinstance(x, Tensor)]))
+    state = _for_operand(generator, undrawn.k, undrawn.depth)
+    if undrawn.state is None:
+        undrawn.state = state
+    return undrawn.state
+
+
+def _for_operand(generator: Generator | Default, k: int, depth: int) -> Any:
+    state = torch_library.draw(generator, k)
+    return Key(*_keys_in_graph(state, depth)) if depth else (Drawn(state, 0), Drawn(state, 1))
+
+
+def keyed_depth(op: str) -> int:
+    return _keyed_depth(op) if is_transforming() else 0
 
 
 @torch.compiler.assume_constant_result
-def _needs_keys(op: str) -> bool:
-    return torch_random.needs_keys(op)
+def _keyed_depth(op: str) -> int:
+    return torch_random.keyed_depth(op)
 
 
 @torch.compiler.allow_in_graph
-def _keys_in_graph(handle: Tensor, k: int) -> tuple[Tensor, ...]:
-    def words(shape: Shape) -> Tensor:
-        return torch_library.key_words(torch_library.draw(handle, k), shape)
-
-    return tuple(torch_random.keys(words))
+def _keys_in_graph(state: Tensor, depth: int) -> tuple[Tensor, ...]:
+    return tuple(torch_random.keys(lambda shape: torch_library.key_words(state, shape), depth))
 
 
 def adapter_of(x: Array) -> Adapter:

@@ -1,82 +1,33 @@
 """Random state beside PyTorch: its generators, recomputation, `vmap` and a loader's workers."""
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _current_graph_task_id,
-    _DisableFuncTorch,
-    _functorch,
-    _is_fwd_grad_enabled,
-)
-from torch._C._autograd import _top_saved_tensors_default_hooks
-from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
-from torch.utils import _python_dispatch as modes
 
+from ..core import generator as ours
 from ..core.dispatch import hooks
-from ..core.generator import Generator, Key, State, mixed, seed_worker
+from ..core.generator import Drawn, Generator, Key, State, Theirs, Undrawn, mixed
 from ..core.tensor import Array, Shape
-from .checkpoints import AnyState, Checkpoint, frames_of, has_drawn, repeatably
-from .torch_arrays import mode_is_tracing
+from . import checkpoints, torch_private
+from .checkpoints import AnyState, history
+from .torch_private import (
+    Level,
+    batches,
+    is_transforming,
+    may_be_checkpointed,
+    mode_is_tracing,
+    outside_transforms,
+)
 
+_offset_lock = threading.Lock()
 
-def _checkpoints() -> Iterator[Checkpoint]:
-    """Yield the checkpoints around this call, innermost first."""
-    for frame in frames_of("torch.utils.checkpoint"):
-        name, known, replay = frame.f_code.co_name, frame.f_locals, None
-        if "gen" in known:  # the function that holds it differs between versions
-            holder = known["gen"].gi_frame.f_locals.get("new_frame")
-        elif name == "unpack_hook":
-            holder, replay = known["frame"], known["gid"]
-            if not has_drawn(holder):
-                raise RuntimeError(
-                    "a checkpoint's recomputation draws random numbers, but its forward pass was "
-                    f"not seen to: the two differ, or PyTorch {torch.__version__} is too new"
-                )
-        else:
-            holder = known.get("ctx")
-            replay = _current_graph_task_id() if name == "backward" else None
-        if holder is not None:
-            yield holder, replay
-
-
-def _may_be_checkpointed() -> bool:
-    is_plain = _is_fwd_grad_enabled() and _current_graph_task_id() < 0
-    return not is_plain or _top_saved_tensors_default_hooks(True) is not None
-
-
-def _repeatably(generator: object, draw: Callable[[], AnyState]) -> AnyState:
-    is_restored = generator in (torch.default_generator, *torch.cuda.default_generators)
-    return repeatably(_checkpoints(), generator, draw, is_restored)
-
-
-def advance(generator: Generator, k: int) -> State:
-    """Advance a generator of ours."""
-    if generator._is_inherited and (worker := torch.utils.data.get_worker_info()):
-        seed_worker(worker.seed)
-    if _may_be_checkpointed():
-        return _repeatably(generator, lambda: generator._advance(k))
-    return generator._advance(k)
-
-
-def for_operand(op: str, generator: Generator | torch.Generator, k: int) -> State | Key:
-    """Draw the state of a lazy operand, which a tracer or `vmap` may have to see."""
-    if modes._is_in_torch_dispatch_mode and mode_is_tracing():
-        return hooks.torch_ops().draw_in_graph(op, generator, k)
-    is_keyed = _are_functorch_transforms_active() and needs_keys(op)
-    if isinstance(generator, Generator):
-        state = generator._draw(k)
-        return keys(lambda shape: words_from(state, shape)) if is_keyed else state
-    if is_keyed:
-        return _repeatably(generator, lambda: keys(lambda shape: _their_words(generator, shape)))
-    if _may_be_checkpointed():
-        return _repeatably(generator, lambda: _from_theirs(generator, k))
-    return _from_theirs(generator, k)
+# ---- PyTorch's generators ----
 
 
 def _their_words(generator: torch.Generator, shape: Shape) -> Tensor:
@@ -86,29 +37,128 @@ def _their_words(generator: torch.Generator, shape: Shape) -> Tensor:
 def _from_theirs(generator: torch.Generator, k: int) -> State | Key:
     """A CUDA generator is Philox too. Another gives a seed, as does one in a CUDA graph."""
     if generator.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-        offset = generator.get_offset()
-        generator.set_offset(offset + k)
+        with _offset_lock:
+            offset = generator.get_offset()
+            generator.set_offset(offset + k)
         return generator.initial_seed(), offset
-    with _DisableFuncTorch():
+    with outside_transforms():
         words = _their_words(generator, (2,))
         high, low = words.unbind() if words.is_cuda else words.tolist()
     return Key(high, low) if words.is_cuda else (high << 32 | low, 0)
 
 
+class Default(Theirs):
+    """PyTorch's default generator for a device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @functools.cached_property
+    def generator(self) -> torch.Generator:
+        is_cuda = self.device.type == "cuda"
+        return torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
+
+    def gives_keys(self) -> bool:
+        if self.device.type != "cuda" or torch.compiler.is_dynamo_compiling() or mode_is_tracing():
+            return False
+        return torch.cuda.is_current_stream_capturing()
+
+    def _advance(self, k: int) -> State | Key:
+        return _from_theirs(self.generator, k)
+
+
+default_on = functools.cache(Default)
+
+
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
+    """Return where a call runs, whose 0-d tensors may be on the host."""
+    for x in tensors:
+        if not x.is_cpu:
+            return x.device
+    return torch.device("cpu")
+
+
+def default_for(tensors: Sequence[Tensor]) -> Default:
+    return default_on(device_of(tensors))
+
+
+def seed_if_in_worker() -> None:
+    if worker := torch.utils.data.get_worker_info():
+        ours.seed_worker(worker.seed)
+
+
+# ---- Recomputation ----
+
+
+def repeatably(generator: Any, advance: Callable[[int], AnyState], k: int) -> AnyState:
+    """Advance any generator, or give a recomputation what its forward pass got."""
+    if not (is_inside := may_be_checkpointed()) and torch.is_grad_enabled():
+        return advance(k)
+    theirs = generator.generator if isinstance(generator, Default) else generator
+    watch: Callable[[State], None] | None = None
+    if torch_private.backward_pass_id() < 0:
+        seed = id(theirs) if isinstance(theirs, torch.Generator) else None
+        watch = functools.partial(history.add, seed=seed)
+    elif torch.is_grad_enabled() or torch_private.is_in_recorded_function():
+        watch = history.check
+    is_restored = theirs in (torch.default_generator, *torch.cuda.default_generators)
+    around = torch_private.checkpoints() if is_inside else ()
+    return checkpoints.repeatably(around, generator, lambda: advance(k), watch, is_restored)
+
+
+# ---- Lazy operands ----
+
+
+def for_operand(op: str, generator: Generator | Default | torch.Generator, k: int) -> State | Key:
+    """Draw the state of a lazy operand, which a tracer or `vmap` may have to see."""
+    if mode_is_tracing():
+        return hooks.torch_ops().draw_in_graph(op, generator, k)
+    depth = is_transforming() and keyed_depth(op)
+    if not isinstance(generator, torch.Generator):
+        state = generator._draw(k)
+        return _for_samples_of(state, depth) if depth else state
+    if depth:
+        return repeatably(generator, lambda _: keys(lambda n: _their_words(generator, n), depth), k)
+    return repeatably(generator, functools.partial(_from_theirs, generator), k)
+
+
+def surroundings(op: str) -> tuple[int, bool]:
+    """Return the `keyed_depth` of an operand that is being made, and whether that is traced."""
+    return keyed_depth(op) if is_transforming() else 0, mode_is_tracing()
+
+
+def for_undrawn(undrawn: Undrawn, tensors: Sequence[Tensor]) -> State | Key:
+    """Draw as the operand would have where it was made, which may be outside `vmap` or a trace."""
+    generator = default_for(tensors)
+    if not mode_is_tracing():
+        return undrawn.draw(generator, _for_samples_of)
+    if undrawn.is_traced:
+        return hooks.torch_ops().undrawn_in_graph(undrawn, tensors)
+    with torch_private.outside_modes():
+        return undrawn.draw(generator, _for_samples_of)
+
+
+def is_concrete(x: Tensor) -> bool:
+    """Tell whether a tensor that a graph has made on the host may be read now."""
+    return type(x) is Tensor and not mode_is_tracing()
+
+
+def settled(scalars: Sequence[Any]) -> list[Any]:
+    """Put numbers in place of the states that a graph has drawn, where those are known."""
+    return [
+        x.state.tolist()[x.word] if type(x) is Drawn and is_concrete(x.state) else x
+        for x in scalars
+    ]
+
+
 # ---- Under torch.vmap ----
 
 
-def _batches(randomness: str) -> list[Any]:
-    """Return the levels of `vmap` that have this option, outermost first."""
-    levels: list[Any] = retrieve_all_functorch_interpreters()
-    return [x for x in levels if hasattr(x, "randomness") and x.randomness() == randomness]
-
-
-def needs_keys(op: str) -> bool:
-    """Tell whether `vmap` asks for a seed for each sample."""
-    if _batches("error"):
+def keyed_depth(op: str) -> int:
+    """Count the levels of `vmap` that ask for a seed for each sample."""
+    if batches("error"):
         raise RuntimeError(f'{op}: under torch.vmap, randomness must be "different" or "same"')
-    return bool(_batches("different"))
+    return len(batches("different"))
 
 
 def words_from(state: State, shape: Sequence[int]) -> Tensor:
@@ -117,29 +167,42 @@ def words_from(state: State, shape: Sequence[int]) -> Tensor:
     )
 
 
-def _for_samples(levels: list[Any], make: Callable[[Shape], Tensor]) -> Tensor:
+def _for_samples_of(state: State | Key, depth: int) -> Key:
+    """Derive a key for each sample from one state. Philox needs only that the keys differ."""
+
+    def words(shape: Shape) -> Tensor:
+        if not isinstance(state, Key):
+            return words_from(state, shape)
+        steps = torch.arange(math.prod(shape), device=state.low.device).view(shape)
+        return (torch.stack(state) + steps) % 2**32
+
+    return keys(words, depth)
+
+
+def _for_samples(levels: list[Level], make: Callable[[Shape], Tensor]) -> Tensor:
     """Make an ordinary tensor that has a first axis for each level, and hand those to `vmap`."""
     shape = tuple(each.batch_size() for each in levels)
-    with _DisableFuncTorch():
+    with outside_transforms():
         x = make(shape)
     for each in levels:
-        x = _functorch._add_batch_dim(x, 0, each.level())
+        x = torch_private.add_batch(x, 0, each.level())
     return x
 
 
-def keys(make_words: Callable[[Shape], Tensor]) -> Key:
-    """Give each sample a key, out of 32-bit words."""
-    return Key(*_for_samples(_batches("different"), lambda shape: make_words((*shape, 2))).unbind())
+def keys(make_words: Callable[[Shape], Tensor], depth: int) -> Key:
+    """Give each sample of the outermost levels a key, out of 32-bit words."""
+    levels = batches("different")[:depth]
+    return Key(*_for_samples(levels, lambda shape: make_words((*shape, 2))).unbind())
 
 
 def for_each_sample(x: Array) -> Array:
     """Repeat a random operator's input along the batches that lack it and want different noise."""
-    if not (_are_functorch_transforms_active() and isinstance(x, Tensor)):
+    if not (is_transforming() and isinstance(x, Tensor)):
         return x
-    own, inner = set(), x
-    while _functorch.is_functorch_wrapped_tensor(inner):
-        own.add(_functorch.maybe_get_level(inner))
-        inner = _functorch.get_unwrapped(inner)
-    if not (lacking := [each for each in _batches("different") if each.level() not in own]):
+    own, outer = set(), x
+    while (inner := torch.func.debug_unwrap(outer, recurse=False)) is not outer:
+        own.add(torch_private.level_of(outer))
+        outer = inner
+    if not (lacking := [each for each in batches("different") if each.level() not in own]):
         return x
     return torch.where(_for_samples(lacking, lambda n: torch.ones(n, device=x.device) > 0), x, x)

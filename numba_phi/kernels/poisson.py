@@ -11,7 +11,15 @@ from ..backends.jit import jitable
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
-from ..core.generator import AnyGenerator, Generator, Key, default_generator, draw
+from ..core.generator import (
+    AnyGenerator,
+    Generator,
+    Key,
+    Theirs,
+    default_for,
+    default_generator,
+    draw,
+)
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size, contiguous_strides, scalar
 from ..device._philox import uniform_pair
 from ..device._poisson import poisson_quantile, poisson_quantile_fast
@@ -151,14 +159,18 @@ def poisson(
     """Draw an independent Poisson sample for each rate in `x`. Integer input gives float64.
 
     A negative or NaN rate gives NaN. Each call advances the generator's offset by 20, and all
-    backends give the same samples. The generator may also be PyTorch's, or a JAX key.
+    backends give the same samples. The generator may also be PyTorch's, or a JAX key. Until
+    `phi.seed` is called, the default for PyTorch's and Paddle's tensors is their framework's.
 
     >>> phi.poisson([0.0, 4.0, 1e6], generator=phi.Generator(2026)).tolist()
     [0.0, 5.0, 1000539.0]
     """
     checks.label("poisson", name)
-    if generator is None or isinstance(generator, Generator):
-        return POISSON(x, generator or default_generator, out=out)
+    generator = default_for(x, out) if generator is None else generator
+    if isinstance(generator, Generator) or (
+        isinstance(generator, Theirs) and not generator.gives_keys()
+    ):
+        return POISSON(x, generator, out=out)
     if isinstance(state := draw("poisson", generator, INCREMENT), Key):
         return _POISSON_KEYED(x, *state, out=out)
     return POISSON(x, Generator(*state), out=out)
