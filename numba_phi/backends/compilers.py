@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import sys
 import warnings
 from typing import Any
 
@@ -12,6 +13,10 @@ from . import compat
 INSTALL_HINT = (
     'in a clone of numba_phi run pip install ".[cu13]" (or ".[cu12]" for a CUDA 12 driver)'
 )
+if sys.platform == "darwin" or sys.version_info >= (3, 15):  # as in the markers of setup.cfg
+    INSTALL_HINT = (
+        f"numba-cuda needs Linux or Windows and Python 3.14 or older; there, {INSTALL_HINT}"
+    )
 SIMULATED = bool(numba.config.ENABLE_CUDASIM)
 
 cuda: Any = None

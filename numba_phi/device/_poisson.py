@@ -34,7 +34,8 @@ from ..backends.primitives.floats import (
 from ._normal import double_normal_quantile_fast, normal_quantile, normal_quantile_fast
 
 LARGE_RATE = 10.0
-_HUGE_RATE = 2.0**20  # from here on, float32 would too often be unsure
+_HUGE_RATE = 2.0**20  # from here on, a short expansion in float64 can settle what float32 cannot
+_DOUBLE_RATE = 2.0**28  # from here on, float32 would too often be unsure to be worth trying
 _VAST_RATE = 2.0**120  # from here on, every sample rounds to its rate
 
 # ---- Small rates: sum the CDF ----
@@ -150,13 +151,15 @@ def _by_double_expansion(u: Float, rate: Float) -> tuple[Float, bool]:
 @jitable
 def poisson_quantile_fast(u: Float, rate: Float) -> tuple[Float, bool]:
     """Return a sample in the type of `rate`, and whether it is certain to be the exact one."""
-    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _HUGE_RATE)):
-        return _by_expansion_fast(u, rate)
-    if (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
+    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _DOUBLE_RATE)):
+        sample, is_exact = _by_expansion_fast(u, rate)
+        if is_exact | (rate < like(rate, _HUGE_RATE)):
+            return sample, is_exact
+    elif (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
         return _by_sum_fast(u, rate)
-    if (rate >= like(rate, _HUGE_RATE)) & (rate < like(rate, _VAST_RATE)):
-        return _by_double_expansion(u, rate)
-    return rate if rate > 0 else like(rate, np.nan), (u > 0) & (u < 1)
+    elif not (rate >= like(rate, _DOUBLE_RATE)) & (rate < like(rate, _VAST_RATE)):
+        return rate if rate > 0 else like(rate, np.nan), (u > 0) & (u < 1)
+    return _by_double_expansion(u, rate)
 
 
 # ---- The slow path ----

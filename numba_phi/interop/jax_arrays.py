@@ -1,24 +1,26 @@
-"""JAX's arrays and keys. Outside a trace, a call borrows the arrays and runs at once."""
+"""JAX's arrays and keys.
+
+Outside a trace a call runs at once: on a GPU through `jax_eager`, and else on borrowed arrays.
+"""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.core import trace_ctx
 from jax.core import Tracer
+from jax.extend.core import find_top_trace, take_current_trace
 
 from ..core import adapters
-from ..core.adapters import Adapter, ViewRule
+from ..core.adapters import HOST, Adapter, ViewRule
 from ..core.dispatch import hooks
 from ..core.generator import Generator, Key
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
 from ..funcs.op import Args, Op, Result
 from ..funcs.transfer import clone
-from . import dlpack
+from . import dlpack, jax_eager
 from .foreign_arrays import ALIGNMENT, Borrowed, ForeignAdapter, given_back
 
 _RUN_AT_ONCE = "EvalTrace", "JVPTrace", "LinearizeTrace"
@@ -28,7 +30,7 @@ _RUN_AT_ONCE = "EvalTrace", "JVPTrace", "LinearizeTrace"
 
 def refuse_stateful(op: str) -> None:
     """Refuse to advance a generator in a function that JAX will run again, or for a batch."""
-    trace = trace_ctx.trace
+    trace = find_top_trace(())
     while trace is not None:
         if type(trace).__name__ not in _RUN_AT_ONCE:
             raise TypeError(
@@ -50,27 +52,55 @@ def words_of(op: str, key: Array) -> Key:
 # ---- The arrays ----
 
 
-def warn_if_narrowed(dtype: np.dtype) -> None:
-    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        message = f"a result of {dtype} is cut to {narrow}, since jax_enable_x64 is off"
-        warnings.warn(f"numba_phi: {message}", stacklevel=1)
+def _imported(beside: Array, x: Borrowed) -> Array:
+    """Make a result an array on the device of another, and committed to it only if that is."""
+    [device], on_gpu = beside.devices(), x.memory.device != HOST
+    with take_current_trace(), jax.default_device(device):
+        if on_gpu and (copy := jax_eager.run(clone, (x,), [beside])) is not None:
+            return copy  # XLA cannot donate a GPU's memory that it does not own
+        if x.memory.address % ALIGNMENT:
+            return given_back(clone(x))
+        jax_eager.warn_if_narrowed(x.memory.dtype)
+        if on_gpu:
+            return jax.device_put(jax.dlpack.from_dlpack(x), device, may_alias=False)
+        values = x.memory.as_numpy(True).view(x.memory.dtype)
+        return jax.device_put(values, device if beside.committed else None, may_alias=True)
 
 
-def _imported(device: Any, x: Borrowed) -> Array:
-    if x.memory.address % ALIGNMENT:
-        return given_back(clone(x))
-    warn_if_narrowed(x.memory.dtype)
-    result = jax.dlpack.from_dlpack(x)
-    return result if result.device == device else jax.device_put(result, device)
+def _weakened(op: Op, args: Args, arrays: Sequence[Array]) -> Args:
+    """Keep weakly typed arrays, such as JAX makes of Python's numbers, out of type promotion."""
+    are_weak = [isinstance(x, jax.Array) and x.weak_type for x in arrays]
+    if not op.owner or op.writes or not any(are_weak):
+        return args
+    return op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
+
+
+def _together(op: Op, args: Args, own: Sequence[Array]) -> Args:
+    """Let uncommitted arrays follow a committed one to its device, as in JAX's own operators."""
+    places = [x.sharding.device_set for x in own if x.committed]
+    if not places or len(places) == len(own) or len(places[0]) > 1:
+        return args
+    [device] = places[0]
+
+    def moved(_: object, x: Any) -> Array:
+        is_free = isinstance(x, jax.Array) and not x.committed
+        follows = is_free and next(iter(x.devices())).platform == device.platform
+        return jax.device_put(x, device) if follows else x
+
+    with take_current_trace():
+        return op.map_arrays(moved, args)
 
 
 class _JaxAdapter(ForeignAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         if op.random and isinstance(args[-1], Generator):
             refuse_stateful(op.name)
-        if not any(isinstance(x, Tracer) for x in op.arrays_in(args)):
-            return super().binding(op, args, out)
-        return hooks.interop("jax_ops").traced(op, args, out)
+        args = _weakened(op, args, arrays := op.arrays_in(args))
+        if any(isinstance(x, Tracer) for x in arrays):
+            return hooks.interop("jax_ops").traced(op, args, out)
+        args = _together(op, args, [x for x in arrays if isinstance(x, jax.Array)])
+        result = jax_eager.run_if_fit(op, args) if out is None else None
+        return super().binding(op, args, out) if result is None else result
 
     def meta(self, op: str, x: Array) -> Meta:
         if not isinstance(x.dtype, np.dtype):
@@ -95,7 +125,11 @@ class _JaxAdapter(ForeignAdapter):
         if others:
             raise TypeError("it is on several devices, so call under jax.jit or jax.shard_map")
         memory = dlpack.borrow(x)._replace(writable=False)
-        return Borrowed(memory, functools.partial(_imported, device), x)
+        importer = functools.partial(_imported, x)
+        if memory.device == HOST:
+            return Borrowed(memory, importer, x)
+        # JAX cannot donate an array while a capsule of it lives, so XLA's stream waits for us.
+        return Borrowed(memory._replace(owner=x), importer, x, jax_eager.stream_of(device))
 
 
 ADAPTER = _JaxAdapter()

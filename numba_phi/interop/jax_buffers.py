@@ -16,11 +16,11 @@ from jax.experimental.buffer_callback import buffer_callback
 from ..backends import driver, gpu
 from ..core import adapters
 from ..core.adapters import HOST, Adapter, Allocator, Device, Spec
-from ..core.backend import chosen, using
+from ..core.backend import chosen
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
 from ..funcs.elementwise import ElementwiseKernel
-from ..funcs.op import Outputs, as_list
+from ..funcs.op import Args, Op, Outputs, as_list
 from . import dlpack
 from .transforms import Call
 
@@ -73,34 +73,48 @@ def _narrowing(dtype: np.dtype) -> ElementwiseKernel:
     return ElementwiseKernel(lambda x: x, out_dtypes=dtype)
 
 
-def callback(call: Call, metas: Sequence[Meta]) -> Callable[..., list[Array]]:
-    """Return a function that JAX can compile, and that runs the call on arrays like these."""
-    own, backend = as_list(call.infer_meta(metas)), chosen.get()
-    results = [Meta(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in own]
-    is_narrowed = [x.dtype for x in own] != [x.dtype for x in results]
-    layouts = [
-        (_BUFFERS, x.shape, contiguous_strides(x.shape, x.dtype.itemsize), x.dtype)
-        for x in (*metas, *results)
-    ]
+class Layouts:
+    """The buffers of a callback: the inputs, and then results of these shapes and dtypes."""
 
-    def run(context: Any, outputs: list[Any], *inputs: Any) -> None:
+    def __init__(self, inputs: Sequence[Meta], own: Sequence[Meta]) -> None:
+        dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in own]
+        self.results = list(map(jax.ShapeDtypeStruct, [x.shape for x in own], dtypes))
+        self._is_narrowed = [x.dtype for x in own] != dtypes
+        self._layouts = [
+            (_BUFFERS, x.shape, contiguous_strides(x.shape, x.dtype.itemsize), x.dtype)
+            for x in (*inputs, *self.results)
+        ]
+
+    def run(
+        self, op: Op, args_of: Callable[[Args], Args], context: Any, outputs: Args, inputs: Args
+    ) -> None:
+        """Fill XLA's outputs. `args_of` makes the operator's arguments from its inputs."""
         kind, ordinal = outputs[0].__dlpack_device__()
         device, stream = (HOST, 0) if kind == dlpack.CPU else (ordinal, context.stream)
-        arrays, chosen_here = [], backend if device == HOST else None
-        for layout, x in zip(layouts, (*inputs, *outputs), strict=True):
+        arrays, backend = [], chosen.get() if device == HOST else None
+        for layout, x in zip(self._layouts, (*inputs, *outputs), strict=True):
             if device == HOST or layout[3] == BFLOAT16:  # which the CUDA Array Interface lacks
                 address = dlpack.address_in(x.__dlpack__())
             else:
                 address = x.__cuda_array_interface__["data"][0]
-            arrays.append(
-                _Buffer((*layout, device, address & 15, True, chosen_here), address, stream)
-            )
-        args, out = call.args(arrays), Outputs(arrays[len(inputs) :])
-        if not is_narrowed:
-            call.op(*args, out=out)
+            arrays.append(_Buffer((*layout, device, address & 15, True, backend), address, stream))
+        args, out = args_of(arrays), Outputs(arrays[len(inputs) :])
+        if not self._is_narrowed:
+            op(*args, out=out)
             return
-        with using(backend):
-            for wide, narrow in zip(as_list(call.op(*args)), out, strict=True):
-                _narrowing(narrow.spec[3])(wide, out=narrow)
+        for wide, narrow in zip(as_list(op(*args)), out, strict=True):
+            _narrowing(narrow.spec[3])(wide, out=narrow)
 
-    return buffer_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results])
+
+def callback(call: Call, metas: Sequence[Meta]) -> Callable[..., list[Array]]:
+    """Return a function that JAX can compile, and that runs the call on arrays like these."""
+    layouts, backend = Layouts(metas, as_list(call.infer_meta(metas))), chosen.get()
+
+    def run(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        token = chosen.set(backend)
+        try:
+            layouts.run(call.op, call.args, context, outputs, inputs)
+        finally:
+            chosen.reset(token)
+
+    return buffer_callback(run, layouts.results)

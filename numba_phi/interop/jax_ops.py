@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray, Tracer
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -21,7 +21,8 @@ from ..core import adapters
 from ..core.tensor import Array, Meta
 from ..funcs.op import Args, Op, Residuals, Result, as_list
 from . import jax_buffers
-from .jax_arrays import ADAPTER, warn_if_narrowed
+from .jax_arrays import ADAPTER
+from .jax_eager import warn_if_narrowed
 from .transforms import Call, batched, for_tangents, packed
 
 _call_p, _tangent_p = Primitive("numba_phi"), Primitive("numba_phi_tangent")
@@ -208,9 +209,6 @@ def traced(op: Op, args: Args, out: Array) -> Result:
     if out is not None or op.writes or op.target:
         raise TypeError(f"{op.name}: cannot write to an array or use a table while JAX traces")
     arrays = [_as_jax(op.name, x) for x in op.arrays_in(args)]
-    if op.owner:  # a Python number that JAX has made an array of stays weak
-        are_weak = [isinstance(x, Tracer) and x.weak_type and not x.shape for x in arrays]
-        args = op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
     call = Call.of(op, args)
     like = call.infer_meta(_metas(op, arrays))
     for each in as_list(like):

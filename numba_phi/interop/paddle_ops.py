@@ -49,7 +49,8 @@ class _Layer(paddle.autograd.PyLayer):
         result = op(*args)
         # A saved result would hold this context, in a cycle that Python cannot see.
         kept, ctx.shapes = op.residuals(args, [x.detach() for x in as_list(result)])
-        ctx.op, ctx.once, ctx.wanted = op, once, [not x.stop_gradient for x in tensors]
+        ctx.op, ctx.call, ctx.once = op, call, once
+        ctx.wanted = [not x.stop_gradient for x in tensors]
         ctx.inputs = [(x.shape, x.dtype, x.device) for x in tensors]
         ctx.save_for_backward(*kept)
         ctx.versions = [x is not None and x.inplace_version for x in kept]
@@ -69,6 +70,9 @@ class _Layer(paddle.autograd.PyLayer):
             raise RuntimeError(  # a `PyLayer` does not check this itself
                 f"{ctx.op.name}: a tensor that its gradient needs has been changed in place"
             )
+        if ctx.op.keeps_result and paddle.is_grad_enabled():  # the gradient has one of its own
+            inputs = kept[: len(ctx.wanted)]
+            kept = [*inputs, *ctx.call(inputs)]
         found = ctx.op.gradients(grads, Residuals(kept, ctx.shapes), ctx.wanted, _xp)
         return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x

@@ -1,8 +1,10 @@
 """The xarray binding: a call runs on the data, which may be lazy, and its results get labels."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from ..core import adapters
@@ -38,6 +40,27 @@ def _labelled(
     return result
 
 
+def _check_positions(op: Op, arrays: Sequence[Array]) -> None:
+    """Refuse arrays whose labels say that an operator which goes by position would mix them up."""
+    labelled = [x for x in arrays if isinstance(x, xr.DataArray)]
+    for x, y in itertools.combinations(labelled, 2):
+        shared = [dim for dim in x.dims if dim in y.dims]
+        if shared != [dim for dim in y.dims if dim in shared]:
+            raise ValueError(
+                f"{op.name}: goes by position, but got the dimensions {x.dims} and {y.dims}: "
+                "transpose one array, or pass x.data"
+            )
+        for dim in shared if op.recorded else ():  # else the rows are ragged, and unrelated
+            a, b = x.indexes.get(dim), y.indexes.get(dim)
+            if a is None or b is None or len(a) != len(b) or a.equals(b):
+                continue
+            if a[np.asarray(a, object) != np.asarray(b, object)].isin(b).any():
+                raise ValueError(
+                    f"{op.name}: goes by position, but the labels of {dim!r} are in different "
+                    "places: align the arrays, or pass x.data"
+                )
+
+
 class _XarrayAdapter(RedispatchAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         if op.key == "_sums":
@@ -48,18 +71,23 @@ class _XarrayAdapter(RedispatchAdapter):
             if op.in_place or op.steps
             else ()
         )
+        if not arrays and not op.writes:  # a loop's body does its own indexing
+            _check_positions(op, [*given, *as_list(out)])
         dims = list(
             dict.fromkeys(dim for x in sorted(arrays, key=lambda x: -x.ndim) for dim in x.dims)
         )
 
-        def data(x: Array) -> Array:
+        def data(x: Array, dims: list[Any] = dims) -> Array:
             if not isinstance(x, xr.DataArray):
                 return x
             return (x.variable.set_dims(dims) if arrays else x).data
 
+        kept = dims
         if arrays and (labelled := [x for x in as_list(out) if isinstance(x, xr.DataArray)]):
-            xr.align(_labels(op, args, arrays, dims)[0], *labelled, join="exact", copy=False)
-        outs = packed([data(x) for x in as_list(out)], out)
+            labels, folded = _labels(op, args, arrays, dims)
+            xr.align(labels, *labelled, join="exact", copy=False)
+            kept = [dim for dim in dims if dim not in folded or labelled[0].ndim == len(dims)]
+        outs = packed([data(x, kept) for x in as_list(out)], out)
         result = op(*op.map_arrays(lambda _, x: data(x), args), out=outs)
         if out is not None:
             return packed(as_list(out), result)

@@ -422,3 +422,9 @@ def test_a_first_launch_can_be_captured_in_a_graph():
     graph.replay()
     graph.replay()
     assert x.tolist() == [[100, 100], [100, 100]]
+
+
+def test_a_kernel_of_numba_cuda_mlir_is_refused_by_name():
+    theirs = type("MLIRDispatcher", (), {"__module__": "numba_cuda_mlir.descriptor"})
+    with pytest.raises(TypeError, match="numba-cuda-mlir are not supported"):
+        phi.Kernel(theirs())

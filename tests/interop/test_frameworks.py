@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import scipy.stats
+from numba import cuda
 
 import numba_phi as phi
 from frameworks import FRAMEWORKS, along
@@ -221,9 +223,30 @@ def test_paddle_refuses_a_second_backward_pass_and_does_not_crash(fw):
 
 
 @only("paddle")
+def test_paddle_differentiates_a_gradient_that_reads_the_result(fw):
+    def penalized(total):
+        x = fw.xp.to_tensor(np.array([0.5, 2.0, -1.0]), stop_gradient=False)
+        [grad] = fw.xp.grad(total(x), x, create_graph=True)
+        (grad * grad).sum().backward()
+        return x.grad.numpy()
+
+    p = scipy.special.softmax([0.5, 2.0, -1.0])
+    want = 2 * p * (p - p @ p)
+    np.testing.assert_allclose(penalized(phi.ReduceKernel("logsumexp")(lambda x: x)), want, 1e-12)
+
+
+@only("paddle")
 def test_paddle_refuses_a_gradient_whose_tensors_have_changed(fw):
     total = phi.ReduceKernel("logsumexp")(lambda x: x)
+
+    def clear(i, x):
+        x[i] = 0
+
+    plain = phi.Kernel(cuda.jit(clear))
     for change in (
+        lambda x, y: phi.ForRange(clear)(1, x.detach()),
+        lambda x, y: plain[1, 1](0, x.detach()),
+        lambda x, y: phi.ForRange(clear)(1, y.detach().reshape([1])),
         lambda x, y: x.scale_(2.0),
         lambda x, y: y.scale_(2.0),
         lambda x, y: phi.flip(np.zeros(2), 0, out=x.detach()),

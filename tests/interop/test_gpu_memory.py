@@ -1,5 +1,9 @@
 """Memory that we free or reuse is safe against other streams, threads and captures of graphs."""
 
+import gc
+import threading
+import weakref
+
 import numpy as np
 import pytest
 
@@ -139,6 +143,93 @@ def test_a_result_may_be_collected_while_its_own_stream_is_captured():
     for _ in range(2):
         graph.replay()
     assert torch.equal(result, x.flip(0))
+
+
+def overwrite_what_is_free(pool):
+    pool.release_idle_memory()
+    sizes = [1 << 20, 1 << 17, 1 << 12] * 8
+    litter = [driver.Allocation(pool._device, 8 * n, None) for n in sizes]
+    for block in litter:
+        pool._device.clear(block.address, block.size, 0)
+    return litter, [phi.to_device(np.full(n, -7.0)) for n in sizes]
+
+
+@pytest.mark.parametrize("kind", ["map", "reduction", "loop", "plain", "edited"])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_graph_outlives_its_kernel(kind, is_warm, pool):
+    table, i = np.full(1 << 20, 3.0), torch.arange(1 << 20, device="cuda")
+    out = torch.zeros(len(i), dtype=torch.float64, device="cuda")
+
+    def look_up(k, out):
+        out[k] = table[k]
+
+    def fill(out):
+        out[cuda.grid(1)] = 3
+
+    make, run = {
+        "map": (lambda: phi.ElementwiseKernel(lambda i: table[i % len(table)]), None),
+        "edited": (lambda: phi.ElementwiseKernel(lambda i: table[i % len(table)]), None),
+        "reduction": (
+            lambda: phi.ReduceKernel("max")(lambda i: table[i % len(table)]),
+            lambda kernel: kernel(i[:, None], axis=1, out=out),
+        ),
+        "loop": (
+            lambda: phi.ForRange(lambda k, out: look_up(k % len(table), out)),
+            lambda kernel: kernel(len(i), out),
+        ),
+        "plain": (lambda: phi.Kernel(cuda.jit(fill)), lambda kernel: kernel[4096, 256](out)),
+    }[kind]
+    kernel, run = make(), run or (lambda kernel: kernel(i, out=out))
+    if is_warm:
+        run(kernel)
+    with capturing() as graph:
+        run(kernel)
+    if kind == "edited":
+        table = np.full(1 << 20, 5.0)
+        assert kernel(i)[0] == 5
+    else:
+        del kernel
+    litter = overwrite_what_is_free(pool)
+    out.zero_()
+    graph.replay()
+    assert out.unique().tolist() == [3]
+    del litter
+
+
+def test_a_captured_call_on_numba_arrays_replays_and_its_memory_goes_with_the_graph(pool):
+    side, source = torch.cuda.Stream(), torch.ones(1 << 22, device="cuda")
+    x = cuda.as_cuda_array(source).bind(cuda.external_stream(side.cuda_stream))
+    total = phi.ReduceKernel("sum")(lambda x: x)
+    total(phi.flip(x, 0))
+    with capturing(side) as graph:
+        result = total(phi.flip(phi.flip(x, 0), 0))
+    held = weakref.ref([*pool._device.graphs._graphs.values()][-1])
+    litter = overwrite_what_is_free(pool)
+    for value in 1, 2, 4:
+        source.fill_(value)
+        graph.replay()
+        torch.cuda.synchronize()
+        assert fetch(result) == value << 22
+    weakref.finalize(held(), (is_gone := threading.Event()).set)
+    del graph, litter
+    assert is_gone.wait(20) and fetch(result) == 4 << 22
+
+
+def test_cupy_gives_no_one_else_the_scratch_memory_of_a_graph(cupy):
+    total, memory = phi.ReduceKernel("sum")(lambda x: x), cupy.get_default_memory_pool()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, out = cupy.ones(1 << 22, "f4"), cupy.zeros((), "f4")
+        total(x, out=out)
+        gc.collect()
+        used = memory.used_bytes()
+        stream.begin_capture()
+        total(x, out=out)
+        graph = stream.end_capture()
+        assert memory.used_bytes() > used
+        litter = [cupy.full(1 << k, 255, "u1") for k in range(8, 20) for _ in range(4)]
+        x *= 2
+        graph.launch()
+        assert out.item() == 2 << 22 and all((each == 255).all() for each in litter)
 
 
 @pytest.mark.parametrize("rows", [1 << 9, 1 << 12, 1 << 16])

@@ -1,16 +1,26 @@
 """What is particular to JAX: keys, loops, weak types, 32 bits, and several devices."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import numba_phi as phi
 from kernel_table import snake
-from support import run_python, sample
+from operator_table import TABLE
+from support import HAS_GPU, fetch, gradients, listed, run_python, sample
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 pytestmark = pytest.mark.unsanitized
 noisy = phi.ElementwiseKernel(lambda x, u: x * u)
+
+
+@pytest.fixture(params=["own way", "as on a GPU"])
+def eager(request, monkeypatch):
+    """Eager calls run as they do on this platform, and then through XLA whatever it is."""
+    if request.param == "as on a GPU":
+        monkeypatch.setattr("numba_phi.interop.jax_eager.PLATFORMS", {"cpu", "gpu"})
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +68,7 @@ def test_a_key_is_the_seed_in_a_loop_in_a_batch_and_in_a_gradient():
         draw(keys)
 
 
-def test_a_generator_is_refused_where_its_samples_would_repeat():
+def test_a_generator_is_refused_where_its_samples_would_repeat(eager):
     rates = jnp.ones(3)
     for f in (lambda x: noisy(x, phi.lazy.uniform())), (lambda x: x + phi.poisson(rates)):
         assert jax.grad(lambda x, f=f: f(x).sum())(rates).shape == (3,)
@@ -74,6 +84,75 @@ def test_a_python_number_stays_weak_under_jit():
     assert jax.grad(lambda p: scaled(x, p, 3).sum().astype("f4"))(0.1) == 12
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_weak_array_is_weak_with_and_without_jit(eager, dtype):
+    x, over = jnp.ones(2, dtype), phi.ElementwiseKernel(lambda x, s: x / s)
+    for s in jnp.sqrt(64.0), jnp.full(2, 8.0), jnp.asarray(8):
+        for f in over, jax.jit(lambda x, s: over(x, s)), jax.jit(lambda x, _, s=s: over(x, s)):
+            np.testing.assert_array_equal(f(x, s), x / s, strict=True)
+
+
+@pytest.mark.parametrize("op", TABLE, ids=lambda op: op.name)
+def test_an_eager_call_through_xla_gives_numpys_result(op, monkeypatch):
+    monkeypatch.setattr("numba_phi.interop.jax_eager.PLATFORMS", {"cpu", "gpu"})
+    arrays = op.arrays(op.shape, "f4")
+    got, want = fetch(op.call(*map(jnp.asarray, arrays))), op.call(*arrays)
+    for each, expected in zip(listed(got), listed(want), strict=True):
+        np.testing.assert_allclose(each, expected, 1e-5, 1e-6, strict=True)
+
+
+def test_an_eager_call_reads_todays_values_and_raises_its_own_errors(eager):
+    weights, scale = (1.0, 2.0), 1.0
+    pick = phi.ElementwiseKernel(lambda k, a: weights[k] * a * scale, out_dtypes="f4")
+    for scale, a in (1.0, 3.0), (1.0, 4.0), (5.0, 4.0):
+        assert pick(jnp.arange(2), a).tolist() == [a * scale, 2 * a * scale]
+        with pytest.raises(IndexError):
+            pick(jnp.arange(2) + 1, a)
+    x = jnp.arange(3.0)
+    assert jax.jit(lambda: phi.flip(x, 0).tolist()[0])() == 2  # at once, though inside a trace
+    with ThreadPoolExecutor(4) as threads:
+        got = list(threads.map(lambda a: noisy(x, float(a)).tolist(), range(200)))
+    assert got == [[0, a, 2 * a] for a in range(200)]
+
+
+def test_inputs_and_results_may_be_donated_at_once(eager):
+    n = 4096 if HAS_GPU else 64
+    slow = jax.jit(lambda a, c: jax.lax.fori_loop(0, 20, lambda i, h: h @ a, a) * c)
+    negated, eye = jax.jit(lambda x: -x, donate_argnums=0), jnp.eye(n)
+    for c in range(1, 6):
+        y = noisy(x := slow(eye, float(c)), 2.0)
+        address = x.unsafe_buffer_pointer() if c == 5 else None
+        z = negated(x)
+        assert x.is_deleted() and address in (None, z.unsafe_buffer_pointer())
+        assert bool((negated(y) == eye * -2 * c).all())
+
+
+@pytest.mark.gpu
+def test_arrays_may_be_donated_after_a_call_that_xla_cannot_run():
+    torch = pytest.importorskip("torch")
+
+    @phi.ForRange
+    def copy(i, x, out):
+        out[i] = x[i]
+
+    negated, out = jax.jit(lambda x: -x, donate_argnums=0), torch.zeros(1 << 20, device="cuda")
+    table = phi.SparseTable(4, device="cuda")
+    phi.push_box_sparse(table, [7], gradients(1, 4), batch_size=1)
+    for c in 1, 2, 3:
+        x = jnp.ones(len(out)) * c
+        torch.cuda._sleep(400_000_000)
+        copy(len(out), x, out)
+        assert c == 1 or not torch.cuda.current_stream().query()
+        negated(x).block_until_ready()
+        assert x.is_deleted() and out.unique().tolist() == [c]
+        for y in noisy(jnp.ones(len(out)), out), phi.pull_box_sparse(table, jnp.array([7])) * c:
+            assert not y.committed and negated(y).ravel()[0] == -c
+    assert negated(rows := phi.pull_box_sparse(table, jnp.array([7])))[0, 0] == -1
+    assert rows.is_deleted()
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
+        assert negated(noisy(jnp.ones(4), 3.0)).tolist() == [-3] * 4
+
+
 def test_jit_takes_static_options_and_keeps_the_closure_that_it_traced():
     scale, x = 2.0, jnp.ones((2, 3))
     total = phi.ReduceKernel("sum")(lambda x: scale * x)
@@ -84,7 +163,7 @@ def test_jit_takes_static_options_and_keeps_the_closure_that_it_traced():
     assert fast(x, axis=1).tolist() == [6, 6]
 
 
-def test_a_result_of_64_bits_is_cut_with_a_warning():
+def test_a_result_of_64_bits_is_cut_with_a_warning(eager):
     x, top = jnp.asarray([[1.0, 5.0, 2.0]]), phi.ReduceKernel("argmax")(lambda x: x)
     for f in (lambda x: top(x, axis=1)), jax.jit(lambda x: top(x, axis=1)):
         with pytest.warns(UserWarning, match="int64 is cut to int32"):
@@ -113,6 +192,7 @@ def test_results_stay_on_their_device_and_shards_run_apart():
     run_python(
         """
         import jax, jax.numpy as jnp, numpy as np, numba_phi as phi
+        from numba_phi.interop import jax_eager
         x, second = np.arange(8.0, dtype="f4").reshape(4, 2), jax.devices()[1]
         product = phi.ElementwiseKernel(lambda x, a: x * x * a)
         for f in product, jax.jit(lambda *xs: product(*xs)):
@@ -123,6 +203,10 @@ def test_results_stay_on_their_device_and_shards_run_apart():
         np.testing.assert_array_equal(jax.jit(jax.grad(loss, 1))(x, jnp.ones(2)), (x * x).sum(0))
         sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
         np.testing.assert_array_equal(jax.jit(lambda x: phi.flip(x, 0))(sharded), x[::-1])
+        for jax_eager.PLATFORMS in {"cpu"}, set():
+            np.testing.assert_array_equal(phi.flip(jnp.asarray(x), 0) + sharded, x[::-1] + x)
+            mixed = product(jnp.asarray(x), jax.device_put(x, second))
+            assert (mixed.device, mixed.committed) == (second, True)
         with np.testing.assert_raises_regex(TypeError, "several devices, so call under jax.jit"):
             phi.flip(sharded, 0)
         with jax.set_mesh(jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))):

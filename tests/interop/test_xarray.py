@@ -51,3 +51,26 @@ def test_out_must_have_the_coordinates_of_the_result(x):
 def test_a_gradient_is_refused_since_it_would_ignore_the_names(x):
     with pytest.raises(TypeError, match="by name"):
         phi.ElementwiseKernel(lambda x, y: x * y).grad(x[:2], x[:2].T, out_grad=1.0)
+
+
+def test_a_reduction_fills_an_out_that_has_the_dimensions_that_it_keeps():
+    x = xr.DataArray(np.arange(12.0).reshape(3, 2, 2), dims=("i", "j", "k"))
+    total, out = (
+        phi.ReduceKernel("sum")(lambda x: x),
+        xr.DataArray(np.zeros((2, 2)), dims=("k", "j")),
+    )
+    with phi.backend("cpu"):
+        xr.testing.assert_equal(total(x, axis=0, out=out), x.sum("i").T)
+        with pytest.raises(ValueError, match="dimensions"):
+            total(x, axis=0, out=out.rename(k="i"))
+
+
+def test_an_operator_that_goes_by_position_refuses_labels_that_it_would_mix_up():
+    x = xr.DataArray(np.arange(4.0).reshape(2, 2), {"row": [0, 1], "feature": ["a", "b"]})
+    for other in x.T, x[::-1], x[:, ::-1], x.assign_coords(row=[1, 2]):
+        with pytest.raises(ValueError, match="goes by position"):
+            phi.partial_sum([x, other])
+        with pytest.raises(ValueError, match="goes by position"):
+            phi.partial_sum([x, x], out=other.copy())
+    joined = phi.partial_concat([x, x.assign_coords(feature=["c", "d"])])
+    np.testing.assert_array_equal(joined, np.hstack([x, x]))

@@ -137,6 +137,19 @@ def test_the_fast_path_takes_odd_rates(dtype):
 
 
 @both_precisions
+def test_rates_of_millions_seldom_need_float64_and_then_not_the_slow_path(dtype, monkeypatch):
+    rates, doubles = np.linspace(2e6, 1e7, 2000, dtype=dtype), []
+    expand = _poisson._by_double_expansion
+    monkeypatch.setattr(
+        _poisson, "_by_double_expansion", lambda *x: doubles.append(x) or expand(*x)
+    )
+    u = uniforms(1, 0, np.arange(rates.size))
+    got, are_exact = zip(*map(_poisson.poisson_quantile_fast, u, rates), strict=True)
+    assert all(are_exact) and 0 < len(doubles) < 20
+    np.testing.assert_array_equal(got, scipy.stats.poisson.ppf(u, rates.astype("f8")))
+
+
+@both_precisions
 def test_the_fast_path_gives_the_slow_paths_samples_at_huge_rates(device, dtype):
     """A seed keeps its samples, even where either side of a step would be exact enough."""
     rates = log_uniform(device.size(60, 1 << 20), 5, 36, dtype)

@@ -314,6 +314,23 @@ def check_a_graph_keeps_what_it_uploads():
     assert fake.arguments("cuGraphRetainUserObject")[0][0] == 0x6A
 
 
+def check_a_graph_keeps_a_kernels_table():
+    table, x = np.arange(LARGE, dtype="f4"), ones(stream=SIDE)
+    kernels, before = [phi.ElementwiseKernel(lambda x: table[int(x) % LARGE])], set(fake.memory)
+    with capturing():
+        kernels[0](x, out=x)
+    [address] = [at for at in fake.memory.keys() - before if len(fake.memory[at]) > 4 * LARGE][:1]
+    assert struct.pack("Q", address) in fake.launches[-1].parameters
+    kernels.clear()
+    collect()
+    assert ctypes.string_at(address, table.nbytes) == table.tobytes()
+    assert any(
+        getattr(each, "address", 0) == address
+        for graph in DEVICE.graphs._graphs.values()
+        for each in graph._kept.values()
+    )
+
+
 def check_a_graph_keeps_a_plain_kernels_code_until_it_is_destroyed_with_no_further_call():
     def body(array):
         array[0] = 1
