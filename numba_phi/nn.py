@@ -17,10 +17,11 @@ from .interop import torch_embedding, torch_table
 from .interop.torch_autograd import as_tensor
 from .interop.torch_bags import TensorBags
 from .interop.torch_embedding import ShardedEmbeddingTable
-from .interop.torch_layer import TableLayer, warn_if_replicated
+from .interop.torch_layer import TableLayer
 from .interop.torch_memory import device_of, plain
+from .kernels.fused_seqpool_cvm import offsets_for_each
 from .sparse.bags import RAGGED
-from .sparse.box_sparse import as_batch_size, as_keys, as_slots, split_rows
+from .sparse.box_sparse import as_keys, as_slots, split_rows
 from .sparse.embedding_table import EmbeddingTable
 from .sparse.slots import MAX_POSITIONS
 from .sparse.table import SparseTable
@@ -67,7 +68,7 @@ class _Rows(TableLayer):
         features: int | None = None,
         padding_idx: int | None = None,
         init_range: float = 0.05,
-        seed: int = 0,
+        seed: int | None = None,
         min_count: int = 1,
         device: str | torch.device | int | None = None,
         max_device_bytes: int | None = None,
@@ -81,14 +82,17 @@ class _Rows(TableLayer):
             device = str(device) if isinstance(device, torch.device) else f"cuda:{device}"
         if device is None and not (SIMULATED or torch.cuda.is_available()):
             device = "cpu"  # since a GPU is of no use to a PyTorch that was built without CUDA
+        if is_drawn := seed is None:
+            seed = int(torch.randint(2**63 - 1, (), device="cpu"))
         settings: dict[str, Any] = {"features": features, "min_count": min_count, "seed": seed}
         settings.update(init_range=init_range, device=device, max_device_bytes=max_device_bytes)
         if group is None:
             table = EmbeddingTable(dim, op=op, **settings)
         else:
-            table = ShardedEmbeddingTable(dim, op=op, group=group, **settings)
-        super().__init__(table, device_of(table._target))
-        self.anchor.data = self.anchor.data.float()
+            table = ShardedEmbeddingTable(
+                dim, op=op, group=group, is_seed_drawn=is_drawn, **settings
+            )
+        super().__init__(table)
         self.padding_idx, self._dtype = padding_idx, torch.get_default_dtype()
 
     __init__.__qualname__ = "Embedding.__init__"  # which Python's errors about arguments name
@@ -137,25 +141,9 @@ class _Rows(TableLayer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `to` and its like. The rows stay float32, and only the results change dtype."""
-        anchor, table, gatherer = self.anchor, self.table, self._gatherer
-        probe = fn(torch.zeros(1, dtype=self._dtype, device=anchor.device))
-        if probe.is_cpu and probe.is_shared():
-            raise RuntimeError("share_memory: processes cannot share a table: give it a group")
-        if (device := probe.device) != device_of(table._target):
-            gradient, factor = gatherer.gradient(), gatherer.factor
-            table._guard.run("to", table._move, str(device))
-            grad, anchor.grad, anchor.data = anchor.grad, None, anchor.data.to(device)
-            if gradient:
-                anchor.grad = grad.to(device)
-                gatherer.keep(gradient.to(device))
-                gatherer.factor.copy_(factor)
-        self._dtype = probe.dtype
+        super()._apply(fn, recurse)
+        self._dtype = fn(torch.zeros(1, dtype=self._dtype, device=self.weight.device)).dtype
         return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Put the table where `torch.load` has put the parameters."""
-        super().__setstate__(state)
-        self.to(self.anchor.device)
 
     def _ids(self, ids: Array) -> tuple[Tensor, torch.device]:
         """Return the ids as the kernels take them, and the device that they came from."""
@@ -168,10 +156,7 @@ class _Rows(TableLayer):
         return plain(ids, device_of(self.table._target), torch.int64), ids.device
 
     def _look_up(self, bags: TensorBags, device: torch.device, *shape: int) -> Tensor:
-        anchor, table = self.anchor, self.table
-        if anchor.requires_grad and torch.is_grad_enabled():
-            warn_if_replicated(table)
-        out = torch_embedding.look_up(anchor, self._gatherer, table, bags, *shape)
+        out = torch_embedding.look_up(self.weight, self._trains(), self.table, bags, *shape)
         return (
             out
             if out.dtype is self._dtype and out.device == device
@@ -185,7 +170,8 @@ class Embedding(_Rows):
     A key has a row of `dim` floats, uniform on `(-init_range, init_range)` at first, which is
     stored once steps have seen the key `min_count` times. With `features=F`, the last axis of the
     ids has F features, each with keys of its own. With `max_device_bytes`, the rows that do not fit
-    live in the host's memory, and with a `group` they are sharded over its ranks.
+    live in the host's memory, and with a `group` they are sharded over its ranks. With no `seed`,
+    one is drawn from PyTorch's generator.
 
     >>> import torch
     >>> embedding = phi.nn.Embedding(4)
@@ -286,16 +272,15 @@ def _bounds(op: str, offsets: Array, ids: Tensor) -> Tensor:
 
 
 class SparseEmbedding(TableLayer):
-    """A `SparseTable` as a layer. The table's own optimizer trains it.
+    """A `SparseTable` as a layer. A `phi.optim.TableStep` trains it, by the table's own rule.
 
-    The forward pass pulls, and the backward pass pushes, unless a `phi.optim.TableStep` has the
-    layer. Each id of each sample is one show, and its clicks are those that `cvm` or
-    `fused_seqpool_cvm` is given. `requires_grad_(False)` freezes the table.
+    Layers on one table share their `weight`, and `requires_grad_(False)` freezes it.
 
     >>> import torch
     >>> embedding = phi.nn.SparseEmbedding(phi.SparseTable(3))
-    >>> weights = phi.cvm(embedding(torch.tensor([7, 7])), False, cvm=[[1, 1], [1, 0]])
-    >>> weights.mean().backward()
+    >>> optimizer = phi.optim.TableStep(embedding)
+    >>> embedding(torch.tensor([[7], [7]]), clicks=[1, 0])[:, 2].mean().backward()
+    >>> optimizer.step()
     >>> embedding.table.export()[1]
     array([[ 2.  ,  1.  , -0.05]], dtype=float32)
     """
@@ -305,38 +290,53 @@ class SparseEmbedding(TableLayer):
     def __init__(self, table: SparseTable) -> None:
         if not isinstance(table, SparseTable):
             raise TypeError(f"SparseEmbedding: table must be a SparseTable, got {table!r}")
-        super().__init__(table, None)
+        super().__init__(table)
 
-    def forward(self, ids: Array, *, batch_size: int | None = None) -> Array:
+    def forward(
+        self,
+        ids: Array,
+        *,
+        clicks: Array = None,
+        offsets: Array = None,
+        shows: Array = None,
+        **no: Any,
+    ) -> Array:
         """Return the rows as from `pull_box_sparse`, and for ids of `[B, F]` as `[B, F, size]`.
 
-        The loss should be a mean over `batch_size` samples. That is by default the length of the
-        slots, so ragged ones need it.
+        To train, give each sample's `clicks`, and its `shows` unless they are 1. The loss should be
+        a mean over those samples. Flat slots also need `offsets`, as `fused_seqpool_cvm` takes them.
 
         >>> import torch
         >>> phi.nn.SparseEmbedding(phi.SparseTable(3))(torch.tensor([[7, 8], [7, 9]])).shape
         torch.Size([2, 2, 3])
         """
-        table, anchor, gatherer = self.table, self.anchor, self._gatherer
-        trains = anchor.requires_grad and torch.is_grad_enabled()
-        if trains and is_compiling() and gatherer.has_optimizer and not _is_exporting():
-            return _outside_the_graph(SparseEmbedding.forward, self, ids, batch_size=batch_size)
-        slots, is_list = as_slots("SparseEmbedding", table, ids)
-        slots, samples = [as_tensor(slot) for slot in slots], 0
+        op, table = "SparseEmbedding", self.table
+        if no:
+            raise TypeError(f"{op}: there is no argument {min(no)!r}: {torch_table.UPGRADE}")
+        if is_compiling():
+            if torch.is_grad_enabled() and not _is_exporting() and self.weight.requires_grad:
+                named = {"clicks": clicks, "offsets": offsets, "shows": shows}
+                return _outside_the_graph(SparseEmbedding.forward, self, ids, **named)
+            trains = False
+        elif torch_table.is_traced():
+            trains = False
+            if torch._C._are_functorch_transforms_active() and self._trains():
+                raise RuntimeError(f"{op}: under torch.func, the layer must be frozen")
+        else:
+            trains = self._trains()
+        slots, is_list = as_slots(op, table, ids)
+        slots = [as_tensor(slot) for slot in slots]
         shapes = [slot.shape for slot in slots]
         is_flat = all([len(shape) == 1 for shape in shapes])
         if not is_flat:
             slots = [x[..., None] if x.ndim > 1 and x.shape[-1] != 1 else x for x in slots]
-        if trains:
-            lengths = [shape[0] if shape else 0 for shape in shapes]
-            if batch_size is None and any(length != lengths[0] for length in lengths):
-                raise ValueError(f"SparseEmbedding: slots of lengths {lengths} need a batch_size")
-            samples = as_batch_size(lengths[0] if batch_size is None else batch_size, sum(lengths))
-        if not trains or is_compiling() or torch_table.is_traced():
-            joined = torch_table.pull_in_graph(table, slots, anchor if trains else None, samples)
+        if not trains:
+            joined = torch_table.pull_in_graph(table, slots)
+        elif clicks is not None and offsets is None and any(x.ndim == 1 and len(x) for x in slots):
+            raise ValueError(f"{op}: flat slots need offsets=, or else the shape [B, 1]")
         else:
-            args = table, slots, samples, is_flat and batch_size is None
-            joined = torch_table.pull_for_training(anchor, gatherer, *args)
+            each = offsets_for_each(op, slots if is_list else slots[0], offsets)
+            joined = torch_table.pull_for_training(self.weight, slots, clicks, shows, each)
         if is_flat:
             rows = list(joined.split_with_sizes([shape[0] for shape in shapes]))
         else:

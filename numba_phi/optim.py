@@ -1,24 +1,30 @@
-"""Optimizers for the layers of `phi.nn`, which schedulers and `GradScaler` take as PyTorch's."""
+"""Optimizers for the layers of `phi.nn`, and for the dense parameters beside them."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from .core import checks
-from .interop import torch_embedding
-from .interop.torch_layer import Gatherer, TableLayer, finite_or_one, new_scale
-from .nn import Embedding, EmbeddingBag, SparseEmbedding
+from .interop import torch_embedding, torch_table
+from .interop.torch_keyed import Keyed
+from .interop.torch_layer import TableLayer
+from .interop.torch_weight import Gradient, Weight
 from .sparse import updates
+from .sparse.embedding_table import EmbeddingTable
+from .sparse.table import SparseTable
 
 __all__ = ["SGD", "Adagrad", "Adam", "TableStep"]
 
 Group: TypeAlias = dict[str, Any]
-Modules: TypeAlias = torch.nn.Module | Iterable[torch.nn.Module | Group]
+Model: TypeAlias = torch.nn.Module | Iterable[torch.nn.Module | Tensor | Group]
+Step: TypeAlias = Callable[[], None]  # which has been checked, and has yet to be taken
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -39,89 +45,95 @@ def _rate(op: str, group: Group) -> float:
         raise
 
 
-def _has_grad(gatherer: Gatherer) -> bool:
-    """Tell whether a dense table's gradient would be a tensor, if only of zeros."""
-    if gatherer.was_cleared() and not gatherer.has_stepped:
-        warnings.warn(
-            "step: an embedding layer's gradient was cleared before it was applied. The zero_grad "
-            "of an optimizer that holds model.parameters() clears it too, so call that only after "
-            "every optimizer's step",
-            RuntimeWarning,
-            stacklevel=5,
+def _gradient_of(weight: Weight) -> Keyed | None:
+    """Return the gradient that a step is to apply, unless there is none."""
+    grad = weight.grad
+    if grad is None:
+        return weight.kept
+    if not isinstance(grad, Gradient) or grad.table is not weight.table:
+        raise RuntimeError(f"step: the grad of the {weight!r} was not made from its own gradients")
+    content = grad.box[0]
+    if content.rest is not None:
+        raise RuntimeError(
+            f"step: the {grad!r} would change every id's row, since something was added to it or "
+            "it was scaled by a number that is not finite. Skip this step"
         )
-    if gatherer.missed_a_rescaling():
-        warnings.warn(
-            "step: the gradients of the model's parameters were scaled or clipped, which does not "
-            "reach an embedding layer's table. Scale the loss instead, and clip with this "
-            "optimizer's clip_grad_norm_(max_norm, model.parameters())",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-    return gatherer.factor is not None
+    return content if content.terms or content.pulls else weight.kept or content
 
 
 class _Optimizer(torch.optim.Optimizer):
-    _kinds: ClassVar[tuple[type[TableLayer], ...]] = Embedding, EmbeddingBag
+    _table_type: ClassVar[type] = EmbeddingTable
+    _layer_names: ClassVar[str] = "phi.nn.Embedding or phi.nn.EmbeddingBag"
+    _dense_state: ClassVar[tuple[str, ...]] = ()  # the names of a dense parameter's moments
 
-    def __init__(self, model: Modules, defaults: Group) -> None:
-        self._layers: list[TableLayer] = []  # which this keeps alive
-        groups = [model] if isinstance(model, torch.nn.Module) else list(model)
-        if not groups or not all(isinstance(each, dict) for each in groups):
+    def __init__(self, model: Model, defaults: Group) -> None:
+        groups = [model] if isinstance(model, torch.nn.Module | Tensor) else list(model)
+        if groups and not all(isinstance(each, dict) for each in groups):
             groups = [{"params": groups}]
         super().__init__(groups, defaults)
 
-    def _layers_in(self, modules: Any) -> list[TableLayer]:
-        op, found = type(self).__name__, dict[int, TableLayer]()
-        for module in [modules] if isinstance(modules, torch.nn.Module) else modules:
-            if not isinstance(module, torch.nn.Module):
-                raise TypeError(f"{op}: takes a model or modules, got a {type(module).__name__}")
-            found |= {id(x): x for x in module.modules() if isinstance(x, self._kinds)}
-        if not found:
-            kinds = " or ".join(f"phi.nn.{kind.__name__}" for kind in self._kinds)
-            raise ValueError(f"{op}: found no {kinds} in the modules")
-        return list(found.values())
+    def _is_own(self, x: object) -> bool:
+        return isinstance(x, Weight) and isinstance(x.table, self._table_type)
+
+    def _weights(self) -> list[Weight]:
+        return [x for group in self.param_groups for x in group["params"] if self._is_own(x)]
 
     def add_param_group(self, param_group: Group) -> None:
-        """Add a group whose "params" are a module or a list of modules."""
-        layers = self._layers_in(param_group["params"])
-        self._check({**self.defaults, **param_group})
-        for layer in layers:
-            if layer._gatherer.scale.anchor is not layer.anchor:  # after a load with `assign=True`
-                layer._gatherer.scale = new_scale(layer)
-        super().add_param_group({**param_group, "params": [x._gatherer.scale for x in layers]})
-        self._adopt(layers)
+        """Add a group whose "params" are parameters, or modules that stand for their tables."""
+        given = param_group["params"]
+        given = [given] if isinstance(given, torch.nn.Module | Tensor) else given
+        params = given if isinstance(given, set) else list(given)  # a set is refused below
+        if modules := [x for x in params if isinstance(x, torch.nn.Module)]:
+            layers = [x for each in modules for x in each.modules() if isinstance(x, TableLayer)]
+            if not (found := [x.weight for x in layers if self._is_own(x.weight)]):
+                raise ValueError(
+                    f"{type(self).__name__}: found no {self._layer_names} in the modules"
+                )
+            others = [x for x in params if not isinstance(x, torch.nn.Module)]
+            params = list(dict.fromkeys([*found, *others]))
+        self._check({**self.defaults, **param_group, "params": params})
+        super().add_param_group({**param_group, "params": params})
+        self._adopt()
 
-    def _adopt(self, layers: list[TableLayer]) -> None:
-        self._layers += layers
-        for layer in layers:
-            layer._gatherer.has_optimizer = True
-            self.state[layer._gatherer.scale].setdefault("step", 0)
-
-    def __getstate__(self) -> Group:
-        return {**super().__getstate__(), "_copied_layers": self._layers}
+    def _adopt(self) -> None:
+        for weight in self._weights():
+            weight.optimizers.add(self)
+            state = self.state[weight]
+            state.update({name: int(x) for name, x in {"step": 0, **state}.items()})
 
     def __setstate__(self, state: Group) -> None:
-        layers = state.pop("_copied_layers", None)
-        super().__setstate__(state)
-        if layers is not None:
-            self._layers = []
-            self._adopt(layers)
+        super().__setstate__({k: x for k, x in state.items() if k != "_copied_layers"})
+        self._adopt()
+
+    def _state_of(self, x: Tensor, group: Group) -> Group:
+        """Return a dense parameter's state as PyTorch's optimizer has it, or else a first one."""
+        if (state := self.state.get(x)) or not self._dense_state:
+            return state or {}
+        start = group.get("initial_accumulator_value", 0)
+        start = complex(start, start) if x.is_complex() else start
+        moments = {name: torch.full_like(x, start) for name in self._dense_state}
+        return {"step": torch.zeros((), dtype=torch.float32, device="cpu"), **moments}
 
     def state_dict(self) -> Group:
-        """Return the settings and each layer's number of steps.
+        """Return the settings, each table's number of steps, and the dense parameters' moments.
 
         >>> phi.optim.SGD(phi.nn.Embedding(4)).state_dict()["state"]
         {0: {'step': tensor(0)}}
         """
         saved = super().state_dict()
-        # `torch.distributed.checkpoint` loads only tensors under keys that are not strings.
-        steps = {
-            k: {"step": torch.tensor(x["step"], device="cpu")} for k, x in saved["state"].items()
-        }
-        return {**saved, "state": steps}
+        # `torch.distributed.checkpoint` loads only what a fresh optimizer's state has, and under
+        # keys that are not strings only tensors.
+        for group, packed in zip(self.param_groups, saved["param_groups"], strict=True):
+            for x, k in zip(group["params"], packed["params"], strict=True):
+                if isinstance(x, Weight):
+                    state = self.state[x].items()
+                    saved["state"][k] = {name: torch.tensor(n, device="cpu") for name, n in state}
+                elif x.requires_grad:
+                    saved["state"][k] = self._state_of(x, group)
+        return saved
 
     def load_state_dict(self, state_dict: Group) -> None:
-        """Take the settings and the numbers of steps. The moments come with the layers' states.
+        """Take an optimizer's state. A table's moments come with the state of its layer.
 
         >>> optimizer = phi.optim.Adam(embedding := phi.nn.Embedding(4))
         >>> optimizer.load_state_dict(phi.optim.Adam(embedding, lr=0.5).state_dict())
@@ -140,42 +152,61 @@ class _Optimizer(torch.optim.Optimizer):
                     f"{type(self).__name__}: the state has no {min(missing)!r}, and so is that of "
                     "another kind of optimizer"
                 )
-        super().load_state_dict(state_dict)
-        for layer in self._layers:
-            state = self.state[layer._gatherer.scale]
-            state["step"] = int(state.get("step", 0))
+        states = {  # since PyTorch would round a tensor to the parameter's dtype
+            k: {**x, "moments": int(x["moments"])} if "moments" in x else x
+            for k, x in state_dict["state"].items()
+        }
+        super().load_state_dict({**state_dict, "state": states})
 
     def _check(self, group: Group) -> None:
         """Refuse bad settings."""
+        raise NotImplementedError
 
-    def _update(self, layer: Any, group: Group, step: int) -> None:
-        """Take a layer's step, whose number counts from 1."""
+    def _table_step(self, weight: Weight, content: Keyed, group: Group) -> Step:
+        raise NotImplementedError
+
+    def _dense_step(self, params: list[Tensor], group: Group) -> Step:
         raise NotImplementedError
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the gradients that the backward passes have gathered."""
+        """Apply the gradients. All is checked before anything changes."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        tables, others = [], []
         for group in self.param_groups:
-            for scale in group["params"]:
-                if _has_grad((layer := scale.layer())._gatherer):
-                    state = self.state[scale]
-                    self._update(layer, group, state.get("step", 0) + 1)
-                    state["step"], layer._gatherer.has_stepped = state.get("step", 0) + 1, True
+            for x in group["params"]:
+                if self._is_own(x) and (content := _gradient_of(x)):
+                    tables.append((x, self._table_step(x, content, group)))
+            if dense := [
+                x for x in group["params"] if type(x) is not Weight and x.grad is not None
+            ]:
+                others.append(self._dense_step(dense, group))
+        for weight, step in tables:
+            step()
+            self.state[weight]["step"] += 1
+            weight.is_due, weight.kept = False, None
+        for step in others:
+            step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients."""
-        for layer in self._layers:
-            layer._gatherer.clear(set_to_none)
+        for group in self.param_groups:
+            for x in group["params"]:
+                if self._is_own(x):
+                    x.kept = None
+                if set_to_none:
+                    x.grad = None
+                elif x.grad is not None:
+                    x.grad = x.grad.detach().zero_()
 
     @torch.compiler.disable
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, parameters: Iterable[Tensor] = ()) -> Tensor:
-        """Clip the gradients to a 2-norm, with those of any dense `parameters`, and return it.
+        """Clip the gradients to a 2-norm, with those of any other `parameters`, and return it.
 
         >>> embedding = phi.nn.Embedding(4)
         >>> optimizer = phi.optim.SGD(embedding)
@@ -185,24 +216,13 @@ class _Optimizer(torch.optim.Optimizer):
         """
         if not (max_norm := checks.real("clip_grad_norm_", "max_norm", max_norm)) >= 0:
             raise ValueError(f"clip_grad_norm_: max_norm must not be negative, got {max_norm}")
-        anchors = {id(layer.anchor) for layer in self._layers}
-        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
-        grads = [x.grad for x in parameters if x.grad is not None and id(x) not in anchors]
-        norms = [torch.nn.utils.get_total_norm(grads).float()] if grads else []
-        scales = []
-        for layer in self._layers:
-            if gradient := layer._gatherer.gradient():
-                scales.append(scale := layer._gatherer.factor)
-                norm = gradient.squared_norm().sqrt().to(scale.device)
-                norms.append((norm * finite_or_one(scale)[0]).float())
-        if not norms:
-            return torch.tensor(0.0)
-        total = torch.linalg.vector_norm(torch.stack([x.to(norms[0].device) for x in norms]))
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        params += [x for group in self.param_groups for x in group["params"]]
+        grads = [x.grad for x in dict.fromkeys(params) if x.grad is not None]
+        total = torch.nn.utils.get_total_norm(grads)
         factor = (max_norm / (total + 1e-6)).clamp(max=1)  # as `torch.nn.utils` has it
-        for grad in grads:
-            grad.mul_(factor.to(grad.device))
-        for scale in scales:  # a step would take a scale of NaN for 1
-            scale.mul_(factor.nan_to_num(0).to(scale.device))
+        for grad in grads:  # a `GradScaler` skips only the optimizer that has the overflow
+            grad.mul_((factor.nan_to_num(0) if type(grad) is Gradient else factor).to(grad.device))
         return total
 
 
@@ -213,20 +233,41 @@ class _Rule(_Optimizer):
         """Check the settings, and return the first fields of an `updates.Step`."""
         raise NotImplementedError
 
+    def _update(self, group: Group, *lists: list[Tensor], **options: Any) -> None:
+        """Step dense parameters, from their gradients, each kind of moment, and their steps."""
+        raise NotImplementedError
+
     def _check(self, group: Group) -> None:
-        if unknown := group.keys() - {"params", "name", "initial_lr", *self.defaults}:
+        known = {"params", "param_names", "name", "initial_lr", "weight_decay", *self.defaults}
+        if unknown := group.keys() - known:
             raise TypeError(f"{type(self).__name__}: there is no setting {min(unknown)!r}")
         self._numbers(group, 1)
 
-    def _update(self, layer: Any, group: Group, step: int) -> None:
-        numbers = updates.Step(*map(np.float32, self._numbers(group, step)))
-        torch_embedding.step(layer.table, layer._gatherer, self._rule, numbers, step)
+    def _table_step(self, weight: Weight, content: Keyed, group: Group) -> Step:
+        if group.get("weight_decay"):
+            raise ValueError(f"step: the {weight!r} needs a group with no weight_decay")
+        state = self.state[weight]
+        numbers = updates.Step(*map(np.float32, self._numbers(group, state["step"] + 1)))
+        return torch_embedding.prepare_step(content, self._rule, numbers, state)
+
+    def _dense_step(self, params: list[Tensor], group: Group) -> Step:
+        op, grads = type(self).__name__, [x.grad for x in params]
+        self._numbers(group, 1)
+        if self._rule == updates.ADAM and any(x.is_sparse for x in grads):
+            raise RuntimeError(f"{op}: PyTorch's sparse gradients need torch.optim.SparseAdam")
+        self.state.update({x: self._state_of(x, group) for x in params})
+        names = (*self._dense_state, "step") if self._dense_state else ()
+        lists = [[self.state[x][name] for x in params] for name in names]
+        options = {"lr": _rate(op, group), "weight_decay": group.get("weight_decay", 0)}
+        update = torch.no_grad()(self._update)
+        return lambda: update(group, params, grads, *lists, **options, maximize=False)
 
 
 class SGD(_Rule):
-    """`torch.optim.SGD`, with no momentum or weight decay, for the embedding layers of a model.
+    """`torch.optim.SGD`, with no momentum, for embedding layers and dense parameters.
 
-    `model` is a module, a list of modules, or groups such as `{"params": module, "lr": 0.1}`.
+    `model` is parameters, or modules that stand for their tables alone, or groups of either, such
+    as `{"params": module, "lr": 0.1}`.
 
     >>> embedding = phi.nn.Embedding(1, init_range=0)
     >>> optimizer = phi.optim.SGD(embedding, lr=0.25)
@@ -238,25 +279,30 @@ class SGD(_Rule):
 
     _rule = updates.SGD
 
-    def __init__(self, model: Modules, lr: float = 1e-3) -> None:
+    def __init__(self, model: Model, lr: float = 1e-3) -> None:
         super().__init__(model, {"lr": lr})
 
     def _numbers(self, group: Group, step: int) -> tuple[float, ...]:
         return (_rate("SGD", group),)
 
+    def _update(self, group: Group, *lists: list[Tensor], **options: Any) -> None:
+        options |= {"momentum": 0, "dampening": 0, "nesterov": False}
+        is_sparse = any(x.is_sparse for x in lists[1])
+        sgd(*lists, [None] * len(lists[0]), has_sparse_grad=is_sparse, **options)
+
 
 class Adagrad(_Rule):
-    """`torch.optim.Adagrad`, with no weight decay, for the embedding layers of a model.
+    """`torch.optim.Adagrad` for embedding layers and dense parameters.
 
     >>> phi.optim.Adagrad(phi.nn.Embedding(4)).param_groups[0]["lr"]
     0.01
     """
 
-    _rule = updates.ADAGRAD
+    _rule, _dense_state = updates.ADAGRAD, ("sum",)
 
     def __init__(
         self,
-        model: Modules,
+        model: Model,
         lr: float = 1e-2,
         lr_decay: float = 0,
         *,
@@ -271,19 +317,24 @@ class Adagrad(_Rule):
         decay, *others = (_setting("Adagrad", name, group[name]) for name in names)
         return _rate("Adagrad", group) / (1 + (step - 1) * decay), *others
 
+    def _update(self, group: Group, *lists: list[Tensor], **options: Any) -> None:
+        options |= {"lr_decay": group["lr_decay"], "eps": group["eps"]}
+        options["has_sparse_grad"] = any(x.is_sparse for x in lists[1])
+        adagrad(*lists, has_complex=any(x.is_complex() for x in lists[0]), **options)
+
 
 class Adam(_Rule):
-    """`torch.optim.SparseAdam` for the embedding layers of a model: only the rows seen move.
+    """`torch.optim.Adam` for dense parameters. In a table only the rows seen move, as in `SparseAdam`.
 
     >>> phi.optim.Adam(phi.nn.Embedding(4)).param_groups[0]["betas"]
     (0.9, 0.999)
     """
 
-    _rule = updates.ADAM
+    _rule, _dense_state = updates.ADAM, ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
-        model: Modules,
+        model: Model,
         lr: float = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
@@ -297,9 +348,14 @@ class Adam(_Rule):
         beta1, beta2 = (_setting("Adam", "each of betas", beta, 1) for beta in group["betas"])
         return lr * math.sqrt(1 - beta2**step) / (1 - beta1**step), eps, 0, 1 - beta1, 1 - beta2
 
+    def _update(self, group: Group, *lists: list[Tensor], **options: Any) -> None:
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "eps": group["eps"]}
+        options["has_complex"] = any(x.is_complex() for x in lists[0])
+        adam(*lists[:4], [], lists[4], amsgrad=False, **options)
+
 
 class TableStep(_Optimizer):
-    """Moves the update of each `SparseEmbedding` in a model from the backward pass to `step`.
+    """Steps each `SparseEmbedding` in a model.
 
     The rule is the table's own, and `param_groups[0]["lr"]`, which starts at 1, multiplies its
     learning rates. A step uses the gradients up, since their shows must count once.
@@ -307,18 +363,25 @@ class TableStep(_Optimizer):
     >>> import torch
     >>> embedding = phi.nn.SparseEmbedding(phi.SparseTable(3))
     >>> optimizer = phi.optim.TableStep(embedding)
-    >>> embedding(torch.tensor([7])).sum().backward()
+    >>> embedding(torch.tensor([[7]]), clicks=[0]).sum().backward()
     >>> len(embedding.table), optimizer.step(), len(embedding.table)
     (0, None, 1)
     """
 
-    _kinds = (SparseEmbedding,)
+    _table_type, _layer_names = SparseTable, "phi.nn.SparseEmbedding"
 
-    def __init__(self, model: Modules) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__(model, {"lr": 1.0})
 
-    def _update(self, layer: Any, group: Group, step: int) -> None:
-        gatherer = layer._gatherer
-        if gradient := gatherer.gradient():
-            gradient.push(gatherer.factor, _rate("TableStep", group))
-            gatherer.clear(set_to_none=False)
+    def _check(self, group: Group) -> None:
+        if not all(map(self._is_own, group["params"])):
+            raise TypeError("TableStep: has no rule for other parameters: give it the model itself")
+
+    def _table_step(self, weight: Weight, content: Keyed, group: Group) -> Step:
+        def step() -> None:
+            push()
+            if weight.grad is not None:
+                weight.grad.box[0] = Keyed(weight.table)
+
+        push = torch_table.prepare_step(content, _rate("TableStep", group))
+        return step

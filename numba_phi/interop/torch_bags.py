@@ -74,8 +74,7 @@ class Merged(NamedTuple):
     """The gradient of each distinct key. Only the device knows how many rows are in use."""
 
     keys: TensorKeys
-    values: Tensor  # in rows of whole vectors
-    scale: Tensor  # 1, or infinity if a value is not finite
+    values: Tensor  # in rows that may be padded to whole vectors
 
     def counted(self, dim: int) -> Tensor:
         """Return the gradients, each with its key's count after it."""
@@ -84,12 +83,7 @@ class Merged(NamedTuple):
     def trimmed(self) -> "Merged":
         """Wait for the number of keys, and view only the rows in use."""
         (keys, counts, total), n = self.keys, int(self.keys.total)
-        return Merged(TensorKeys(keys[:n], counts[:n], total), self.values[:n], self.scale)
-
-    def squared_norm(self) -> Tensor:
-        """Add up the squares in float64. Sorting keeps the keys' order out of the bits."""
-        rows = torch.linalg.vector_norm(self.trimmed().values, dim=1, dtype=torch.float64)
-        return rows.square().sort().values.sum()
+        return Merged(TensorKeys(keys[:n], counts[:n], total), self.values[:n])
 
 
 def number_keys(ctx: TorchContext, bags: TensorBags) -> tuple[TensorKeys, Tensor]:
@@ -116,21 +110,20 @@ def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor, clears: bool = Fals
     """
     n, dim = bags.positions, grad.shape[-1]
     keys, values = TensorKeys.with_room(ctx, n), ctx.tensor((n, padded(dim)), FLOAT32)
-    scale = ctx.tensor((1,), FLOAT32)
     if not n:
-        return Merged(keys, values, scale.fill_(1))
+        return Merged(keys, values)
     if clears:
         values.zero_()
-    outputs = keys.for_kernels(), dense(values), dense(scale)
+    outputs = keys.for_kernels(), dense(values)
     gradients.merge_gradients(ctx, (n,), (dim,), bags.for_kernels(), dense(grad), *outputs)
-    return Merged(keys, values, scale)
+    return Merged(keys, values)
 
 
 def merge_counted(ctx: TorchContext, keys: Sequence[Tensor], counted: Sequence[Tensor]) -> Merged:
     """Merge keys again, with their results of `Merged.counted`."""
     bags = TensorBags.of_keys(torch.cat(keys))
-    found, values, scale = merge(ctx, bags, torch.cat(counted), clears=True)
+    found, values = merge(ctx, bags, torch.cat(counted), clears=True)
     dim = counted[0].shape[1] - 1
     counts = values[:, dim].clamp(0, 2**30).int()
     values[:, dim] = 0
-    return Merged(found._replace(counts=counts), values[:, : padded(dim)].contiguous(), scale)
+    return Merged(found._replace(counts=counts), values[:, : padded(dim)].contiguous())

@@ -1,8 +1,8 @@
 """The forward pass, the backward pass and the step of `Embedding` and `EmbeddingBag`."""
 
 import functools
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,53 +14,24 @@ from ..sparse.embedding_table import EmbeddingTable
 from ..sparse.lanes import padded
 from . import torch_bags
 from .torch_autograd import Context, quick_apply
-from .torch_bags import Merged, TensorBags, TensorKeys
-from .torch_layer import Gatherer
+from .torch_bags import TensorBags
+from .torch_keyed import Keyed, merge_on_owners
 from .torch_memory import TorchContext, dense, plain
-from .torch_shards import Route, Sharded
+from .torch_shards import Sharded
+from .torch_weight import Weight
 
 
 class ShardedEmbeddingTable(Sharded, EmbeddingTable):
     def __init__(
         self, dim: int, *, group: dist.ProcessGroup, device: str | None, **settings: Any
     ) -> None:
-        create = functools.partial(EmbeddingTable.__init__, self, dim, **settings)
-        self._join(settings.get("op", "Embedding"), group, device, lambda on: create(device=on))
+        def create(place: str | None) -> None:
+            seeds = self._on_each_shard(lambda: settings["seed"])
+            seed = seeds[0] if is_drawn else settings["seed"]
+            EmbeddingTable.__init__(self, dim, **{**settings, "seed": seed}, device=place)
 
-
-class LayerGradient(NamedTuple):
-    """The gradient of the keys that this rank owns."""
-
-    table: EmbeddingTable
-    merged: Merged
-
-    @property
-    def scale(self) -> Tensor:
-        return self.merged.scale
-
-    def plus(self, others: list["LayerGradient"], factor: Tensor | None) -> "LayerGradient":
-        table, parts = self.table, [each.merged.trimmed() for each in (self, *others)]
-        counted = [part.counted(table._dim) for part in parts]
-        if factor is not None:
-            counted[0][:, :-1] *= factor
-        keys = [part.keys.keys for part in parts]
-        return _agreed(table, torch_bags.merge_counted(TorchContext(table._target), keys, counted))
-
-    def squared_norm(self) -> Tensor:
-        own, table = self.merged.squared_norm(), self.table
-        return table._sum_over_ranks(own[None])[0] if isinstance(table, Sharded) else own
-
-    def to(self, device: torch.device) -> "LayerGradient":
-        keys, values, scale = self.merged.trimmed()
-        moved = TensorKeys(*(each.to(device) for each in keys))
-        return LayerGradient(self.table, Merged(moved, values.to(device), scale.to(device)))
-
-
-def _agreed(table: EmbeddingTable, merged: Merged) -> LayerGradient:
-    """Let all ranks know if one's gradient is not finite, so that they skip the step together."""
-    if isinstance(table, Sharded):
-        merged = merged._replace(scale=table._sum_over_ranks(merged.scale - 1) + 1)
-    return LayerGradient(table, merged)
+        is_drawn = settings.pop("is_seed_drawn", False)  # then all ranks take the first one's
+        self._join(settings.get("op", "Embedding"), group, device, create)
 
 
 def _own_rows(table: EmbeddingTable, ctx: TorchContext, keys: Tensor) -> Tensor:
@@ -89,19 +60,6 @@ def _pool(
     return out, rows, numbers
 
 
-def _table_gradient(table: EmbeddingTable, bags: TensorBags, grad: Tensor) -> LayerGradient:
-    """Merge a gradient. Over several ranks it is their mean, as `DistributedDataParallel` takes."""
-    ctx = TorchContext(table._target)
-    merged = torch_bags.merge(ctx, bags, plain(grad, ctx.device, torch.float32))
-    if isinstance(table, Sharded):
-        route = Route(table, ctx, merged.keys, 0)
-        keys = route.keys_to_owners(bags.features > 1)
-        counted = route.to_owners(merged.counted(table._dim))
-        counted[:, :-1] /= table._ranks
-        merged = torch_bags.merge_counted(ctx, [keys], [counted])
-    return _agreed(table, merged)
-
-
 def _weights_gradient(bags: TensorBags, grad: Tensor, rows: Tensor, numbers: Tensor) -> Tensor:
     lengths = bags.offsets.diff() if bags.offsets is not None else bags.length
     spread = grad.repeat_interleave(lengths, 0, output_size=bags.positions)
@@ -110,8 +68,8 @@ def _weights_gradient(bags: TensorBags, grad: Tensor, rows: Tensor, numbers: Ten
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, anchor: Tensor, weights: Tensor | None, call: Any) -> Tensor:
-        ctx.gatherer, ctx.table, ctx.bags, shape = call
+    def forward(ctx: Context, weight: Weight, weights: Tensor | None, call: Any) -> Tensor:
+        ctx.weight, (ctx.table, ctx.bags, shape) = weight, call
         args = ctx.table, ctx.bags, shape, ctx.needs_input_grad[1]
         out, *kept = ctx.table._guard.run("Embedding", _pool, *args, only_reads=True)
         ctx.save_for_backward(ctx.bags.ids, weights, *kept)  # so that autograd sees a later write
@@ -121,61 +79,62 @@ class _LookUp(torch.autograd.Function):
     @torch.compiler.disable  # or a `backward()` in a compiled function would trace the library
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (ids, weights, *kept), bags = ctx.saved_tensors, ctx.bags
-        for_anchor = for_weights = None
+        for_table = for_weights = None
         if ids is not bags.ids or weights is not bags.weights:  # a hook has kept its own copies
             device = bags.ids.device
             weights = None if weights is None else plain(weights.detach(), device, torch.float32)
             bags = bags._replace(ids=plain(ids, device, torch.int64), weights=weights)
         if ctx.needs_input_grad[0]:
-            for_anchor = ctx.gatherer.gather(_table_gradient(ctx.table, bags, grad.detach()))
+            table = ctx.table  # whose ranks take their mean, as `DistributedDataParallel` does
+            term = merge_on_owners(table, bags, grad.detach(), getattr(table, "_ranks", 1))
+            for_table = final(ctx.weight.passed_back(Keyed(table, (term,))), grad)
         if kept:
-            for_weights = _Final.apply(_weights_gradient(bags, grad, *kept), ctx.gatherer._anchor)
+            for_weights = final(_weights_gradient(bags, grad, *kept), ctx.weight)
             for_weights = for_weights.view(weights.shape)
-        return for_anchor, for_weights, None
+        return for_table, for_weights, None
 
 
 _recorded_look_up = quick_apply(_LookUp)
 
 
 class _Final(torch.autograd.Function):
-    """Marks a gradient that depends on the rows, through which no second derivative can go."""
-
     @staticmethod
-    def forward(ctx: Context, grad: Tensor, anchor: Tensor) -> Tensor:
-        return grad
+    def forward(ctx: Context, grad: Tensor, source: Tensor) -> Tensor:
+        return grad.clone()
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> None:
-        raise RuntimeError("EmbeddingBag: per_sample_weights have no second derivative")
+        raise RuntimeError("the rows of a phi.nn layer have no second derivative")
+
+
+def final(grad: Tensor, source: Tensor) -> Tensor:
+    """Mark a gradient that depends on a source, to which no second derivative can go."""
+    return _Final.apply(grad, source) if torch.is_grad_enabled() and source.requires_grad else grad
 
 
 def look_up(
-    anchor: Tensor, gatherer: Gatherer, table: EmbeddingTable, bags: TensorBags, *shape: int
+    weight: Weight, trains: bool, table: EmbeddingTable, bags: TensorBags, *shape: int
 ) -> Tensor:
     """Return the pooled rows as `[*shape, dim]`, and record the call for autograd."""
-    weights = bags.weights
-    if torch.is_grad_enabled() and (anchor.requires_grad or getattr(weights, "requires_grad", 0)):
-        if anchor.requires_grad:
-            gatherer.watch(anchor)
-        return _recorded_look_up(anchor, weights, (gatherer, table, bags, shape))
+    if trains or (torch.is_grad_enabled() and getattr(bags.weights, "requires_grad", False)):
+        return _recorded_look_up(weight, bags.weights, (table, bags, shape))
     return table._guard.run("Embedding", _pool, table, bags, shape, False, only_reads=True)[0]
 
 
-def step(
-    table: EmbeddingTable, gatherer: Gatherer, rule: int, numbers: updates.Step, count: int
-) -> None:
-    """Apply a layer's gradient, which may be all zeros, in an optimizer's step number `count`."""
-    if count > 1 and rule not in (updates.SGD, table._moments):
-        warnings.warn(
-            "step: the layer's rows lack this optimizer's moments, which start again from zero. "
-            "They are saved with the layer, so load its state from the same checkpoint",
-            RuntimeWarning,
-            stacklevel=6,
-        )
-    ctx, gradient = TorchContext(table._target), gatherer.gradient()
-    if gradient:
-        keys, values, _ = gradient.merged
-    else:
-        keys, values = TensorKeys.with_room(ctx, 0), ctx.tensor((0,), FLOAT32)
-    ready = updates.Gradient(keys.for_kernels(), dense(values), dense(gatherer.factor))
-    table._guard.run("step", table._step, ctx, ready, rule, numbers, count == 1)
+def prepare_step(
+    content: Keyed, rule: int, numbers: updates.Step, state: dict[str, int]
+) -> Callable[[], None]:
+    """Check an optimizer's state for a table, and return what then takes the step."""
+
+    def step() -> None:
+        ctx, (keys, values) = TorchContext(table._target), content.merged().terms[0]
+        if missing := padded(table._dim) - values.shape[1]:
+            values = torch.nn.functional.pad(values, (0, missing))
+        gradient = updates.Gradient(keys.for_kernels(), dense(values))
+        table._guard.run("step", table._step, ctx, gradient, rule, numbers, state["step"])
+        if rule != updates.SGD:
+            state["moments"] = table._moments_name
+
+    table = content.table
+    table._check_moments(rule, state["step"], state.get("moments"))
+    return step

@@ -1,7 +1,7 @@
 """`fused_seqpool_cvm` on all the slots of one pull, with little work on the host for each slot."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,16 +14,13 @@ from ..core.backend import current_target
 from ..core.dtypes import FLOAT32
 from ..kernels import _offsets
 from ..kernels import fused_seqpool_cvm as seqpool
-from ..kernels._offsets import CountsPassedBack
 from .torch_autograd import Context, as_tensor, quick_apply
 from .torch_memory import TorchContext, dense, plain
-
-if TYPE_CHECKING:
-    from .torch_counts import Pull
+from .torch_table import is_traced
 
 
 class Pooling(NamedTuple):
-    pull: "Pull"
+    lengths: list[int]  # of the slots
     offsets: Tensor  # int64, with a row for each slot
     cvm: Any
     pad_value: float
@@ -50,44 +47,54 @@ class _PoolSlots(torch.autograd.Function):
             offsets = context.upload(call.offsets.numpy())
         ctx.call, ctx.parts = (
             call,
-            seqpool.Parts(call.pull.lengths, ends - 1, size, offsets, call.use_cvm),
+            seqpool.Parts(call.lengths, ends - 1, size, offsets, call.use_cvm),
         )
-        ctx.save_for_backward(call.cvm)
         out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
         seqpool.pool_parts(context, ctx.parts, dense(joined), call.pad_value, dense(out))
+        ctx.save_for_backward(call.cvm, out if call.use_cvm and call.cvm is None else None)
         return out
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call, parts, [cvm] = ctx.call, ctx.parts, ctx.saved_tensors
-        context = TorchContext(ctx.target)
-        if cvm is None:
-            cvm = torch.eye(1, 2, device=grad.device).expand(parts.samples, 2)
-        cvm, lengths = plain(cvm, grad.device, torch.float32), call.pull.lengths
+        call, parts, (cvm, logs) = ctx.call, ctx.parts, ctx.saved_tensors
+        context, lengths, counts = TorchContext(ctx.target), call.lengths, 2
+        if logs is not None:
+            grad, counts = _offsets.log_counts_grad(torch, grad, logs[:, :2].cumsum(1).expm1()), 0
+        cvm = grad.new_zeros(parts.samples, counts) if cvm is None else cvm
+        cvm = plain(cvm, grad.device, torch.float32)
         if torch.is_grad_enabled():  # for a second derivative
-            grads, attrs = (
-                grad.split(parts.samples),
-                (tuple(lengths), parts.columns, call.use_cvm, 2),
-            )
-            out = seqpool.FUSED_SEQPOOL_CVM_GRAD(list(grads), list(call.offsets), cvm, *attrs)
-            CountsPassedBack.calls -= 1
+            grads = list(grad.split(parts.samples))
+            attrs = tuple(lengths), parts.columns, call.use_cvm and counts > 0, counts
+            out = seqpool.FUSED_SEQPOOL_CVM_GRAD(grads, list(call.offsets), cvm, *attrs)
         else:
             out, grad = (
                 context.tensor((sum(lengths), parts.columns), FLOAT32),
                 plain(grad, grad.device, torch.float32),
             )
             seqpool.pool_parts_grad(context, parts, dense(grad), dense(cvm), dense(out))
-        call.pull.note(slice(0, len(out), 1), out)
         return None, *out.split_with_sizes(lengths)
 
 
-pool_slots = quick_apply(_PoolSlots)
+_pool_slots = quick_apply(_PoolSlots)
 
 
-def stacked_offsets(pull: "Pull", slots: Sequence[Tensor], offsets: Sequence[Any]) -> Tensor | None:
+def pool(slots: list[Tensor], offsets: list[Any], cvm: Any, *attrs: Any) -> Tensor:
+    """Do what the operator does, and more quickly for the rows of a `SparseEmbedding`."""
+    base = slots[0]._base
+    lengths = None if base is None else getattr(base.grad_fn, "slot_lengths", None)
+    is_quick = lengths and attrs[2] == 2 and not is_traced()
+    if not is_quick or (stacked := _stacked_offsets(lengths, slots, offsets)) is None:
+        return seqpool.FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)
+    cvm = None if cvm is None else as_tensor(cvm).detach()
+    return _pool_slots(Pooling(lengths, stacked, cvm, *attrs[:2]), *slots)
+
+
+def _stacked_offsets(
+    lengths: Any, slots: Sequence[Tensor], offsets: Sequence[Any]
+) -> Tensor | None:
     """Stack the offsets, if they are right and the slots are all those of the pull in order."""
-    split, lengths = slots[0].grad_fn, pull.lengths
+    split = slots[0].grad_fn
     if (
         len(slots) != len(lengths)
         or not split

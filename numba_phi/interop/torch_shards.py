@@ -90,11 +90,6 @@ class Sharded(Table):
         self._sent_bytes += sent.nbytes
         return landing.to(sent.device)
 
-    def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        """Add up every rank's vector, to the same bits on all of them."""
-        ones = [1] * self._ranks
-        return self._exchange(x.expand(self._ranks, -1), ones, ones).sum(0)
-
     def _pool_from_owners(
         self,
         ctx: TorchContext,

@@ -4,25 +4,12 @@ from types import ModuleType
 
 import numpy as np
 
-from ..backends import driver
 from ..backends.aliases import Float, Int
 from ..backends.jit import jitable
 from ..backends.primitives.floats import log1p
 from ..core import checks
 from ..core.dtypes import INTEGERS
 from ..core.tensor import Array, Meta
-
-
-class CountsPassedBack:
-    """Tells a `SparseEmbedding` whether its gradient may hold counts, also in a compiled graph."""
-
-    calls = 0  # that have made a gradient with counts
-    may_be_replayed = False  # one is in a CUDA graph, which runs it unseen
-
-    @classmethod
-    def note(cls, stream: int) -> None:
-        cls.calls += 1
-        cls.may_be_replayed |= driver.is_capturing(stream)
 
 
 @jitable
@@ -67,11 +54,17 @@ def checked_offsets(op: str, name: str, offsets: np.ndarray, rows: int) -> np.nd
 
 
 def counts_for(xp: ModuleType, cvm: Array, grad: Array, columns: int) -> Array:
-    """Return the counts for a backward pass. By default, a sample is one show and no click."""
+    """Return the first columns of a gradient for the rows: the given counts, or else zeros."""
     if cvm is not None:
         return xp.astype(cvm, grad.dtype, device=xp.device_of(grad))
-    one_show = xp.eye(1, columns, dtype=grad.dtype, device=xp.device_of(grad))
-    return xp.broadcast_to(one_show, (grad.shape[0], columns))
+    zeros = xp.zeros((1, columns), dtype=grad.dtype, device=xp.device_of(grad))
+    return xp.broadcast_to(zeros, (grad.shape[0], columns))
+
+
+def log_counts_grad(xp: ModuleType, grad: Array, x: Array) -> Array:
+    """Return the true gradient of `log_counts` at rows that start with a show and a click."""
+    for_show, for_click = grad[:, :1] - grad[:, 1:2], grad[:, 1:2]
+    return xp.concat([for_show / (x[:, :1] + 1), for_click / (x[:, 1:2] + 1), grad[:, 2:]], axis=1)
 
 
 def counts_and_rest(xp: ModuleType, grad: Array, use_cvm: bool, counts: int) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """cvm: turn the show and click counts of pulled rows into features, or drop them.
 
-Its gradient is not a derivative in those two columns. It puts each sample's counts there, which is
+`cvm_grad` is not a derivative in those two columns. It puts each sample's counts there, which is
 how they reach `push_box_sparse`.
 """
 
@@ -77,7 +77,6 @@ def cvm_grad_kernel(
         offsets = dev_ctx.upload(values, dev_ctx.empty(offsets.shape, INT64))
     if offsets:  # after the offsets' values, which explain more if both are wrong
         dev_ctx.call(checks.shape, dev_ctx.op, "cvm", cvm.shape, (offsets.size - 1, _COUNTS))
-    dev_ctx.call(_offsets.CountsPassedBack.note, dev_ctx.stream)
     copy(dev_ctx, out_grad.narrowed(1, _COUNTS * use_cvm, rest), x_grad.narrowed(1, _COUNTS, rest))
     if offsets is None:
         copy(dev_ctx, cvm, x_grad.narrowed(1, 0, _COUNTS))
@@ -85,6 +84,12 @@ def cvm_grad_kernel(
     with plain_output(dev_ctx, x_grad.narrowed(1, 0, _COUNTS)) as result:
         arrays = (each.array() for each in (plain_input(dev_ctx, cvm), offsets, result))
         for_range(dev_ctx, _spread_counts, cvm.shape[0], *arrays)
+
+
+def _gradient(grad: Array, xp: ModuleType, x: Array, cvm: Array, use_cvm: bool) -> list[Array]:
+    if cvm is None and use_cvm:
+        return [_offsets.log_counts_grad(xp, grad, x)]
+    return [CVM_GRAD(grad, _offsets.counts_for(xp, cvm, grad, _COUNTS), None, use_cvm)]
 
 
 def _second_gradient(grad: Array, xp: ModuleType, offsets: Array, use_cvm: bool) -> list[Array]:
@@ -96,9 +101,7 @@ CVM = Op(
     "cvm",
     cvm_infer_meta,
     cvm_kernel,
-    vjp=lambda grad, xp, cvm, use_cvm: [
-        CVM_GRAD(grad, _offsets.counts_for(xp, cvm, grad, _COUNTS), None, use_cvm)
-    ],
+    vjp=_gradient,
     batch=lambda size, x, cvm, use_cvm: (as_rows(x), as_rows(cvm), use_cvm),
     unread=("cvm",),
 )
@@ -117,8 +120,8 @@ CVM_GRAD: Op = Op(
 def cvm(x: Array, use_cvm: bool = True, *, cvm: Array = None, out: Array = None) -> Array:
     """Replace `[show, click]` in each row with `[ln(show + 1), ln(click + 1) - ln(show + 1)]`.
 
-    Without `use_cvm`, those two columns are dropped. Only a backward pass reads `cvm`,
-    each row's `(show, click)` for `cvm_grad`, which is by default `(1, 0)`.
+    Without `use_cvm`, those two columns are dropped. Autograd gives the true derivative. With
+    `cvm`, which is each row's `(show, click)`, it gives what `cvm_grad` does.
 
     >>> phi.cvm([[3.0, 1.0, 0.5]])
     array([[ 1.38629436, -0.69314718,  0.5       ]])

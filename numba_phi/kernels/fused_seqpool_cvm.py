@@ -18,6 +18,7 @@ from ..backends.jit import jitable
 from ..backends.primitives.memory import pointer_at
 from ..core import adapters, checks
 from ..core.context import DeviceContext
+from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import FLOATS, INT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, Size
 from ..funcs import ragged
@@ -201,8 +202,6 @@ def fused_seqpool_cvm_grad_kernel(
     out: DenseTensor,
 ) -> None:
     space, counts = (len(rows), cvm.shape[0], columns), [cvm]
-    if cvm_offset >= 2:
-        _offsets.CountsPassedBack.note(dev_ctx.stream)
     with _table_and_output(dev_ctx, out_grad, offsets, rows, out) as (table, result):
         if out.size:
             [address], [stride] = ragged.locate(dev_ctx, counts, [result.dtype], rows=True)
@@ -256,9 +255,10 @@ def pool_parts(
 def pool_parts_grad(
     dev_ctx: DeviceContext, parts: Parts, out_grad: DenseTensor, cvm: DenseTensor, out: DenseTensor
 ) -> None:
+    """Spread a gradient over the rows. `cvm` has two columns, or else none."""
     dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, out_grad, True)
     space = len(parts.rows), parts.samples, parts.columns
-    args = out, table, _sizes(space, dropped), cvm.address, 8, 2
+    args = out, table, _sizes(space, dropped), cvm.address, 8, cvm.size // parts.samples
     for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * space[2], *args, cost=4)
 
 
@@ -269,16 +269,20 @@ def _split(joined: Array, rows: Sequence[int]) -> list[Array]:
 def _gradient(
     grad: Array,
     xp: ModuleType,
-    input_shape: list[Shape],
+    input: list[Array],
     offsets: list[Array],
     cvm: Array,
+    pad_value: float,
     use_cvm: bool,
     cvm_offset: int,
 ) -> list[Array]:
-    rows, slots = tuple(shape[0] for shape in input_shape), len(input_shape)
+    if cvm is None and use_cvm:
+        sums = FUSED_SEQPOOL_CVM([x[:, :2] for x in input], offsets, None, pad_value, False, 0)
+        grad, use_cvm, cvm_offset = _offsets.log_counts_grad(xp, grad, sums), False, 0
+    rows, slots = tuple(x.shape[0] for x in input), len(input)
     grads = _split(grad, [grad.shape[0] // slots] * slots)
     counts = _offsets.counts_for(xp, cvm, grads[0], cvm_offset)
-    args = grads, offsets, counts, rows, input_shape[0][1], use_cvm, cvm_offset
+    args = grads, offsets, counts, rows, input[0].shape[1], use_cvm, cvm_offset
     return [_split(FUSED_SEQPOOL_CVM_GRAD(*args), rows)]
 
 
@@ -296,7 +300,7 @@ def _as_slots(size: int, *lists: list[Array]) -> Args:
     return [[None if x is None else x[b] for b in range(size) for x in each] for each in lists]
 
 
-FUSED_SEQPOOL_CVM = Op(
+FUSED_SEQPOOL_CVM: Op = Op(
     "fused_seqpool_cvm",
     fused_seqpool_cvm_infer_meta,
     fused_seqpool_cvm_kernel,
@@ -321,7 +325,7 @@ FUSED_SEQPOOL_CVM_GRAD = Op(
 )
 
 
-def _offsets_for_each(op: str, input: Array, offsets: Array) -> list[Array]:
+def offsets_for_each(op: str, input: Array, offsets: Array) -> list[Array]:
     count = len(as_list(op, input))
     is_listed = isinstance(input, list | tuple) and offsets is not None
     if is_listed and (not hasattr(offsets, "__len__") or len(offsets) != count):
@@ -346,7 +350,7 @@ def fused_seqpool_cvm(
 
     `offsets` has B + 1 row numbers for each slot, and may stay on the host. None makes each row a
     sample. Each result is `[B, E]`, or without `use_cvm` drops the first `cvm_offset` columns.
-    Only a backward pass reads `cvm`, each sample's counts, by default `(1, 0)`.
+    Autograd gives the true derivative, or with each sample's counts as `cvm`, PHI's gradient.
 
     >>> phi.fused_seqpool_cvm([np.ones((3, 3))], [[0, 2, 2, 3]], use_cvm=False)
     [array([[2.],
@@ -354,9 +358,11 @@ def fused_seqpool_cvm(
            [1.]])]
     """
     op = "fused_seqpool_cvm"
-    slots, offsets = as_list(op, input), _offsets_for_each(op, input, offsets)
+    slots, offsets = as_list(op, input), offsets_for_each(op, input, offsets)
     attrs = checks.real(op, "pad_value", pad_value), *_as_attrs(op, use_cvm, cvm_offset)
-    joined = FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)
+    is_torchs = not is_compiling() and type(slots[0]).__module__ == "torch"
+    pool = hooks.interop("torch_pooling").pool if is_torchs else FUSED_SEQPOOL_CVM
+    joined = pool(slots, offsets, cvm, *attrs)
     samples = adapters.shape_of(joined)[0] // len(slots)
     if cvm is not None:
         checks.shape(op, "cvm", adapters.shape_of(cvm), (samples, cvm_offset))
@@ -387,6 +393,6 @@ def fused_seqpool_cvm_grad(
     grads, rows = out_grad if is_list else [out_grad], tuple(shape[0] for shape in shapes)
     if not isinstance(grads, list | tuple) or len(grads) != len(rows):
         raise ValueError(f"{op}: out_grad must be a list of {len(rows)} arrays, one for each slot")
-    offsets, attrs = _offsets_for_each(op, input, offsets), _as_attrs(op, use_cvm, cvm_offset)
+    offsets, attrs = offsets_for_each(op, input, offsets), _as_attrs(op, use_cvm, cvm_offset)
     joined = FUSED_SEQPOOL_CVM_GRAD(grads, offsets, cvm, rows, shapes[0][1], *attrs)
     return _split(joined, rows) if is_list else joined

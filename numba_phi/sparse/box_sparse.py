@@ -87,7 +87,6 @@ def push_infer_meta(
     grads: list[Meta],
     size: int,
     batch_size: Size,
-    options: PerCall,
     table: PerCall,
 ) -> None:
     as_batch_size(batch_size, _count_keys(op, tuple(ids), tuple(grads), size))
@@ -117,11 +116,9 @@ def push_kernel(
     grads: list[DenseTensor],
     size: int,
     batch_size: int,
-    options: tuple[Any, ...],
     table: SparseTable,
 ) -> None:
-    """`options` are the later fields of a `Batch`, if any."""
-    batch = Batch(float(batch_size), *options)
+    batch = Batch(float(batch_size))
     table._guard.run(PUSH.name, table._push, dev_ctx, _slots(dev_ctx, ids, grads), batch)
     table._warn_of_skipped_keys(_TO_THE_CALLER)
 
@@ -167,4 +164,4 @@ def push_box_sparse(table: SparseTable, ids: Array, grads: Array, *, batch_size:
     if is_list and not (isinstance(grads, list | tuple) and len(grads) == len(ids)):
         raise ValueError(f"{op}: grads must be a list of {len(ids)} arrays, one for each slot")
     grads = (grads or [np.empty((0, table.size), FLOAT32)]) if is_list else [grads]
-    PUSH(slots, grads, table.size, as_batch_size(batch_size, 0), (), table)
+    PUSH(slots, grads, table.size, as_batch_size(batch_size, 0), table)

@@ -83,10 +83,8 @@ class Saved:
 
     def __init__(self, op: str, path: PathLike, opened: Sequence[IO[bytes]]) -> None:
         self._readers = [files.Reader(op, path, file) for file in opened]
-        self.header, self.version = self._readers[0].header, self._readers[0].version
-        if any(
-            (each.header, each.version) != (self.header, self.version) for each in self._readers
-        ):
+        self.header, self.is_a_layers = kind = self._readers[0].header, self._readers[0].is_a_layers
+        if any((each.header, each.is_a_layers) != kind for each in self._readers):
             raise ValueError(f"{op}: {path} is corrupt: its shards are from different saves")
 
     def keep(self, wanted: KeyFilter) -> None:

@@ -47,13 +47,21 @@ def _is_ours(draft: Path) -> bool:
     return not start or b"format_version" in start
 
 
+def _flush_to_disk(descriptor: int) -> None:
+    if sys.platform == "darwin":  # whose `fsync` leaves the data in the drive's cache
+        with contextlib.suppress(OSError):  # not every file system can do more
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """Open a file, all of which is on the disk once the block ends."""
     with path.open("r+b") as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        _flush_to_disk(file.fileno())
 
 
 @contextlib.contextmanager
@@ -76,6 +84,6 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     with contextlib.suppress(OSError):  # not every system can flush a folder
         folder = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            _flush_to_disk(folder)
         finally:
             os.close(folder)

@@ -1,5 +1,6 @@
 """`EmbeddingTable`: the table behind `phi.nn.Embedding` and `EmbeddingBag`."""
 
+import secrets
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +58,10 @@ def _note_assigned(i: int, rows: Rows, numbers: Ptr, columns: int) -> None:
 
 class EmbeddingTable(Table):
     """The rows of an embedding layer, with their optimizer's moments, under (feature, id) keys."""
+
+    # Whose moments the rows hold, and after how many of its steps. A file of version 2 has neither.
+    _moments_name: int | None = None
+    _moments_steps: int | None = None
 
     def __init__(
         self,
@@ -161,29 +166,48 @@ class EmbeddingTable(Table):
             self._promote(dev_ctx, numbers)
             pooling.look_up(dev_ctx, (n, bags.size), (self._dim,), bags, *store.packed, first, out)
 
+    def _check_moments(self, rule: int, steps: int, name: int | None) -> None:
+        """Refuse an optimizer that has taken so many steps, unless the rows hold its moments."""
+        is_same = None in (name, self._moments_name) or name == self._moments_name
+        is_own = rule == self._moments and is_same and self._moments_steps in (None, steps)
+        if steps and rule != SGD and not is_own:
+            raise RuntimeError(
+                f"step: the layer's rows lack the moments of this optimizer's step {steps}. They "
+                "are saved with the layer, so load both states from one checkpoint, or make a new "
+                "optimizer. Two optimizers with moments cannot take turns on a layer"
+            )
+
     def _step(
-        self, dev_ctx: DeviceContext, gradient: Gradient, rule: int, step: Step, is_first: bool
+        self, dev_ctx: DeviceContext, gradient: Gradient, rule: int, step: Step, steps: int
     ) -> None:
-        """Update the rows. The first step of an optimizer starts its moments from zero."""
+        """Update the rows, after so many steps. An optimizer's first starts its moments anew."""
         n = gradient.keys.counts.size
         driver.refuse_capture("step", dev_ctx.stream, "a replay could not grow the table")
         with self._guard.changing():
-            if rule != SGD and (is_first or rule != self._moments):
+            if rule != SGD and not steps:
                 self._start_moments(rule)
-                self._note_change(0)
-            if not n:
-                return
-            store, make_room = self._store, self._room_maker(n)
-            layout = Layout(rule, self._pitch, store.columns, self._min_count > 1)
-            with self._in_order(dev_ctx):
-                found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
-                (index, rows), report = store.packed, self._report(n)
-                args = gradient, index, self._admission, rows, self._packed_first, step, report
-                if found:
-                    updates.update_rows(dev_ctx, n, layout, *args, found=found)
-                else:
-                    updates.update(dev_ctx, (n,), (layout,), *args)
-            self._note_change(n)
+                self._moments_name, self._moments_steps, self._is_modified = None, 0, True
+            if rule != SGD and self._moments_name is None:
+                self._moments_name = self._on_each_shard(lambda: secrets.randbits(63))[0]
+            if n:
+                self._update(dev_ctx, n, gradient, rule, step)
+            if rule != SGD:
+                self._moments_steps = steps + 1
+
+    def _update(
+        self, dev_ctx: DeviceContext, n: int, gradient: Gradient, rule: int, step: Step
+    ) -> None:
+        store, make_room = self._store, self._room_maker(n)
+        layout = Layout(rule, self._pitch, store.columns, self._min_count > 1)
+        with self._in_order(dev_ctx):
+            found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
+            (index, rows), report = store.packed, self._report(n)
+            args = gradient, index, self._admission, rows, self._packed_first, step, report
+            if found:
+                updates.update_rows(dev_ctx, n, layout, *args, found=found)
+            else:
+                updates.update(dev_ctx, (n,), (layout,), *args)
+        self._note_change(n)
 
     def _count_new(
         self, dev_ctx: DeviceContext, gradient: Gradient, make_room: Callable[[int], None]
@@ -250,13 +274,14 @@ class EmbeddingTable(Table):
     # ---- Files ----
 
     def _settings(self) -> Settings:
-        return {**self._arguments(), "moments": self._moments}
+        owner = {"moments_name": self._moments_name, "moments_steps": self._moments_steps}
+        return {**self._arguments(), "moments": self._moments, **owner}
 
     def _follows_from(self, settings: Settings) -> bool:
         return True  # its parent's name is enough, since an optimizer may have added moments
 
     def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
-        if saved.version == 1:
+        if not saved.is_a_layers:
             raise ValueError(f"{op}: {path} is a SparseTable's file: use SparseTable.load")
         with files.expecting_damage(op, path):
             settings = saved.header.settings
@@ -271,6 +296,12 @@ class EmbeddingTable(Table):
             raise ValueError(f"{op}: needs a table whose dim and features are {wanted}, got {got}")
         return self._columns_for(moments)
 
+    def _read_keys(self, op: str, path: PathLike, saved: Saved) -> None:
+        super()._read_keys(op, path, saved)
+        tags = (keys.view(np.uint64)[:, 0] for keys in (saved.keys, saved.evicted))
+        if any(each.max(initial=0) > (self._features or 1) for each in tags):
+            raise ValueError(f"{op}: {path} is corrupt: a key's feature is out of range")
+
     def _prepare_for(self, saved: Saved, rows: int) -> None:
         moments = int(saved.header.settings["moments"])
         if moments == self._moments:
@@ -283,6 +314,8 @@ class EmbeddingTable(Table):
         settings, cells = saved.header.settings, self._admission.cells
         self._first = _first_rows("load", settings["seed"], settings["init_range"], self._dim)
         self._packed_first = packed(self._target, self._first)
+        self._moments_name = settings.get("moments_name")
+        self._moments_steps = settings.get("moments_steps")
         if cells.size:
             (values, places), own = saved.joined("candidates").T, np.zeros(cells.size, np.int64)
             own[places] = values * self._owns_regions(places // admission.CELLS_IN_REGION)

@@ -5,6 +5,7 @@ docs/sparse.md describes the format.
 
 import contextlib
 import functools
+import io
 import json
 import os
 import sys
@@ -18,7 +19,7 @@ from numpy.lib import format as npy
 
 from ..core.tensor import Shape
 
-FORMAT_VERSION = 2  # an embedding layer's table needs it, and a `SparseTable` still writes 1
+FORMAT_VERSION = 3
 _KEYS, _VALUES = np.dtype("<u8"), np.dtype("<f4")
 
 PathLike = str | os.PathLike[str]
@@ -34,6 +35,25 @@ class Header(NamedTuple):
     settings: Settings
     state: str  # names what the table holds once this file is loaded
     parent: str | None  # for a delta, the state that it applies to
+
+
+class InMemory(io.BytesIO):
+    """Reads some bytes as a file, without the copy that its base class would make."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._content, self._at = content.cast("B"), 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, len(self._content))[whence], 0)
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        part = self._content[self._at :][: None if size is None or size < 0 else size]
+        self._at += len(part)
+        return bytes(part)
 
 
 def with_progress(
@@ -59,9 +79,9 @@ def write(
     chunks: Iterable[np.ndarray],
     candidates: np.ndarray | None,
 ) -> None:
-    """Write a file of version 1, or with the `candidates` for admission one of version 2."""
+    """Write a `SparseTable`'s file, or with the `candidates` for admission a layer's."""
     whole = {
-        "format_version": np.array(1 if candidates is None else FORMAT_VERSION, "<i8"),
+        "format_version": np.array(FORMAT_VERSION, "<i8"),
         "header": np.array(json.dumps(header._asdict())),
         "evicted": evicted.view(_KEYS),
         "keys": keys.view(_KEYS),
@@ -111,6 +131,7 @@ class Reader:
         check_version(op, path, self.version, FORMAT_VERSION)
         with self._expecting_damage():
             self.header = Header(**json.loads(str(self._whole("header", "U", 0))))
+        self.is_a_layers = "candidates.npy" in self._archive.namelist()
 
     @contextlib.contextmanager
     def _member(
@@ -134,10 +155,10 @@ class Reader:
             return np.frombuffer(member.read(), dtype).reshape(shape)
 
     def keys(self, name: str) -> np.ndarray:
-        """Read "keys", "evicted" or "candidates", as int64: `[N]`, or in version 2 `[N, 2]`."""
+        """Read "keys", "evicted" or "candidates", as int64: `[N]`, or a layer's `[N, 2]`."""
         with self._expecting_damage():
-            keys = self._whole(name, "u", 2 if self.version > 1 else 1)
-            firsts = keys[:, :1] if self.version > 1 else keys
+            keys = self._whole(name, "u", 2 if self.is_a_layers else 1)
+            firsts = keys[:, :1] if self.is_a_layers else keys
             if keys.dtype != _KEYS or keys.shape[1:] not in ((), (2,)) or not firsts.all():
                 raise ValueError(f"{name} must be of uint64 and not 0")
         return keys.view(np.int64)

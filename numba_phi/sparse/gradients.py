@@ -77,7 +77,6 @@ class _Source(NamedTuple):
 class _Output(NamedTuple):
     keys: Keys
     values: Ptr
-    scale: Ptr
     pitch: int
     axes: tuple[Divisor, ...]  # of the values, in vectors
 
@@ -130,11 +129,11 @@ def _list_keys(
 
 
 @jitable
-def _join_keys(i: int, grouping: _Grouping, out: Keys, scale: Ptr) -> None:
+def _join_keys(i: int, grouping: _Grouping, out: Keys) -> None:
     """Add a duplicate's term to its group. The first member of a chunk describes the chunk."""
     at = grouping.at
     if i == 0:
-        out.total[0], scale[0] = grouping.totals[DISTINCT], 1
+        out.total[0] = grouping.totals[DISTINCT]
     if at.owners[i] >= 0:
         j = at.ranks[at.owners[i]]
         source = grouping.sources[j]
@@ -220,9 +219,6 @@ def _as_float(total: Int, top: Int, _: Float, terms: Int) -> Float:
 def _put(out: _Output, j: Int, column: int, values: Lanes) -> None:
     at: Int = np.int64(j) * out.pitch + column
     store_vector(out.values, at, values)
-    a, b, c, d = lanewise(_largest, _NO_TOPS, values, ZEROS, 0)
-    if max(max(a, b), max(c, d)) >= INFINITY_BITS:
-        out.scale[0] = np.inf
 
 
 @jitable
@@ -303,17 +299,16 @@ def merge_gradients(
     grad: DenseTensor,
     keys: Keys,
     values: DenseTensor,
-    scale: DenseTensor,
 ) -> None:
     """List the distinct keys of n positions, and put their gradients in rows of whole vectors.
 
-    `scale` gets 1 if they are all finite, and else infinity. n must not be 0.
+    n must not be 0.
     """
     pitch = padded(dim)
     grouping, vectors = _group(dev_ctx, n, pitch, bags, keys, True), pitch // LANES
     source = _Source(grad, dim, Constant(dim == pitch), grouping.members)
-    args = grouping, source, _Output(keys, values, scale, pitch, matrix_axes(n, vectors))
-    for_range(dev_ctx, _join_keys, n, grouping, keys, scale)
+    args = grouping, source, _Output(keys, values, pitch, matrix_axes(n, vectors))
+    for_range(dev_ctx, _join_keys, n, grouping, keys)
     threads = threads_for(dev_ctx, (n // 8 + 1) * vectors)
     for stage in range(2):
         for_range(dev_ctx, _sum_chunks, threads, *args, threads, Constant(stage), cost=8)

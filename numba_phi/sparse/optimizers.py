@@ -13,14 +13,18 @@ import numpy as np
 from ..backends.aliases import Float, Int, Ptr
 from ..backends.jit import jitable
 from ..backends.launch import Constant
-from ..backends.primitives.floats import sqrt, unfused_product
+from ..backends.primitives.floats import float32_bits, rint, sqrt, unfused_product
 from ..core import checks
 from ..device import philox
+from ..device._series import power_of_two
 
 SHOW, CLICK, EMBED_W, EMBEDX = range(4)
-# After the `size` values come: whether embedx exists, and a number for each block (Adagrad's sum
-# of squares, or Adam's steps). Then, for Adam, the two moments of each weight side by side.
-CREATED, BLOCK_STATE, MOMENTS = 0, 1, 3
+# After the `size` values come: some flags, and a number for each block (Adagrad's sum of squares,
+# or Adam's steps). Then, for Adam, the two moments of each weight side by side. The flags are a
+# whole number, whose bit 0 says that embedx exists. The carries of show and of click follow it.
+FLAGS, BLOCK_STATE, MOMENTS = 0, 1, 3
+_CARRY_BITS = 11
+_CARRY_MASK, _CARRY_SIGN = (1 << _CARRY_BITS) - 1, 1 << (_CARRY_BITS - 1)
 STEPPED, NO_SHOW, NOT_FINITE = range(3)
 _LARGEST = np.finfo(np.float32).max
 
@@ -59,7 +63,7 @@ class Rule(NamedTuple):
 
 class Batch(NamedTuple):
     samples: float
-    is_new: bool = True  # or else an earlier push has counted its shows
+    is_new: bool = True  # or else an earlier push has added its counts
     rate: float = 1.0  # which multiplies the learning rates
 
 
@@ -190,6 +194,31 @@ def _create_embedx(data: Ptr, embedx: int, key: Int, rule: Rule) -> None:
 
 
 @jitable
+def _carry_unit(count: Float) -> Float:
+    return power_of_two(int(float32_bits(abs(count)) >> 23) - 150 - _CARRY_BITS)
+
+
+@jitable
+def _add_count(data: Ptr, at: int, more: Float, carry: Int) -> Int:
+    """Add to a count, and return its new carry.
+
+    From 2**24 on, a float32 cannot take one more. The carry then keeps what rounding has left out,
+    as a signed fraction of the count's last place.
+    """
+    old = data[at]
+    data[at] = old + more
+    if carry == 0 and not 2.0**24 <= data[at] <= _LARGEST:
+        return np.int64(0)
+    left_out = np.float64((carry ^ _CARRY_SIGN) - _CARRY_SIGN) * _carry_unit(old)
+    exact = np.float64(old) + np.float64(more) + left_out
+    data[at] = exact
+    units = np.int64(rint((exact - np.float64(data[at])) / _carry_unit(data[at])))
+    if units == _CARRY_SIGN:  # a tie, which only the next count up can carry
+        data[at], units = exact + units * _carry_unit(data[at]), -units
+    return units & _CARRY_MASK
+
+
+@jitable
 def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: Rule) -> int:
     """Update the row at `data[row:]` from the merged gradient at `data[grad:]`, which is used up.
 
@@ -203,11 +232,12 @@ def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: Rule) -> 
         is_finite &= abs(data[at]) <= _LARGEST
     if not (is_finite and show > 0):
         return NO_SHOW if is_finite else NOT_FINITE
-    if batch.is_new:
-        data[row + SHOW] += show
-    data[row + CLICK] += click
     state = row + size
-    has_embedx = data[state + CREATED] != 0
+    flags = np.int64(data[state + FLAGS])
+    has_embedx, shows, clicks = flags & 1 != 0, flags >> 1 & _CARRY_MASK, flags >> 1 + _CARRY_BITS
+    if batch.is_new:
+        shows = _add_count(data, row + SHOW, show, shows)
+        clicks = _add_count(data, row + CLICK, click, clicks)
     for k in range(2 if has_embedx else 1):
         block, count = (rule.embedx, size - EMBEDX) if k else (rule.embed_w, 1)
         block = BlockRule(block.learning_rate * batch.rate, block[1], block[2], block[3])
@@ -219,5 +249,6 @@ def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: Rule) -> 
     is_due = score(data[row + SHOW], data[row + CLICK], rule.coefficients) >= rule.embedx_threshold
     if is_due and not has_embedx and size > EMBEDX:
         _create_embedx(data, row + EMBEDX, key, rule)
-        data[state + CREATED] = 1
+        has_embedx = True
+    data[state + FLAGS] = (clicks << _CARRY_BITS | shows) << 1 | np.int64(has_embedx)
     return STEPPED

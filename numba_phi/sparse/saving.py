@@ -5,7 +5,6 @@ import contextlib
 import io
 import itertools
 import secrets
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
@@ -35,9 +34,7 @@ class _Rows(NamedTuple):
 
 class SavableTable(LiveTable, abc.ABC):
     _state = EMPTY  # as of the last save or load
-    _base: Path | None = None  # the whole table that the next delta builds on
-    _bases: tuple[str, ...] = ()  # the states of the whole tables saved or loaded, ending with it
-    _deltas: tuple[str, ...] = ()  # the states of the deltas since
+    _file: Path | None = None  # that it last saved or loaded
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
@@ -99,41 +96,26 @@ class SavableTable(LiveTable, abc.ABC):
         """Note that the table equals a file, so that the next delta starts from there."""
         self._store.mark(0)
         self._state, self._is_modified, self._evicted = header.state, False, self._store.no_keys
-        if header.parent is None:
-            self._base, self._bases, self._deltas = path, (*self._bases, header.state), ()
-        else:
-            self._deltas += (header.state,)
+        self._file = path or self._file
 
-    def _check_place_of_delta(self, path: Path) -> Header | None:
-        """Return the header of what a delta would replace, unless that may be the only full copy.
-
-        A whole table may go only if this one has saved or loaded a later one, which is still there.
-        """
-        old = checkpoints.header_at(path)
-        if old and old.parent is None:
-            if (
-                old.state in self._bases
-                and self._base
-                and (base := checkpoints.header_at(self._base))
-            ):
-                is_whole = base.parent is None and base.state == self._bases[-1]
-                if is_whole and not path.samefile(self._base):
-                    return old
-            raise ValueError(
-                f"save_delta: {path} holds a whole table, which a delta cannot replace: give each "
-                "delta a path of its own"
-            )
-        return old
+    def _check_parent_of_delta(self, path: Path) -> None:
+        """Look for the file that a delta would follow: where it was, or else beside the delta."""
+        beside = path.parent.glob("*")
+        for each in itertools.chain([self._file] if self._file else [], beside):
+            with contextlib.suppress(OSError, ValueError):
+                if (header := checkpoints.header_at(each)) and header.state == self._state:
+                    return
+        raise ValueError(
+            "save_delta: the delta would follow no file on the disk, since the last one is gone or "
+            "the rows came from a state_dict or a copy. Call save first"
+        )
 
     def _save(self, name: PathLike, progress: Progress, is_delta: bool) -> None:
-        def check() -> None:
-            old = self._check_place_of_delta(path)
-            if old and old.state in self._deltas and old.parent not in (None, old.state):
-                warnings.warn(
-                    f"save_delta: {path} holds an earlier delta, without which the later ones "
-                    "cannot be loaded. Give each delta its own path, or remove one that was used.",
-                    RuntimeWarning,
-                    stacklevel=6,
+        def check_place() -> None:
+            if checkpoints.header_at(path):
+                raise ValueError(
+                    f"save_delta: {path} holds a table's file, which a delta never replaces: give "
+                    "each delta a path of its own"
                 )
 
         def write(file: IO[bytes]) -> None:
@@ -142,13 +124,15 @@ class SavableTable(LiveTable, abc.ABC):
             evicted = self._evicted if is_delta else store.no_keys
             files.write(file, header, evicted, keys, store.columns, chunks, self._candidates())
             if is_delta:
-                self._check_place_of_delta(path)  # another process may have saved there meanwhile
+                check_place()  # another process may have saved there meanwhile
             to_the_end.enter_context(interrupts.deferred())
 
         op, path = "save_delta" if is_delta else "save", Path(name).resolve()
         with contextlib.ExitStack() as to_the_end, self._synchronized() as store:
             if is_delta:
-                self._on_each_shard(check)
+                self._on_each_shard(check_place)
+            if is_delta and self._state != EMPTY:
+                self._on_each_shard(lambda: self._check_parent_of_delta(path))
             header = self._header(is_delta)
             self._write(path, write)
             with self._guard.changing():
@@ -160,20 +144,23 @@ class SavableTable(LiveTable, abc.ABC):
             raise ValueError(f"{op}: {path} is corrupt: it holds a key twice")
 
     def _apply(
-        self, op: str, path: PathLike, saved: Saved, progress: Progress, base: Path | None = None
+        self, op: str, path: PathLike, saved: Saved, progress: Progress, file: Path | None = None
     ) -> None:
         """Apply a delta or a whole table. Nothing changes until every shard has read all of it.
 
-        A table with a budget may be too large to hold twice, so it reads the rows a second time.
+        The rows are read a second time, and not kept, unless they come from a `file` to a table
+        that has no budget.
         """
         columns, is_whole = self._columns_in(op, path, saved), saved.header.parent is None
-        length, is_streamed = chunk_rows(columns), self._store.budget is not None
+        is_streamed = file is None or self._store.budget is not None
         kept: list[np.ndarray] = []
+
+        def chunks() -> Iterator[np.ndarray]:
+            return saved.chunks(columns, min(chunk_rows(columns), len(saved.keys) // 8 + 256))
 
         def read() -> None:
             self._read_keys(op, path, saved)
-            chunks = saved.chunks(columns, length)
-            for chunk in files.with_progress(op, chunks, len(saved.keys), progress):
+            for chunk in files.with_progress(op, chunks(), len(saved.keys), progress):
                 kept.extend([] if is_streamed else [chunk])
 
         def prepare() -> None:
@@ -189,11 +176,9 @@ class SavableTable(LiveTable, abc.ABC):
             with self._guard.changing():
                 store = self._store
                 evicted = store.read(True, 0)[0] if is_whole else saved.evicted
-                store.write(
-                    evicted, saved.keys, saved.chunks(columns, length) if is_streamed else kept
-                )
+                store.write(evicted, saved.keys, chunks() if is_streamed else kept)
                 self._take_all_but_rows(saved)
-                self._now_equals(saved.header, base)
+                self._now_equals(saved.header, file)
                 if evicted.size:
                     store.trim()
 
@@ -209,7 +194,7 @@ class SavableTable(LiveTable, abc.ABC):
 
     def _from_bytes(self, op: str, content: memoryview) -> None:
         """Replace the rows with those from `_to_bytes`."""
-        saved = Saved(op, "the state", [io.BytesIO(content)])
+        saved = Saved(op, "the state", [files.InMemory(content)])
         if saved.header.parent is not None:
             raise ValueError(f"{op}: needs a whole table, got a delta")
         self._apply(op, "the state", saved, False)

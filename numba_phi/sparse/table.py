@@ -158,7 +158,7 @@ class SparseTable(Table):
             warnings.warn(
                 "push_box_sparse skipped keys whose merged show was not positive or whose gradient "
                 "was not finite; table.stats() counts them. Columns 0 and 1 of a gradient must be "
-                "the show and click counts, which the gradient of cvm puts there.",
+                "the show and click counts, which cvm_grad puts there.",
                 RuntimeWarning,
                 stacklevel=1 + stacklevel,
             )
@@ -279,7 +279,7 @@ def _arguments(settings: Settings) -> dict[str, Any]:
 
 
 def _refuse_a_layers_file(op: str, path: PathLike, saved: Saved) -> None:
-    if saved.version > 1:
+    if saved.is_a_layers:
         with files.expecting_damage(op, path):
             dim = saved.header.settings["dim"]
         raise ValueError(

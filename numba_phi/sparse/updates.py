@@ -30,7 +30,6 @@ from .slots import matrix_axes
 
 SGD, ADAGRAD, ADAM = range(3)  # each is also its rule's number of moments
 _NEW, _WAITING = 0, -1  # in place of a row number. A row that was just made is -1 - its number.
-_LARGEST = np.finfo(np.float32).max
 
 
 class Step(NamedTuple):
@@ -46,7 +45,6 @@ class Step(NamedTuple):
 class Gradient(NamedTuple):
     keys: Keys
     values: Ptr  # a row of whole vectors for each key
-    scale: Ptr  # one number, which multiplies them if it is finite
 
 
 class Admission(NamedTuple):
@@ -109,11 +107,6 @@ def _find_and_admit(j: int, keys: Keys, index: HashIndex, rule: Admission, found
 
 
 @jitable
-def _scaled(g: Float, _: Float, __: Float, scale: Float) -> Float:
-    return unfused_product(g, scale)
-
-
-@jitable
 def _descend(w: Float, g: Float, _: Float, step: Step) -> Float:
     return w - unfused_product(step.rate, g)
 
@@ -151,8 +144,7 @@ def _update_rows(
     axes: tuple[Divisor, ...],
     rule: int,
 ) -> None:
-    (pitch, columns, threads), scale = sizes, gradient.scale[0]
-    scale = scale if abs(scale) <= _LARGEST else np.float32(1)
+    pitch, columns, threads = sizes
     if i == 0:
         report.status[UNUSED] = report.pushed - report.rows[0]
     end = np.int64(gradient.keys.total[0]) * (pitch // LANES)
@@ -167,7 +159,6 @@ def _update_rows(
             else:
                 tag, key = load_pair(gradient.keys.keys, j)
                 w = first_values(first, key, tag, column)
-            g = lanewise(_scaled, g, ZEROS, ZEROS, scale)
             if rule == SGD:
                 w = lanewise(_descend, w, g, ZEROS, step)
             else:

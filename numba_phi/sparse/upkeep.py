@@ -4,6 +4,7 @@ import abc
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -173,7 +174,7 @@ class Table(SavableTable):
     def save_delta(self, path: PathLike, *, progress: Progress = False) -> None:
         """Write every change since the last save or load of either kind, evictions included.
 
-        A path that holds a whole table is refused, since the delta is of no use without one.
+        A path that holds a table's file is refused, and so is a delta whose parent file is gone.
 
         >>> table = phi.SparseTable(3)
         >>> table.save("base.npz")
@@ -207,4 +208,4 @@ class Table(SavableTable):
                     f"{op}: {path} is out of order, or from another table: load the base, and then "
                     "each delta once, in the order that they were saved"
                 )
-            self._apply(op, path, saved, progress)
+            self._apply(op, path, saved, progress, Path(path).resolve())
