@@ -304,7 +304,7 @@ class SparseEmbedding(TableLayer):
         """Return the rows as from `pull_box_sparse`, and for ids of `[B, F]` as `[B, F, size]`.
 
         To train, give each sample's `clicks`, and its `shows` unless they are 1. The loss should be
-        a mean over those samples. Flat slots also need `offsets`, as `fused_seqpool_cvm` takes them.
+        a mean over those samples. Flat slots also need the `offsets` of `fused_seqpool_cvm`.
 
         >>> import torch
         >>> phi.nn.SparseEmbedding(phi.SparseTable(3))(torch.tensor([[7, 8], [7, 9]])).shape

@@ -324,7 +324,7 @@ class Adagrad(_Rule):
 
 
 class Adam(_Rule):
-    """`torch.optim.Adam` for dense parameters. In a table only the rows seen move, as in `SparseAdam`.
+    """`torch.optim.Adam` for dense parameters, and `torch.optim.SparseAdam` for embedding layers.
 
     >>> phi.optim.Adam(phi.nn.Embedding(4)).param_groups[0]["betas"]
     (0.9, 0.999)

@@ -107,7 +107,8 @@ def assert_resumes(torch, name, model, *optimizers):
         keys, saved, later, head = (file[f"{name}_{x}"] for x in ("keys", "saved", "next", "head"))
     assert_same_bits(model[0].table.export(), (keys, saved))
     model.zero_grad()
-    (model(torch.tensor(IDS[0])) - 1).square().mean().backward()
+    counts = {"clicks": np.zeros(len(IDS[0]))} if name == "table_step" else {}
+    (model[1](model[0](torch.tensor(IDS[0]), **counts)) - 1).square().mean().backward()
     for optimizer in optimizers:
         optimizer.step()
     np.testing.assert_allclose(model[0].table.export()[1], later, 1e-5)

@@ -141,7 +141,7 @@ def points(dtype: npt.DTypeLike, count: int, seed: int) -> np.ndarray:
 
 
 def _exact(case: Case, point: tuple[float, ...]) -> Iterator[tuple[float, float, float]]:
-    """Yield each partial derivative as `exact.polygamma` gives a value, and NaN if there is none."""
+    """Yield each partial derivative as `exact.polygamma` gives a value, or else NaN."""
     xs = list(map(mp.mpf, point))
     partials = case.partials(*xs)
     for partial in partials if isinstance(partials, tuple) else [partials]:

@@ -108,14 +108,15 @@ def box_step(batch: int, m: Machine) -> Case:
         return _NEEDS_PYTORCH
     torch, dim = library("torch"), 16
     ids, grad = _zipf(0, _FEATURES, batch), m.random((batch, _FEATURES * dim), np.float32, -1, 1)
-    slots, offsets = list(ids), [torch.arange(batch + 1, device="cuda")] * _FEATURES
+    slots, offsets = list(ids), [torch.arange(batch + 1)] * _FEATURES
     layer = phi.nn.SparseEmbedding(phi.SparseTable(dim + 2, embedx_threshold=0))
     dense = torch.nn.Embedding(_VOCABULARY + 1, dim, sparse=True, device="cuda")
-    counts = torch.ones(batch, 2, device="cuda")
+    clicks, table_step = torch.ones(batch, device="cuda"), phi.optim.TableStep(layer)
 
     def ours() -> list[Array]:
-        pooled = phi.fused_seqpool_cvm(layer(slots), offsets, use_cvm=False, cvm=counts)
-        torch.cat(pooled, 1).backward(grad)
+        rows = layer(slots, clicks=clicks, offsets=offsets)
+        torch.cat(phi.fused_seqpool_cvm(rows, offsets, use_cvm=False), 1).backward(grad)
+        table_step.step()
         return []
 
     def check(_: Array) -> bool:

@@ -59,7 +59,7 @@ def _order(x: Scalar) -> int:
 
 
 def _of_zeros(value: Term) -> list[Term]:
-    """Return a value's part in the count of the zeros, in their sum, and in that of their squares."""
+    """Return a value's part in the zeros' count, in their sum, and in that of their squares."""
     zero = where(value == 0, value, 0)
     return [where(value == 0, _one(value), 0), zero, zero * zero]
 

@@ -1,4 +1,4 @@
-"""`TableLayer`: a module whose parameter stands for a table, and whose state is the table's file."""
+"""`TableLayer`: a module whose parameter stands for a table, and whose state is its file."""
 
 import functools
 import io

@@ -56,7 +56,9 @@ class Default(Theirs):
     @functools.cached_property
     def generator(self) -> torch.Generator:
         is_cuda = self.device.type == "cuda"
-        return torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
+        return (
+            torch.cuda.default_generators[self.device.index] if is_cuda else torch.default_generator
+        )
 
     def gives_keys(self) -> bool:
         if self.device.type != "cuda" or torch.compiler.is_dynamo_compiling() or mode_is_tracing():

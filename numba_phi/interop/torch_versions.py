@@ -60,7 +60,9 @@ def is_live(kernel: Kernel) -> bool:
 def follows(kernel: Kernel) -> bool:
     """Tell whether the graph that is being made has to follow a live kernel."""
     if (earlier := torch_private.earlier_compilations()) is not None:
-        return bool(earlier and kernel in _changed) or (earlier >= _ENOUGH_GRAPHS and bool(_changed))
+        return bool(earlier and kernel in _changed) or (
+            earlier >= _ENOUGH_GRAPHS and bool(_changed)
+        )
     # `torch.func.linearize` keeps the values of the forward pass, so it must keep the body too.
     is_traced = torch_private.mode_is_tracing() and torch_private.dual_level() < 0
     return is_traced or torch.compiler.is_exporting()

@@ -96,7 +96,8 @@ def test_a_kernel_of_another_python_is_refused():
     pickled = pickle.dumps(E(lambda x: x))
     tag = sys.implementation.cache_tag.encode()
     assert others
-    for each in (*(x.read_bytes() for x in others), pickled.replace(tag, tag[:-2] + b"99")):
+    released = [pickle.loads(x.read_bytes())["map"] for x in others]
+    for each in (*released, pickled.replace(tag, tag[:-2] + b"99")):
         with pytest.raises(pickle.UnpicklingError, match="load it with that Python"):
             pickle.loads(each)
 

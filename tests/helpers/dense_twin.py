@@ -18,7 +18,7 @@ torch.sparse.check_sparse_tensor_invariants.disable()  # or PyTorch warns that i
 
 
 def place_of(layer):
-    return layer.anchor.device
+    return layer.weight.device
 
 
 class Twins:

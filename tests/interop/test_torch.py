@@ -167,16 +167,13 @@ def test_opcheck_passes_for_every_operator_that_calls_reach(place):
         for call in pooled, spread:
             with_gradients(call, slots(place))
         with mock.patch.object(torch_table, "is_traced", lambda: True):
-            rows = phi.nn.SparseEmbedding(table)(torch.tensor([1, 2], device=place))
-        phi.cvm(rows).sum().backward()
+            phi.nn.SparseEmbedding(table)(torch.tensor([1, 2], device=place))
         push = [torch.tensor([1], device=place), *leaves([gradients(1, 4)], place)]
         phi.push_box_sparse(table, *push, batch_size=1)
     calls = dict(recorder.calls)
     assert {op._opname for op in calls} >= {op.name for op in TABLE if "tril_triu" not in op.name}
     assert {op._opname for op in calls} >= {"fused_seqpool_cvm_grad", "pull_box_sparse_grad"}
     for op, args in calls.items():
-        if op._opname == "pull_box_sparse":  # with no anchor, or the first backward would push
-            args = None, *args[1:]
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
         repeats = op._opname != "draw"  # the last check runs it twice, and compares
         torch.library.opcheck(op, args, test_utils=checks + ["test_aot_dispatch_dynamic"] * repeats)
@@ -245,12 +242,10 @@ def test_inductor_in_a_process_whose_first_call_is_compiled(place):
         model = lambda x: phi.tril(phi.polygamma(x, 1)) + phi.poisson(x * 0)
         torch.compile(model, fullgraph=True)(x).sum().backward()
         torch.testing.assert_close(x.grad, torch.polygamma(2, x).tril())
-        embedding = phi.nn.SparseEmbedding(table)
-        twice = lambda ids: phi.cvm(embedding(ids) + embedding(ids), False).mean()
-        step = torch.compile(twice, fullgraph=True)
-        for _ in range(2):
-            step(torch.tensor([5, 5, 6], device=sys.argv[1])).backward()
-        assert (shows := table.export()[1][:, 0].tolist()) == [8, 4], shows
+        embedding = phi.nn.SparseEmbedding(table).requires_grad_(False)
+        phi.push_box_sparse(table, [5], [[2.0, 1, 0]], batch_size=1)
+        twice = torch.compile(lambda ids: embedding(ids) + embedding(ids), fullgraph=True)
+        assert twice(torch.tensor([5, 6], device=sys.argv[1]))[:, 0].tolist() == [4, 0]
         """,
         place,
         NUMBA_PHI_BACKEND="cpu",
@@ -269,16 +264,12 @@ def test_compiled_pulls_and_pushes_keep_their_order(place):
         assert [x[0, :, 0].tolist() for x in fast(table, ids, grads)] == [[0, 0], [1, 1]]
 
 
-def test_a_compiled_embedding_runs_twice_in_a_step_and_in_inference_mode(place):
-    embedding, ids = (
-        phi.nn.SparseEmbedding(phi.SparseTable(3, device=place)),
-        torch.tensor([4], device=place),
-    )
+def test_a_compiled_embedding_needs_no_graph_break_in_inference_mode(place):
+    embedding = phi.nn.SparseEmbedding(phi.SparseTable(3, device=place))
+    phi.push_box_sparse(embedding.table, [4], [[2.0, 1, 1]], batch_size=1)
     fast = compiled(lambda ids: phi.cvm(embedding(ids), False) + phi.poisson(0.0 * ids))
-    (fast(ids) + fast(ids)).sum().backward()
     with torch.inference_mode():
-        assert fast(ids).tolist() == embedding(ids)[:, 2:].tolist()
-    assert embedding(ids)[0, 0] == 2
+        assert fast(torch.tensor([4], device=place)).item() == pytest.approx(-0.025)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -348,20 +339,17 @@ COUNTS = np.float32([[1, 0], [1, 1], [1, 0]])
 
 
 def train(model, place):
-    rows = model[0]([torch.tensor(slot, device=place) for slot in IDS], batch_size=3)
-    model[1](sum(phi.fused_seqpool_cvm(rows, OFFSETS, cvm=COUNTS))).mean().backward()
+    ids = [torch.tensor(slot, device=place) for slot in IDS]
+    rows = model[0](ids, clicks=COUNTS[:, 1], offsets=OFFSETS)
+    model[1](sum(phi.fused_seqpool_cvm(rows, OFFSETS))).mean().backward()
+    phi.optim.TableStep(model).step()
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
-def test_an_embeddings_backward_is_the_push_that_one_would_make_by_hand(place, wrap):
-    def forward(ids, counts):
-        rows = model[0](ids, batch_size=3)
-        return model[1](sum(phi.fused_seqpool_cvm(rows, OFFSETS, cvm=counts))).mean()
-
-    model, by_hand, loss = click_model(place), click_model(place)[0].table, wrap(forward)
+def test_an_embeddings_step_on_ragged_slots_is_the_push_that_one_would_make_by_hand(place):
+    model, by_hand = click_model(place), click_model(place)[0].table
     grad = np.tile(phi.to_numpy(model[1].weight) / 3, (3, 1))
     for _ in range(2):
-        loss([torch.tensor(slot, device=place) for slot in IDS], torch.tensor(COUNTS)).backward()
+        train(model, place)
         rows = phi.pull_box_sparse(by_hand, IDS)
         grads = phi.fused_seqpool_cvm_grad(rows, OFFSETS, COUNTS, [grad, grad])
         phi.push_box_sparse(by_hand, IDS, grads, batch_size=3)
@@ -369,10 +357,8 @@ def test_an_embeddings_backward_is_the_push_that_one_would_make_by_hand(place, w
         np.testing.assert_allclose(got, want, 1e-6)
 
 
-def test_a_frozen_embedding_and_one_without_a_batch_size(place):
-    model, ids = click_model(place), [torch.tensor(slot, device=place) for slot in IDS]
-    with pytest.raises(ValueError, match=r"lengths \[5, 3\] need a batch_size"):
-        model[0](ids)
+def test_a_frozen_embedding(place):
+    model = click_model(place)
     model[0].requires_grad_(False)
     train(model, place)
     assert len(model[0].table) == 0

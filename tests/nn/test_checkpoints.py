@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -31,12 +32,15 @@ def start(kind, place, seed=0):
     return model, phi.optim.Adam(model, lr=0.1)
 
 
+def rows_of(model, ids):
+    is_box = isinstance(model[0], phi.nn.SparseEmbedding)
+    return model[0](torch.tensor(ids), **{"clicks": ids[:, 0] % 2} if is_box else {})
+
+
 def train(model, optimizer, *steps):
     for step in steps:
         optimizer.zero_grad()
-        model(
-            torch.tensor(np.random.default_rng(step).integers(0, 9, (6, 2)))
-        ).sin().sum().backward()
+        rows_of(model, np.random.default_rng(step).integers(0, 9, (6, 2))).sin().sum().backward()
         optimizer.step()
     return model[0].table.export()
 
@@ -59,6 +63,13 @@ def distributed(old, new, folder, save=dcp.save):
     return new
 
 
+def in_place(old, new, folder):
+    dcp.save(old[0].state_dict(), checkpoint_id=folder)
+    dcp.load(new[0].state_dict(), checkpoint_id=folder)
+    new[1].load_state_dict(old[1].state_dict())
+    return new
+
+
 def stateful(old, new, folder):
     dcp.save(dict(zip("mo", old, strict=True)), checkpoint_id=folder)
     dcp.load(dict(zip("mo", new, strict=True)), checkpoint_id=folder)
@@ -67,6 +78,7 @@ def stateful(old, new, folder):
 
 WAYS = {
     "stateful": stateful,
+    "in place": in_place,
     "state_dict": state_dicts,
     "distributed": distributed,
     "async": lambda *args: distributed(*args, lambda *x, **y: dcp.async_save(*x, **y).result()),
@@ -89,7 +101,7 @@ def test_an_optimizer_that_is_made_after_a_load_with_assign_has_a_named_state():
     model = start("whole", "cpu")[0]
     model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
     train(model, optimizer := phi.optim.Adam(model), 0)
-    assert get_state_dict(model, optimizer)[1]["state"] == {"0.anchor": {"step": 1}}
+    assert get_state_dict(model, optimizer)[1]["state"]["0.weight"]["step"] == 1
 
 
 def test_the_state_of_another_rule_is_refused():
@@ -101,30 +113,64 @@ def test_the_state_of_another_rule_is_refused():
 @pytest.mark.parametrize("kind", ["whole", "box"])
 def test_a_layer_that_is_frozen_before_the_backward_pass_takes_no_step(kind):
     model, optimizer = start(kind, "cpu")
-    loss = model(torch.ones(4, 2, dtype=torch.int64)).sum()
+    loss = rows_of(model, np.ones((4, 2), int)).sum()
     model.requires_grad_(False)
     loss.backward()
     optimizer.step()
     assert len(model[0].table) == 0
 
 
-@pytest.mark.parametrize(
-    "shrink",
-    [lambda xs: torch.nn.utils.clip_grad_norm_(xs, 0.1), lambda xs: [x.grad.div_(2) for x in xs]],
-    ids=["clipped", "divided"],
-)
-def test_a_step_warns_if_only_the_other_gradients_were_shrunk(shrink):
+def test_moments_of_another_optimizer_or_step_are_refused():
     model, optimizer = start("whole", "cpu")
-    model.append(torch.nn.Linear(3, 1))
-    for _ in range(2):
-        model(torch.ones(4, 2, dtype=torch.int64)).sum().backward()
-    shrink(list(model.parameters()))
-    with pytest.warns(RuntimeWarning, match="does not reach"):
-        optimizer.step()
+    train(model, optimizer, 0)
+    older = copy.deepcopy(optimizer.state_dict())
+    rows, without = train(model, optimizer, 1), start("whole", "cpu")
+    without[0][0].assign(*rows)
+    without[1].load_state_dict(optimizer.state_dict())
+    (behind := copy.deepcopy((model, optimizer)))[1].load_state_dict(older)
+    train(model, phi.optim.Adam(model, lr=0), 0, 1)
+    for run in without, behind, (model, optimizer):
+        before = run[0][0].export()
+        with pytest.raises(RuntimeError, match="lack the moments"):
+            train(*run, 2)
+        assert_same_bits(run[0][0].export(), before)
+
+
+def test_a_delta_needs_the_file_that_it_follows(tmp_path):
+    (model, optimizer), resumed = start("whole", "cpu"), start("whole", "cpu")[0]
+    model[0].table.save(tmp_path / "base")
+    train(model, optimizer, 0)
+    resumed.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match="would follow no file"):
+        resumed[0].table.save_delta(tmp_path / "delta")
+    assert not (tmp_path / "delta").exists()
+
+
+def test_loading_a_state_takes_little_memory_beside_the_table():
+    full, empty = (phi.nn.Embedding(32, device="cpu") for _ in range(2))
+    full.assign(np.arange(50_000), np.ones((50_000, 32)))
+    empty.load_state_dict(phi.nn.Embedding(32, device="cpu").state_dict())
+    state = full.state_dict()
+    copy.deepcopy(full)  # which compiles what a load needs
+    tracemalloc.start()
+    empty.load_state_dict(state)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(empty) == 50_000
+    assert peak < empty.table.stats()["bytes"] + 2 * state["_extra_state"].nbytes
+
+
+def test_a_file_whose_feature_is_out_of_range_is_refused(tmp_path):
+    with np.load(DATA / "table_v2.npz") as file:
+        arrays = dict(file)
+    arrays["keys"][0, 0] = 3
+    np.savez(tmp_path / "bad.npz", **arrays)
+    with pytest.raises(ValueError, match="feature is out of range"):
+        start("whole", "cpu")[0][0].table.load(tmp_path / "bad.npz")
 
 
 def test_a_state_that_is_mixed_with_a_dense_optimizers_is_refused():
-    """Both states have the anchor's name, so one would overwrite the other's learning rate."""
+    """Both states have the weight's name, so one would overwrite the other's learning rate."""
     model, optimizer = start("whole", "cpu")
     both = [torch.optim.SGD(model.parameters(), 0.5), optimizer]
     model_state, mixed = get_state_dict(model, both)
@@ -168,7 +214,7 @@ def test_a_state_dict_of_release_0_1_loads():
     assert_same_bits(layer.table.export(), phi.SparseTable.load(DATA / "table_v1.npz").export())
 
 
-def test_a_file_of_another_table_is_refused_and_missing_moments_warn():
+def test_a_file_of_another_table_is_refused_and_so_is_a_step_without_moments():
     model, optimizer = start("whole", "cpu")
     empty, before = model.state_dict(), train(model, optimizer, 0)
     for message, load, name in [
@@ -181,7 +227,7 @@ def test_a_file_of_another_table_is_refused_and_missing_moments_warn():
             load(DATA / name)
     assert_same_bits(model[0].export(), before)
     model.load_state_dict(empty)
-    with pytest.warns(RuntimeWarning, match="start again from zero"):
+    with pytest.raises(RuntimeError, match="lack the moments"):
         train(model, optimizer, 1)
 
 

@@ -68,7 +68,8 @@ def test_rows_may_move_between_the_backward_pass_and_the_step(budget, min_count,
 
     results = []
     for limit in budget, None:
-        layer = phi.nn.Embedding(5, min_count=min_count, device="cpu", max_device_bytes=limit)
+        options = {"min_count": min_count, "max_device_bytes": limit, "seed": 0}
+        layer = phi.nn.Embedding(5, **options, device="cpu")
         optimizer, rng = phi.optim.Adam(layer, lr=0.1), np.random.default_rng(0)
         for call in history:
             ids, grad = rng.zipf(1.1, 200), torch.tensor(rng.normal(size=(200, 5)))
@@ -248,20 +249,6 @@ def test_an_overflow_in_a_layer_that_then_goes_unused_skips_one_step(set_to_none
     assert (model[1]([1]).item(), scaler.get_scale()) == (-2, 512)
 
 
-@pytest.mark.parametrize("set_to_none", [False, True])
-def test_a_penalty_on_all_parameters_neither_drops_nor_revives_a_gradient(set_to_none):
-    layer = zeros()
-    optimizers = torch.optim.SGD(layer.parameters(), 0.5), phi.optim.SGD(layer, 1)
-    for is_used in [True] * 40 + [False]:
-        layer.zero_grad(set_to_none)
-        penalty = sum(x.square().sum() for x in layer.parameters()) / 2
-        (penalty + layer([1]).sum() if is_used else penalty).backward()
-        torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
-        for each in optimizers:
-            each.step()
-    assert layer([1]).item() == -40
-
-
 def test_an_overflow_in_the_dense_parameters_clips_a_table_to_nothing():
     layer, weight = zeros(), torch.nn.Parameter(torch.ones(1))
     optimizer, scaler = phi.optim.SGD(layer, 1), torch.amp.GradScaler("cpu")
@@ -270,15 +257,6 @@ def test_an_overflow_in_the_dense_parameters_clips_a_table_to_nothing():
     assert optimizer.clip_grad_norm_(1, [weight]).isnan()
     scaler.step(optimizer)
     assert layer([1]).item() == 0
-
-
-def test_a_gradient_that_a_dense_optimizer_clears_before_the_step_warns():
-    layer = zeros()
-    dense, optimizer = torch.optim.SGD(layer.parameters()), phi.optim.SGD(layer)
-    layer([1]).backward()
-    dense.zero_grad()
-    with pytest.warns(RuntimeWarning, match="after every optimizer's step"):
-        optimizer.step()
 
 
 def test_a_write_to_the_result_of_autograd_grad_reaches_no_other_layer():
@@ -294,21 +272,12 @@ def test_a_write_to_the_result_of_autograd_grad_reaches_no_other_layer():
 def test_an_optimizer_may_step_in_a_hook_of_the_backward_pass():
     twins = Twins("Adagrad", device="cpu")
     for (layer, optimizer), x in zip(
-        twins.sides(), (twins.layer.anchor, twins.weight), strict=True
+        twins.sides(), (twins.layer.weight, twins.weight), strict=True
     ):
         x.register_post_accumulate_grad_hook(lambda _, o=optimizer: o.step() or o.zero_grad())
         for seed in range(3):
             loss_of(layer(*twins.batch(seed))).backward()
     twins.assert_equal()
-
-
-def test_a_hook_that_clears_the_gradient_before_the_step_warns():
-    layer = zeros()
-    layer.anchor.register_post_accumulate_grad_hook(lambda _: layer.zero_grad())
-    optimizer = phi.optim.SGD(layer)
-    layer([1]).backward()
-    with pytest.warns(RuntimeWarning, match="cleared before it was applied"):
-        optimizer.step()
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
@@ -318,7 +287,7 @@ def test_training_goes_on_after_pytorch_swaps_the_parameters(monkeypatch, is_spa
         layer = phi.nn.SparseEmbedding(phi.SparseTable(3, device="cpu")) if is_sparse else zeros()
         optimizer = phi.optim.TableStep(layer) if is_sparse else phi.optim.SGD(layer, lr=1)
         for _ in range(4):
-            train_on(layer, optimizer, torch.tensor([1]))
+            train_on(layer, optimizer, torch.tensor([[1]]), **{"clicks": [0]} if is_sparse else {})
             layer.load_state_dict(layer.state_dict())
             layer.to("cpu")
         return layer.table.export()
@@ -388,17 +357,9 @@ def test_a_whole_step_may_be_in_a_compiled_function(compiles_autograd):
     assert layer([1]).item() == pytest.approx(-3)
 
 
-def test_a_layer_that_no_optimizer_trains_warns():
-    layer = phi.nn.Embedding(1, device="cpu")
-    layer([1]).backward()
-    layer.zero_grad()
-    with pytest.warns(RuntimeWarning, match="phi.optim"):
-        layer([1]).backward()
-
-
-def train_on(layer, optimizer, ids):
+def train_on(layer, optimizer, ids, **counts):
     optimizer.zero_grad()
-    layer(ids).sum().backward()
+    layer(ids, **counts).sum().backward()
     optimizer.step()
 
 
@@ -526,7 +487,6 @@ def bag(mode="sum", **options):
         (ValueError, "feature must be", lambda: bag(features=2).assign([[2, 1]], [[1.0, 1]])),
         (ValueError, "device must be", lambda: bag().to("meta")),
         (RuntimeError, "no tracer", lambda: torch.vmap(bag())(IDS.view(2, 2, 3))),
-        (TypeError, "takes a model or modules", lambda: phi.optim.SGD(bag().parameters())),
         (ValueError, "found no phi.nn.Sparse", lambda: phi.optim.TableStep(bag())),
         (ValueError, "lr must be", lambda: phi.optim.Adagrad(bag(), lr=math.nan)),
         (ValueError, "betas must be", lambda: phi.optim.Adam(bag(), betas=(0.9, 1))),
@@ -542,7 +502,7 @@ def test_errors(error, message, call):
 @pytest.mark.unsanitized
 def test_steps_on_any_stream_run_ahead_of_the_gpu_and_agree_with_the_cpu():
     layers, stream = (
-        [phi.nn.EmbeddingBag(16, device=on) for on in ("cpu", "cuda")],
+        [phi.nn.EmbeddingBag(16, seed=0, device=on) for on in ("cpu", "cuda")],
         torch.cuda.Stream(),
     )
     for layer in layers:

@@ -1,12 +1,12 @@
-"""A `SparseEmbedding` counts samples whatever its loss is, against pushes made by hand."""
+"""A `SparseEmbedding` takes its counts as data and steps once, against pushes made by hand."""
 
+import copy
 import math
 
 import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.kernels._offsets import CountsPassedBack
 from support import assert_same_bits
 
 torch = pytest.importorskip("torch")
@@ -22,155 +22,169 @@ def place(request):
     return request.param
 
 
-def layer_on(place):
-    return phi.nn.SparseEmbedding(phi.SparseTable(4, embedx_threshold=0, device=place))
+def start(place):
+    layer = phi.nn.SparseEmbedding(phi.SparseTable(4, embedx_threshold=0, device=place))
+    return layer, phi.optim.TableStep(layer)
 
 
-def assert_took(layer, *slopes, clicks=LABELS):
+def assert_took(layer, *slopes, shows=(1, 1, 1)):
     """Check for one step for each slope, which is the derivative of each sample's loss."""
     table = phi.SparseTable(4, embedx_threshold=0, device="cpu")
+    counts = np.repeat(np.stack([shows, LABELS], 1), 2, 0)
     for slope in slopes:
-        grads = np.float32([[1, click, slope / 3, slope / 3] for click in np.repeat(clicks, 2)])
+        grads = np.float32([[*each, slope / 3, slope / 3] for each in counts])
         phi.push_box_sparse(table, IDS.ravel(), grads, batch_size=3)
     for got, want in zip(layer.table.export(), table.export(), strict=True):
         np.testing.assert_allclose(got, want, 1e-5, 1e-8)
 
 
-def as_slots(layer, ids, counts):
-    rows = layer(list(ids.T))
-    return rows, lambda: phi.fused_seqpool_cvm(rows, [[0, 1, 2, 3]] * 2, use_cvm=False, cvm=counts)
+def as_slots(layer, ids, clicks):
+    offsets = [list(range(len(ids) + 1))] * 2
+    rows = layer(list(ids.T), clicks=clicks, offsets=offsets)
+    return phi.fused_seqpool_cvm(rows, offsets, use_cvm=False)
 
 
-def as_columns(layer, ids, counts):
-    rows = layer(ids)
-    return [rows], lambda: [phi.cvm(rows[:, k], False, cvm=counts) for k in range(2)]
+def as_columns(layer, ids, clicks):
+    return [phi.cvm(rows, False) for rows in layer(ids, clicks=clicks[:, None]).unbind(1)]
 
 
-def as_matrix(layer, ids, counts):
-    rows = layer(ids).flatten(0, 1)
-    return [rows], lambda: [phi.cvm(rows, False, cvm=counts.repeat_interleave(2, 0))]
+def as_bags(layer, ids, clicks):
+    offsets = torch.arange(len(ids) + 1, device=ids.device) * 2
+    rows = layer(ids.flatten(), clicks=clicks.tolist(), offsets=offsets)
+    return [phi.fused_seqpool_cvm(rows, offsets, use_cvm=False)]
 
 
-def as_bags(layer, ids, counts):
-    rows = layer(ids.flatten())
-    return [rows], lambda: [phi.fused_seqpool_cvm(rows, [0, 2, 4, 6], use_cvm=False, cvm=counts)]
+def with_no_cvm(layer, ids, clicks):
+    return layer(list(ids.split(1, 1)), clicks=clicks.bool())
 
 
-def as_reversed_slots(layer, ids, counts):
-    rows = layer(list(ids.T))[::-1]
-    return rows, lambda: phi.fused_seqpool_cvm(rows, None, use_cvm=False, cvm=counts)
+def with_phis_gradient(layer, ids, clicks):
+    rows = layer(ids, clicks=clicks).flatten(0, 1)
+    return [phi.cvm(rows, False, cvm=torch.full_like(rows[:, :2], 9))]
 
 
-FORMS = [as_slots, as_columns, as_matrix, as_bags, as_reversed_slots]
+FORMS = [as_slots, as_columns, as_bags, with_no_cvm, with_phis_gradient]
 
 
-def forward(form, layer, place, samples=slice(None)):
-    rows, pool = form(layer, *(torch.tensor(x[samples], device=place) for x in (IDS, COUNTS)))
-    return rows, lambda: sum(each.sum() for each in pool()) / len(IDS[samples])
+def loss_of(form, layer, place, samples=slice(None)):
+    results = form(layer, *(torch.tensor(x[samples], device=place) for x in (IDS, LABELS)))
+    return sum(each.sum() for each in results) / len(IDS[samples])
 
 
-@pytest.mark.parametrize("form", FORMS[:2])
-def test_a_second_backward_pass_steps_and_counts_nothing_again(place, form):
-    rows, loss = forward(form, layer := layer_on(place), place)
-    sum(x.sum() for x in rows).backward(retain_graph=True)
-    (twice := loss()).backward(retain_graph=True)
-    before = layer.table.export()[1]
-    twice.backward()
-    after = layer.table.export()[1]
-    assert before[:, :2].tolist() == after[:, :2].tolist() == [[2, 1], [2, 2], [1, 0], [1, 1]]
-    assert (after[:, 2] < before[:, 2]).all()
+@pytest.mark.parametrize("form", FORMS)
+def test_a_step_is_the_push_that_one_would_make_by_hand(place, form):
+    layer, optimizer = start(place)
+    for _ in range(2):
+        loss_of(form, layer, place).backward()
+        optimizer.step()
+    assert_took(layer, 1, 1)
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [lambda f: f, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)],
-    ids=["eager", "compiled"],
-)
-def test_rows_without_cvm_and_counts_that_take_a_detour(place, wrap):
-    def through_a_copy(layer, calls, penalty):
-        rows = layer(ids).flatten(0, 1) * 1
-        pooled = sum(phi.cvm(rows, False, cvm=counts).sum() for _ in range(calls))
-        return pooled / 3 + penalty * rows[:, 0].sum()
-
-    ids, counts = (torch.tensor(x, device=place) for x in (IDS, COUNTS.repeat(2, 0)))
-    wrap(lambda layer: layer(ids).sum() * 2 / 3)(layer := layer_on(place)).backward()
-    assert_took(layer, 2, clicks=np.zeros(3))
-    wrap(through_a_copy)(layer := layer_on(place), 2, 0).backward()
-    assert_took(layer, 2)
-    layer = layer_on(place)
-    with pytest.warns(RuntimeWarning, match="an estimate"):
-        for _ in range(2):
-            wrap(through_a_copy)(layer, 1, 1e-3).backward()
-            shows = layer.table.export()[1][:, 0]
-    assert shows.tolist() == [4, 4, 2, 2]
+def test_shows_are_data_and_dropout_loses_no_click(place):
+    (layer, optimizer), ids = start(place), torch.tensor(IDS, device=place)
+    (layer(ids, clicks=LABELS, shows=[2, 5, 1]).sum() / 3).backward()
+    optimizer.step()
+    assert_took(layer, 1, shows=(2, 5, 1))
+    rows = layer(torch.full((1000, 1), 7, device=place), clicks=torch.ones(1000))
+    phi.cvm(torch.nn.functional.dropout(rows, 0.75)).mean().backward()
+    optimizer.step()
+    assert phi.pull_box_sparse(layer.table, [7])[0, :2].tolist() == [1000, 1000]
 
 
-def test_counts_from_a_replayed_graph_are_read_from_the_gradient(monkeypatch):
-    monkeypatch.setattr(CountsPassedBack, "may_be_replayed", False)
-    with monkeypatch.context() as patch, phi.backend("cpu"):
-        patch.setattr(phi.backends.driver, "is_capturing", lambda stream: True)
-        replayed = phi.cvm_grad(torch.full((6, 2), 1 / 3), torch.tensor(COUNTS.repeat(2, 0)), False)
-    ids = torch.tensor(IDS)
-    (layer := layer_on("cpu"))(ids).backward(replayed.view(3, 2, 4))
-    assert_took(layer, 1)
-    ((layer := layer_on("cpu"))(ids)[..., 2:].sum() / 3).backward()
-    assert_took(layer, 1, clicks=np.zeros(3))
-    with pytest.warns(RuntimeWarning, match="an estimate"):
-        layer(ids).sin().sum().backward()
+def test_only_a_step_changes_the_table(place):
+    layer, optimizer = start(place)
+    torch.autograd.grad(loss_of(as_slots, layer, place), layer.weight)
+    loss_of(as_slots, copy.deepcopy(layer), place).backward()
+    optimizer.step()
+    loss_of(as_slots, layer.eval(), place).backward()
+    ids = torch.tensor([5, 5, 6], device=place)
+    assert not torch.export.export(layer, (ids,)).module()(ids).requires_grad
+    assert len(layer.table) == 0
 
 
-def test_a_recorded_pull_counts_once_in_two_backward_passes(place):
-    layer, ids = layer_on(place), torch.tensor([5, 5, 6], device=place)
-    loss = torch.export.export(layer, (ids,)).module()(ids).mean()
+def test_a_second_backward_pass_counts_nothing_again(place):
+    layer, optimizer = start(place)
+    loss, rows = loss_of(as_slots, layer, place), []
     for _ in range(2):
         loss.backward(retain_graph=True)
-    assert layer.table.export()[1][:, 0].tolist() == [2, 1]
+        optimizer.step()
+        rows.append(layer.table.export()[1])
+    assert rows[0][:, :2].tolist() == rows[1][:, :2].tolist() == [[2, 1], [2, 2], [1, 0], [1, 1]]
+    assert (rows[1][:, 2] < rows[0][:, 2]).all()
+
+
+def test_layers_on_one_table_take_one_step_as_tied_weights_do(place):
+    first = start(place)[0]
+    layers = torch.nn.ModuleList([first, phi.nn.SparseEmbedding(first.table)])
+    optimizer, columns = phi.optim.TableStep(layers), torch.tensor(IDS, device=place).split(1, 1)
+    rows = [layer(ids, clicks=LABELS) for layer, ids in zip(layers, columns, strict=True)]
+    (torch.cat(rows).sum() / 3).backward()
+    optimizer.step()
+    assert_took(first, 1)
 
 
 @pytest.mark.parametrize("use_cvm", [False, True])
-def test_pooling_all_slots_at_once_equals_the_operator(place, use_cvm):
-    layer, offsets = layer_on(place), [[0, 0, 2, 3], [0, 1, 1, 1], [0, 0, 0, 0]]
-    forward(as_slots, layer, place)[1]().backward()
+def test_cvm_has_its_true_derivative(use_cvm):
+    x = torch.rand(4, 4, dtype=torch.float64).add(0.5).requires_grad_()
+    for call in (
+        lambda x: phi.cvm(x, use_cvm),
+        lambda x: phi.fused_seqpool_cvm(x, [0, 1, 1, 4], 0.5, use_cvm),
+    ):
+        with phi.backend("cpu"):
+            assert torch.autograd.gradcheck(call, [x])
+            assert torch.autograd.gradgradcheck(call, [x])
+
+
+@pytest.mark.parametrize("cvm", [None, COUNTS], ids=["true", "phi"])
+@pytest.mark.parametrize("use_cvm", [False, True])
+def test_pooling_all_slots_at_once_equals_the_operator(place, use_cvm, cvm):
+    (layer, optimizer), offsets = start(place), [[0, 0, 2, 3], [0, 1, 1, 1], [0, 0, 0, 0]]
+    loss_of(as_slots, layer, place).backward()
+    optimizer.step()
     slots = [torch.tensor(x, device=place).long() for x in ([1, 2, 1], [4], [])]
-    rows, results = layer(slots, batch_size=3), []
+    rows, results = layer(slots, clicks=LABELS, offsets=offsets), []
     for inputs in rows, [x.detach().requires_grad_() for x in rows]:
         for given, twice in (offsets, False), (list(torch.tensor(offsets, device=place)), True):
-            out = torch.cat(phi.fused_seqpool_cvm(inputs, given, 0.5, use_cvm, cvm=COUNTS))
-            grads = torch.autograd.grad(out.sin().sum(), inputs, create_graph=twice)
-            results.append([phi.to_numpy(x) for x in (out, *grads)])
-    assert_same_bits(results[:2], results[2:])
+            out = torch.cat(phi.fused_seqpool_cvm(inputs, given, 0.5, use_cvm, cvm=cvm))
+            results.append([out, *torch.autograd.grad(out.sin().sum(), inputs, create_graph=twice)])
+    torch.testing.assert_close(results[:2], results[2:])
     with pytest.raises(ValueError, match=r"offsets\[1\] must rise"):
         phi.fused_seqpool_cvm(rows, [offsets[0]] * 3)
 
 
-def test_flattened_ids_and_a_scaler_without_a_table_step_warn(place):
-    layer, ids = layer_on(place), torch.tensor(IDS, device=place)
-    with pytest.warns(RuntimeWarning, match="flattened matrix"):
-        layer(ids.flatten()).sum().backward()
-    scaler = torch.amp.GradScaler(place, enabled=False)
-    scaler.scale(layer_on(place)(ids).sum()).backward()
-    scaler = torch.amp.GradScaler(place)
-    with pytest.warns(RuntimeWarning, match="TableStep"):
-        scaler.scale(layer_on(place)(ids).sum()).backward()
-    del scaler
+def test_a_program_that_gives_no_counts_is_told_what_to_change():
+    (layer, _), ids = start("cpu"), torch.tensor(IDS)
+    for error, message, call in [
+        (RuntimeError, "clicks=labels", lambda: layer(ids).sum().backward()),
+        (TypeError, "clicks=labels", lambda: layer(ids, batch_size=3)),
+        (ValueError, "flat slots need offsets", lambda: layer(ids.flatten(), clicks=LABELS)),
+        (ValueError, "has 3 samples, and clicks has 2", lambda: layer(ids, clicks=[0, 1])),
+        (ValueError, "must rise", lambda: layer(ids[0], clicks=[0, 1], offsets=[0, 3, 2])),
+        (ValueError, "shows must have", lambda: layer(ids, clicks=LABELS, shows=[1])),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    layer = phi.nn.SparseEmbedding(table := phi.SparseTable(3, device="cpu"))
+    layer(ids, clicks=LABELS).sum().backward()
+    with pytest.raises(RuntimeError, match="add a phi.optim.TableStep"):
+        torch.optim.Adam(layer.parameters()).step()
+    assert len(table) == 0
 
 
 def test_a_table_step_unscales_skips_accumulates_and_clips(place):
-    layer = layer_on(place).to(place)
-    optimizer, scaler = phi.optim.TableStep(layer), torch.amp.GradScaler(place)
+    (layer, optimizer), scaler = start(place), torch.amp.GradScaler(place)
     for factor in 1, math.inf, 2:
         layer.zero_grad()
         for samples, share in (slice(1), 1 / 3), (slice(1, 3), 2 / 3):
-            loss = forward(as_columns, layer, place, samples)[1]() * share * factor / 2
+            loss = loss_of(as_columns, layer, place, samples) * share * factor / 2
             scaler.scale(loss).backward(retain_graph=True)
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
     optimizer.step()  # with nothing left
-    del scaler
-    forward(as_slots, layer, place)[1]().backward()
+    loss_of(as_slots, layer, place).backward()
     norm = math.sqrt(2 * (4 + 4 + 1 + 1)) / 3
-    assert optimizer.clip_grad_norm_(norm / 4).item() == pytest.approx(norm)
+    assert torch.nn.utils.clip_grad_norm_(layer.parameters(), norm / 4) == pytest.approx(norm)
     optimizer.step()
     assert_took(layer, 1, 2, 0.25)
 
@@ -178,56 +192,45 @@ def test_a_table_step_unscales_skips_accumulates_and_clips(place):
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_checkpointed_pulls_of_one_backward_pass_are_the_same_samples(place, is_reentrant):
     def column(one, k):
-        return (layer(torch.tensor(IDS[:, k], device=place))[:, 2:] * one).sum() / 3
+        return (layer(torch.tensor(IDS[:, k, None], device=place), clicks=LABELS) * one).sum() / 3
 
-    layer, one = layer_on(place), torch.ones((), requires_grad=True)
-    optimizer = phi.optim.TableStep(layer)
+    (layer, optimizer), one = start(place), torch.ones((), requires_grad=True)
     sum(checkpoint(column, one, k, use_reentrant=is_reentrant) for k in range(2)).backward()
     optimizer.step()
-    assert_took(layer, 1, clicks=np.zeros(3))
-
-
-def test_a_table_step_keeps_the_gradient_of_a_layer_in_float16():
-    layer = layer_on("cpu").half()
-    optimizer = phi.optim.TableStep(layer)
-    for _ in range(2):
-        (layer(torch.tensor(IDS)).sum() / 3).backward()
-        torch.nn.utils.clip_grad_norm_(layer.parameters(), 1)
-        optimizer.step()
-    assert_took(layer, 1, 1, clicks=np.zeros(3))
-
-
-@pytest.mark.filterwarnings("ignore:The .grad attribute")  # which the compiler reads at a break
-def test_a_scheduler_scales_the_tables_rates_also_under_the_compiler():
-    layer = layer_on("cpu")
-    optimizer = phi.optim.TableStep(layer)
-    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
-    torch.compile(lambda ids: layer(ids).sum(), backend="aot_eager")(torch.tensor([7])).backward()
-    assert len(layer.table) == 0
-    optimizer.step()
-    np.testing.assert_allclose(layer.table.export()[1][0, :3], [1, 0, -0.025])
+    assert_took(layer, 1)
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute", "ignore::UserWarning:torch")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-@pytest.mark.parametrize("form", FORMS[:2])
 @pytest.mark.unsanitized
-def test_the_backward_pass_and_the_step_may_be_in_a_compiled_function(form):
-    layer, backward = layer_on("cpu"), torch.compile(lambda x: x.backward(), backend="eager")
-    torch.compiler.reset()
-    backward(forward(form, layer, "cpu")[1]())
-    optimizer = phi.optim.TableStep(layer)
-    backward(forward(form, layer, "cpu")[1]())
-    torch.compile(optimizer.step, backend="eager")()
-    assert_took(layer, 1, 1)
+def test_a_scheduled_step_may_be_in_a_compiled_function():
+    @torch.compile(backend="aot_eager")
+    def step(ids):
+        layer(ids, clicks=torch.zeros(1)).sum().backward()
+        optimizer.step()
+
+    layer, optimizer = start("cpu")
+    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+    step(torch.tensor([[7]]))
+    np.testing.assert_allclose(layer.table.export()[1][0, :3], [1, 0, -0.025])
+
+
+def test_counts_keep_adding_past_what_a_float32_can(device, tmp_path):
+    table = device.table(3)
+    phi.push_box_sparse(table, [7], np.float32([[2**25, 2**24, 0]]), batch_size=1)
+    for k in range(12):
+        phi.push_box_sparse(table, [7], np.float32([[1, 1, 0]]), batch_size=1)
+        if k == 4:
+            table.save(tmp_path / "table")
+            table = phi.SparseTable.load(tmp_path / "table", device=device.backend)
+    assert_same_bits(table.export()[1][0, :2], np.float32([2**25 + 12, 2**24 + 12]))
 
 
 @pytest.mark.gpu
 def test_ids_on_the_host_train_a_table_on_a_gpu():
-    layer = layer_on("cuda")
-    forward(as_slots, layer, "cpu")[1]().backward()
-    optimizer = phi.optim.TableStep(layer)
-    forward(as_matrix, layer, "cpu")[1]().backward()
-    optimizer.clip_grad_norm_(99)
-    optimizer.step()
+    layer, optimizer = start("cuda")
+    for form in as_slots, as_columns:
+        loss_of(form, layer, "cpu").backward()
+        optimizer.clip_grad_norm_(99)
+        optimizer.step()
     assert_took(layer, 1, 1)

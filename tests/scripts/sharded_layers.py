@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import numba_phi as phi
@@ -92,8 +94,11 @@ def train_under_ddp(folder, rank, ranks, device):
     if ranks > 1:
         with pytest.raises(ValueError, match="the same keys"):
             model[0].assign([rank], [[1.0, 2]])
-        with pytest.warns(RuntimeWarning, match="drift apart"):
-            DistributedDataParallel(whole)(batch(0, rank, model))
+        with pytest.raises(RuntimeError, match="each rank would have its own table"):
+            DistributedDataParallel(whole)
+        if device == "cpu":
+            with pytest.raises(RuntimeError, match="ignored_params"):
+                fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
 
 
 def step_a_sharded_table(rank, ranks, device):
@@ -102,7 +107,8 @@ def step_a_sharded_table(rank, ranks, device):
     optimizer, scaler = phi.optim.TableStep(layer), torch.amp.GradScaler("cpu")
     for overflow in math.inf, 1:
         optimizer.zero_grad()
-        loss = layer(torch.full((10_000,), 7))[:, 2].mean() * (1 if rank else overflow)
+        rows = layer(torch.full((10_000, 1), 7), clicks=torch.zeros(10_000))
+        loss = rows[:, 2].mean() * (1 if rank else overflow)
         scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
         if overflow == 1:

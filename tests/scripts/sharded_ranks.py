@@ -70,13 +70,13 @@ def train(folder, rank, ranks, device="cpu", put=np.asarray):
 
 
 def train_a_module(folder, rank, ranks):
+    class Model(torch.nn.Sequential):
+        def forward(self, ids):
+            return self[1](phi.cvm(self[0](ids[:, None], clicks=ids % 2), False))
+
     def model(table):
         torch.manual_seed(0)
-        return torch.nn.Sequential(phi.nn.SparseEmbedding(table), Cvm(), torch.nn.Linear(3, 1))
-
-    class Cvm(torch.nn.Module):
-        def forward(self, rows):
-            return phi.cvm(rows, False)
+        return Model(phi.nn.SparseEmbedding(table), torch.nn.Linear(3, 1))
 
     sharded = model(phi.distributed.ShardedTable(SIZE, device="cpu"))
     plain, parallel = model(phi.SparseTable(SIZE, device="cpu")), DDP(sharded)
@@ -84,6 +84,8 @@ def train_a_module(folder, rank, ranks):
     for forward in parallel, torch.compile(sharded, backend="aot_eager"):
         (forward(batches[rank]).sum() / max(len(batches[rank]), 1)).backward()
         plain(torch.cat(batches)).mean().backward()
+        for each in sharded, plain:
+            phi.optim.TableStep(each).step()
     assert_same_rows(sharded[0].table, plain[0].table)
     restored = model(phi.distributed.ShardedTable(SIZE, device="cpu"))
     restored.load_state_dict(state := sharded.state_dict())

@@ -65,16 +65,16 @@ def _is_inside(e: Emitter, table: Typed, index: Typed, is_flat: bool) -> IRValue
         if isinstance(part.type, types.EllipsisType):
             axis = len(lengths) - len(parts) + k
         elif isinstance(part.type, types.Integer):
-            at = e.cast(part, types.int64)
+            at, length = e.cast(part, types.int64), lengths[axis]
             if part.type.signed and not is_flat:  # Numba counts from the end only on an axis
-                at = b.select(cgutils.is_neg_int(b, at), b.add(at, lengths[axis]), at)
-            inside = b.and_(inside, b.icmp_unsigned("<", at, lengths[axis]))
+                at, length = b.add(at, length), b.add(length, length)
+            inside = b.and_(inside, b.icmp_unsigned("<", at, length))
         axis += 1
     return inside
 
 
 class IsInside(Callee):
-    """Tells whether an index is inside a table. The simulator says yes, and raises a fuller error."""
+    """Tells whether an index is inside a table. The simulator says yes, and raises its own error."""
 
     name = "is_inside"
 

@@ -1,0 +1,364 @@
+"""Training programs, each run on a model with our layer and on its dense twin.
+
+A program either leaves both with the same weights, or raises on ours with the rows unchanged. It
+takes the model, and the module whose optimizers it is to use.
+"""
+
+import copy
+import gc
+import math
+import threading
+
+import pytest
+
+import numba_phi as phi
+
+from support import assert_same_bits
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.optim import swa_utils  # noqa: E402
+
+from numba_phi.interop import torch_keyed  # noqa: E402
+
+ALL, IDS = torch.arange(12), torch.tensor([1, 2, 2, 5, 7, 7, 7, 11])
+TARGETS = torch.linspace(-3, 3, len(IDS))[:, None]
+PROGRAMS = []
+
+
+def program(refusal=None, marks=()):
+    def add(train):
+        PROGRAMS.append(pytest.param(train, refusal, marks=marks, id=train.__name__))
+        return train
+
+    return add
+
+
+def with_framework(refusal=None):
+    return program(refusal, [pytest.mark.slow, pytest.mark.filterwarnings("ignore")])
+
+
+def place_of(model):
+    return model[1].weight.device
+
+
+def loss_of(model, part=slice(None)):
+    ids, targets = (x[part].to(place_of(model)) for x in (IDS, TARGETS))
+    return (model(ids) - targets).square().mean()
+
+
+def steps(model, optimizer, between=lambda: None):
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        between()
+        optimizer.step()
+
+
+def grads(model):
+    return [x.grad for x in model.parameters()]
+
+
+@program()
+def one_sgd(model, optim):
+    steps(model, optim.SGD(model.parameters(), lr=0.1))
+
+
+@program()
+def one_adagrad_with_groups(model, optim):
+    groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": 0.01}]
+    groups[1]["weight_decay"] = 0.1
+    steps(model, optim.Adagrad(groups, lr=0.1, lr_decay=0.1, initial_accumulator_value=0.5))
+
+
+@program()
+def one_adam(model, optim):
+    steps(model, optim.Adam(model.named_parameters(), lr=0.1))
+
+
+@program()
+def two_optimizers_that_each_step_and_clear(model, optim):
+    is_ours = optim is phi.optim
+    dense = torch.optim.AdamW((model if is_ours else model[1]).parameters())
+    for_rows = optim.Adagrad(model if is_ours else model[0].parameters(), 0.1)
+    for _ in range(3):
+        loss_of(model).backward()
+        for optimizer in dense, for_rows:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@program()
+def clipping_by_norm(model, optim):
+    norms = []
+    for order, foreach in (2, None), (2, False), (1, None), (math.inf, None):
+        clip = lambda: norms.append(  # noqa: E731
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05, order, True, foreach)  # noqa: B023
+        )
+        steps(model, optim.SGD(model.parameters(), lr=1), clip)
+    return norms
+
+
+@program()
+def clipping_by_value(model, optim):
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    steps(model, optimizer, lambda: nn.utils.clip_grad_value_(model.parameters(), 0.01))
+
+
+@program()
+def accumulation_and_a_division(model, optim):
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    for k in range(4):
+        loss_of(model, slice(k, None, 4)).backward()
+    for grad in grads(model):
+        grad.div_(8)
+        grad.data *= 2
+    optimizer.step()
+
+
+@program()
+def a_guard_against_nan(model, optim):
+    optimizer, seen = optim.SGD(model.parameters(), lr=0.1), []
+    for factor in math.nan, math.inf, 1:
+        model.zero_grad()
+        (model[0](IDS).sum() * factor + loss_of(model).cpu()).backward()
+        seen += [(x.isnan().any(), x.isfinite().all()) for x in grads(model)]
+        if all(x.isfinite().all() for x in grads(model)):
+            optimizer.step()
+    return seen
+
+
+@program()
+def mixed_precision(model, optim):
+    optimizer, place = optim.Adam(model.parameters(), lr=0.1), place_of(model).type
+    scaler = torch.amp.GradScaler(place, 1024.0)
+    for factor in 1, math.inf, 1:
+        optimizer.zero_grad()
+        with torch.autocast(place, torch.float16):
+            loss = loss_of(model) * factor
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+@program()
+def projected_gradients_of_two_tasks(model, optim):
+    params = list(model.parameters())
+    first, second = (torch.autograd.grad(loss_of(model, slice(k, None, 2)), params) for k in (0, 1))
+    dot = sum((a * b).sum() for a, b in zip(first, second, strict=True))
+    square = sum(b.square().sum() for b in second)
+    for x, a, b in zip(params, first, second, strict=True):
+        x.grad = a - dot / square * b
+    optim.SGD(params, lr=0.1).step()
+
+
+@program()
+def backward_passes_on_four_threads(model, optim):
+    def work():
+        for _ in range(10):
+            loss_of(model).backward()
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for action in "start", "join":
+        for thread in threads:
+            getattr(thread, action)()
+    optim.SGD(model.parameters(), lr=0.01).step()
+
+
+@program()
+def tied_layers(model, optim):
+    twin = copy.deepcopy(model[0])
+    twin.weight = model[0].weight
+    optimizer = optim.Adagrad(nn.ModuleList([model, twin]).parameters(), lr=0.1)
+    (loss_of(model).cpu() + twin(IDS[:3]).sum().cpu()).backward()
+    optimizer.step()
+
+
+@program("use phi.optim.Adam")
+def only_pytorchs_optimizer(model, optim):
+    steps(model, torch.optim.AdamW(model.parameters()))
+
+
+@program("out of averages")
+def an_average_of_the_weights(model, optim):
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    for _ in range(2):
+        average.update_parameters(model)
+
+
+@program("penalties")
+def a_penalty_on_all_parameters(model, optim):
+    sum(x.square().sum() for x in model.parameters()).backward()
+
+
+@program("initializers")
+def an_initializer(model, optim):
+    nn.init.normal_(model[0].weight)
+
+
+@program("no weight_decay")
+def weight_decay_for_all(model, optim):
+    steps(model, optim.SGD([{"params": model.parameters(), "weight_decay": 0.1}], lr=0.1))
+
+
+@program("every id's row")
+def an_offset_for_each_gradient(model, optim):
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    steps(model, optimizer, lambda: [x.add_(0.1) for x in grads(model)])
+
+
+@program("cannot run on the gradient")
+def noise_for_each_gradient(model, optim):
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    steps(model, optimizer, lambda: [x.add_(torch.randn_like(x)) for x in grads(model)])
+
+
+# ---- Frameworks that own the loop ----
+
+
+def fit_with_lightning(model, configure):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch, _):
+            return loss_of(self.model, batch)
+
+        def configure_optimizers(self):
+            return configure(self.parameters())
+
+    module = Module()
+    module.model = model
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+    options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "max_epochs": 2}
+    loader = torch.utils.data.DataLoader(range(len(IDS)), 2)
+    lightning.Trainer(accelerator="cpu", **quiet, **options).fit(module, loader)
+
+
+@with_framework()
+def lightning(model, optim):
+    fit_with_lightning(model, lambda params: optim.Adagrad(params, lr=0.1))
+
+
+@with_framework("use phi.optim.Adam")
+def lightning_with_pytorchs_optimizer(model, optim):
+    fit_with_lightning(model, torch.optim.Adam)
+
+
+@with_framework()
+def accelerate(model, optim):
+    accelerator = pytest.importorskip("accelerate").Accelerator(
+        cpu=True, gradient_accumulation_steps=2
+    )
+    prepared, optimizer = accelerator.prepare(model, optim.Adagrad(model.parameters(), lr=0.1))
+    for k in range(4):
+        with accelerator.accumulate(prepared):
+            accelerator.backward(loss_of(prepared, slice(k, None, 4)))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(prepared.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+class Tower(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids, labels):
+        return {"loss": (self.model(ids) - labels).square().mean()}
+
+
+def train_with_the_trainer(model, optimizer, resumes=False):
+    transformers = pytest.importorskip("transformers")
+    options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 3}
+    arguments = transformers.TrainingArguments("run", use_cpu=True, report_to=[], **options)
+    data = [{"ids": x, "labels": y} for x, y in zip(IDS, TARGETS, strict=True)]
+    options = {"train_dataset": data, "optimizers": (optimizer, None)}
+    transformers.Trainer(Tower(model), arguments, **options).train(resumes and "run/checkpoint-2")
+
+
+@with_framework()
+def the_trainer_and_its_checkpoints(model, optim):
+    for resumes in False, True:
+        train_with_the_trainer(model, optim.Adagrad(model.parameters(), lr=0.1), resumes)
+
+
+@with_framework("use phi.optim.Adam")
+def the_trainer_with_its_own_optimizer(model, optim):
+    train_with_the_trainer(model, None)
+
+
+# ---- The comparison ----
+
+
+def weights(model):
+    return [model[0](ALL.to(place_of(model))).detach(), *model[1].parameters()]
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("train", "refusal"), PROGRAMS)
+def test_a_program_agrees_with_the_twin_or_raises(train, refusal, place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    ours = nn.Sequential(phi.nn.Embedding(4, device=place), nn.Linear(4, 1, device=place))
+    before = copy.deepcopy(weights(ours))
+    twin = nn.Sequential(nn.Embedding.from_pretrained(before[0].clone(), False), nn.Linear(4, 1))
+    twin[1] = copy.deepcopy(ours[1])
+    twin[0].register_forward_pre_hook(lambda _, ids: ids[0].to(place))
+    found = train(twin, torch.optim)
+    if refusal:
+        with pytest.raises((RuntimeError, ValueError), match=refusal):
+            train(ours, phi.optim)
+        assert_same_bits(*([phi.to_numpy(x) for x in each] for each in (weights(ours), before)))
+    else:
+        torch.testing.assert_close(train(ours, phi.optim), found, check_device=False)
+        torch.testing.assert_close(weights(ours), weights(twin))
+        assert not torch.equal(weights(ours)[0].cpu(), before[0].cpu())
+
+
+def test_layers_start_differently_unless_pytorchs_seed_repeats():
+    def rows():
+        return phi.nn.Embedding(4, device="cpu")(ALL)
+
+    torch.manual_seed(0)
+    first, second = rows(), rows()
+    torch.manual_seed(0)
+    assert torch.equal(rows(), first)
+    assert not torch.equal(first, second)
+
+
+def test_a_failed_backward_pass_leaves_nothing_behind():
+    def fail(_):
+        raise MemoryError
+
+    def tensors_after(failures):
+        for _ in range(failures):
+            (early := layer(IDS)).register_hook(fail)
+            with pytest.raises(MemoryError):
+                (early * layer(IDS)).sum().backward()
+            layer.zero_grad()
+        gc.collect()
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    layer = phi.nn.Embedding(4, device="cpu")
+    assert tensors_after(2) == tensors_after(20)
+
+
+def test_accumulation_merges_each_key_a_bounded_number_of_times(monkeypatch):
+    def counted(ctx, keys, values):
+        merged.append(sum(map(len, keys)))
+        return merge(ctx, keys, values)
+
+    merged, merge = [], torch_keyed.torch_bags.merge_counted
+    monkeypatch.setattr(torch_keyed.torch_bags, "merge_counted", counted)
+    monkeypatch.setattr(torch_keyed, "_WAITING_BYTES", 4096)
+    layer = phi.nn.Embedding(4, init_range=0, device="cpu")
+    for k in range(200):
+        layer(torch.arange(100) + 100 * k).sum().backward()
+    phi.optim.SGD(layer, 1).step()
+    assert (len(layer), set(layer.export()[1].flat)) == (20_000, {-1})
+    assert sum(merged) < 3 * 20_000
