@@ -19,6 +19,7 @@ from .interop.torch_bags import TensorBags
 from .interop.torch_embedding import ShardedEmbeddingTable
 from .interop.torch_layer import TableLayer
 from .interop.torch_memory import device_of, plain
+from .interop.torch_private import is_transforming
 from .kernels.fused_seqpool_cvm import offsets_for_each
 from .sparse.bags import RAGGED
 from .sparse.box_sparse import as_keys, as_slots, split_rows
@@ -320,7 +321,7 @@ class SparseEmbedding(TableLayer):
             trains = False
         elif torch_table.is_traced():
             trains = False
-            if torch._C._are_functorch_transforms_active() and self._trains():
+            if is_transforming() and self._trains():
                 raise RuntimeError(f"{op}: under torch.func, the layer must be frozen")
         else:
             trains = self._trains()

@@ -12,7 +12,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from .core import checks
-from .interop import torch_embedding, torch_table
+from .interop import torch_embedding, torch_states, torch_table
 from .interop.torch_keyed import Keyed
 from .interop.torch_layer import TableLayer
 from .interop.torch_weight import Gradient, Weight
@@ -120,6 +120,7 @@ class _Optimizer(torch.optim.Optimizer):
         >>> phi.optim.SGD(phi.nn.Embedding(4)).state_dict()["state"]
         {0: {'step': tensor(0)}}
         """
+        torch_states.extend_planner()
         saved = super().state_dict()
         # `torch.distributed.checkpoint` loads only what a fresh optimizer's state has, and under
         # keys that are not strings only tensors.
@@ -192,6 +193,7 @@ class _Optimizer(torch.optim.Optimizer):
             step()
         return loss
 
+    @torch.compiler.disable
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients."""
         for group in self.param_groups:

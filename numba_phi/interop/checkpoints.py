@@ -54,8 +54,9 @@ class _History:
         self._lock = threading.Lock()
         self._callers: set[Hashable] = set()
         self._seeds: OrderedDict[State, Hashable] = OrderedDict()  # of each state's generator
+        self._awaited: set[State] = set()  # by a backward pass that has yet to come
 
-    def add(self, state: State, seed: Hashable = None) -> None:
+    def add(self, state: State, seed: Hashable = None, is_awaited: bool = False) -> None:
         """Note a forward pass's state. `seed` is that of a generator whose states lack it."""
         seeds, seed = self._seeds, state[0] if seed is None else seed
         self._callers.add(_caller())
@@ -63,14 +64,18 @@ class _History:
             if state in seeds:  # its generator was set back, so what that gave later is void
                 seed = seeds[state]
                 later = itertools.takewhile(state.__ne__, reversed(seeds))
-                for each in [state, *(x for x in later if seeds[x] == seed)]:
+                for each in [x for x in later if seeds[x] == seed and x not in self._awaited]:
                     del seeds[each]
+                del seeds[state]
             seeds[state] = seed
+            if is_awaited:
+                self._awaited.add(state)
             if len(seeds) > _REMEMBERED:
-                seeds.popitem(last=False)
+                self._awaited.discard(seeds.popitem(last=False)[0])
 
     def check(self, state: State) -> None:
         """Refuse a new state to a recomputation."""
+        self._awaited.discard(state)
         if state not in self._seeds and _caller() in self._callers:
             raise RuntimeError(
                 "numba_phi: a function that is recomputed in a backward pass would get other "

@@ -1,7 +1,5 @@
 """`TableLayer`: a module whose parameter stands for a table, and whose state is its file."""
 
-import functools
-import io
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from . import torch_hooks
+from . import torch_hooks, torch_states
 from .torch_memory import device_of
 from .torch_weight import Weight, restored, weight_of
 
@@ -21,68 +19,13 @@ def scale_of(layer: "TableLayer") -> Weight:
     return layer.weight
 
 
-def _load(table: Any, state: Tensor) -> None:
-    op = "load_state_dict"
-    if not isinstance(state, Tensor) or state.dtype != torch.uint8:
-        raise TypeError(f"{op}: the state of an embedding layer must be a uint8 tensor")
-    table._guard.run(op, table._from_bytes, op, state.cpu().contiguous().numpy().data)
-
-
-class _State(Tensor):
-    """A table's file as bytes, which `torch.distributed.checkpoint` takes for an object.
-
-    It would load a tensor only into one of the same size.
-    """
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    table: Callable[[], Any] = staticmethod(lambda: None)  # which a copy does not refer to
-
-    def __create_write_items__(self, name: str, _: object) -> list[object]:
-        from torch.distributed.checkpoint import metadata, planner
-
-        return [planner.WriteItem(metadata.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
-
-    def __reduce_ex__(self, protocol: object) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "_State":
-        return self.clone().as_subclass(_State)
-
-    def new_empty(self, *args: Any, **options: Any) -> "_State":
-        """Keep the class in the copy that `async_save` makes."""
-        return super().new_empty(*args, **options).as_subclass(_State)
-
-
-@functools.cache
-def _load_states_in_place() -> None:
-    """Extend the default planner, which only puts a loaded object in the dictionary.
-
-    It has no hook for that, and a table must be filled as the model's other weights are.
-    """
-    from torch.distributed.checkpoint import DefaultLoadPlanner
-
-    @functools.wraps(replace := DefaultLoadPlanner.load_bytes)
-    def load_bytes(self: Any, read_item: Any, value: io.BytesIO) -> None:
-        state = self.state_dict.get(read_item.dest_index.fqn)
-        if isinstance(state, _State) and (table := state.table()) is not None:
-            _load(table, torch.load(value, weights_only=True))
-            value.seek(0)
-        replace(self, read_item, value)
-
-    DefaultLoadPlanner.load_bytes = load_bytes
-
-
 class TableLayer(torch.nn.Module):
     weight: Weight
 
     def __init__(self, table: Any) -> None:
         super().__init__()
         self.table = table
-        self._take(weight_of(table, device_of(table._target)))
-
-    def _take(self, weight: Weight) -> None:
-        self.weight = weight
-        self._non_persistent_buffers_set.add("weight")  # so `set_state_dict` wants no such key
+        self.weight = weight_of(table, device_of(table._target))
 
     def register_parameter(self, name: str, param: Any) -> None:
         """Tie this layer to the table of another one's weight."""
@@ -114,31 +57,32 @@ class TableLayer(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if (anchor := self._parameters.pop("anchor", None)) is not None:  # of release 0.2.0
-            self._take(restored(self.table, anchor, anchor.requires_grad, anchor))
+            self.weight = restored(self.table, anchor, anchor.requires_grad, anchor)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
-        del destination[f"{prefix}weight"]
+        # PyTorch's tools want a key for each parameter. The rows are in the extra state.
+        destination[f"{prefix}weight"] = torch.zeros(1, device=self.weight.device)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        state, missing = {k: x for k, x in state.items() if k != f"{prefix}anchor"}, args[2]
-        if f"{prefix}weight" in state:
-            raise RuntimeError(f"load_state_dict: {prefix}weight is a dense table: use assign")
+        key, missing = f"{prefix}weight", args[2]
+        if key in state and state[key].ndim != 1 and not isinstance(state[key], Weight):
+            raise RuntimeError(f"load_state_dict: {key} is a dense table: use assign")
+        state = {k: x for k, x in state.items() if k not in (key, f"{prefix}anchor")}
         super()._load_from_state_dict(state, prefix, *args)
-        missing[:] = [key for key in missing if key != f"{prefix}weight"]
+        missing[:] = [each for each in missing if each != key]
 
     def extra_repr(self) -> str:
         return repr(self.table)
 
     def get_extra_state(self) -> Tensor:
         """Return the bytes of the file that `save` would write."""
-        if torch.distributed.is_available():
-            _load_states_in_place()
+        torch_states.extend_planner()
         content = self.table._content("state_dict")
-        state = torch.frombuffer(content, dtype=torch.uint8).as_subclass(_State)
+        state = torch.frombuffer(content, dtype=torch.uint8).as_subclass(torch_states.State)
         state.table = weakref.ref(self.table)
         return state
 
     def set_extra_state(self, state: Tensor) -> None:
         """Replace the table's rows with those of a table of the same kind and size."""
-        _load(self.table, state)
+        torch_states.load(self.table, state)

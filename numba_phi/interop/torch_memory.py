@@ -15,6 +15,7 @@ from ..core.dtypes import FLOAT32, INT32, INT64, UINT8
 from ..core.tensor import DenseTensor, Shape, contiguous_strides
 from ..sparse.slots import MAX_POSITIONS, Slots
 from .torch_arrays import ADAPTER
+from .torch_private import is_zero_tensor, stream_getter
 
 _DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
 _device = functools.cache(torch.device)
@@ -33,7 +34,7 @@ def dense(x: Tensor) -> DenseTensor:
 
 def plain(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return `x`, or else a copy of it, that is contiguous and starts on 16 bytes."""
-    if not x.untyped_storage().nbytes() and x.numel() and not x._is_zerotensor():
+    if not x.untyped_storage().nbytes() and x.numel() and not is_zero_tensor(x):
         raise ValueError(f"the storage of a tensor of shape {list(x.shape)} has been freed")
     if x.dtype is not dtype or x.device != device:
         x = x.to(device, dtype)
@@ -60,9 +61,7 @@ class TorchContext(DeviceContext):
     def __init__(self, target: Target) -> None:
         self.device = device_of(target)
         self._ordinal = ordinal = self.device.index
-        super().__init__(
-            target, 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)
-        )
+        super().__init__(target, 0 if ordinal is None else stream_getter()(ordinal))
 
     def allocate(self, size: int) -> tuple[object, int]:
         return _allocator(self._ordinal, (size,), UINT8)(None)

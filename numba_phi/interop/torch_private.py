@@ -40,6 +40,7 @@ is_zero_tensor = _find("torch:Tensor._is_zerotensor")  # autograd's zeros, which
 is_functional = _find("torch:_is_functional_tensor")
 is_autocasting = _find("torch:_C._is_any_autocast_enabled")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
+without_memory = _find("torch:Tensor._make_wrapper_subclass")
 empty_on_host = _find("torch:_C._dynamo.guards._empty_strided_cpu")  # past the dispatcher
 empty_on_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda")
 

@@ -100,7 +100,8 @@ def repeatably(generator: Any, advance: Callable[[int], AnyState], k: int) -> An
     watch: Callable[[State], None] | None = None
     if torch_private.backward_pass_id() < 0:
         seed = id(theirs) if isinstance(theirs, torch.Generator) else None
-        watch = functools.partial(history.add, seed=seed)
+        is_awaited = is_inside and torch_private.is_in_recorded_function()
+        watch = functools.partial(history.add, seed=seed, is_awaited=is_awaited)
     elif torch.is_grad_enabled() or torch_private.is_in_recorded_function():
         watch = history.check
     is_restored = theirs in (torch.default_generator, *torch.cuda.default_generators)

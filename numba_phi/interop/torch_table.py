@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch as modes
 
 from ..core import checks, handles
 from ..core.dispatch import is_compiling
@@ -18,12 +17,12 @@ from ..sparse.box_sparse import PULL, PUSH
 from ..sparse.optimizers import EMBED_W, Batch
 from ..sparse.slots import MAX_POSITIONS
 from ..sparse.table import SparseTable
-from .torch_arrays import mode_is_tracing
 from .torch_autograd import Context, as_tensor, quick_apply
 from .torch_embedding import final
 from .torch_keyed import Call, Keyed, Pull
 from .torch_library import define, fake, with_metas
 from .torch_memory import TorchContext, dense, device_of, one_slot
+from .torch_private import backward_pass_id, is_transforming, mode_is_tracing
 from .torch_weight import Weight
 
 UPGRADE = (
@@ -59,9 +58,7 @@ _push_in_order = define(
 
 def is_traced() -> bool:
     """Tell whether a tracer or a transform has to see the calls."""
-    if modes._is_in_torch_dispatch_mode and mode_is_tracing():
-        return True
-    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return mode_is_tracing() or torch.jit.is_tracing() or is_transforming()
 
 
 def pull_in_graph(table: SparseTable, ids: Sequence[Tensor]) -> Tensor:
@@ -86,7 +83,7 @@ class _PullRows(torch.autograd.Function):
     def forward(ctx: Context, weight: Weight, ids: Tensor, *others: Any) -> Tensor:
         ctx.weight, (ctx.call, ctx.slot_lengths, device), table = weight, others, weight.table
         # A reentrant checkpoint pulls inside a backward pass, and starts another for its part.
-        ctx.outer_task = torch._C._current_graph_task_id()  # or -1
+        ctx.outer_task = backward_pass_id()  # or -1
         context = TorchContext(table._target)
         rows = context.tensor((ids.numel(), table.size), FLOAT32)
         args = context, one_slot(context, ids), dense(rows)
@@ -102,7 +99,7 @@ class _PullRows(torch.autograd.Function):
                 f"SparseEmbedding: to train the layer, {UPGRADE}. To freeze it, use "
                 "requires_grad_(False)"
             )
-        task = ctx.outer_task if ctx.outer_task >= 0 else torch._C._current_graph_task_id()
+        task = ctx.outer_task if ctx.outer_task >= 0 else backward_pass_id()
         pull = Pull(call, task, grad.detach()[:, EMBED_W:].to(call.ids.device, copy=True))
         return final(weight.passed_back(Keyed(weight.table, (), (pull,))), grad), *[None] * 4
 

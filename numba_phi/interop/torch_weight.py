@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .torch_keyed import Keyed, width_of
 from .torch_memory import device_of
+from .torch_private import no_torch_function, without_memory
 
 _aten = torch.ops.aten
 _lock = threading.RLock()  # for the content of gradients, to which any thread may add
@@ -22,11 +23,11 @@ _weights: "weakref.WeakValueDictionary[int, Weight]" = weakref.WeakValueDictiona
 
 
 class _StandIn(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = no_torch_function
     table: Any
 
     def __new__(cls, table: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Self:
-        self = cls._make_wrapper_subclass(cls, (1, width_of(table)), dtype=dtype, device=device)
+        self = without_memory(cls, (1, width_of(table)), dtype=dtype, device=device)
         self.table = table
         return self
 

@@ -106,7 +106,7 @@ def test_a_checkpoint_repeats_the_default_generator(x, reentrant, preserve):
         outer, x.grad = phi.lazy.uniform(), None
         y = wrap(lambda x: noise(noisy(x, outer)))
         y.sum().backward()
-        return y, x.grad, noise(x)
+        return y, x.grad, preserve and noise(x)  # without it, a recomputation moves the generator
 
     options = {"use_reentrant": reentrant, "preserve_rng_state": preserve}
     got = after_manual_seed(lambda: run(lambda f: checkpoint(f, x, **options)))

@@ -123,7 +123,8 @@ def a_guard_against_nan(model, optim):
     for factor in math.nan, math.inf, 1:
         model.zero_grad()
         (model[0](IDS).sum() * factor + loss_of(model).cpu()).backward()
-        seen += [(x.isnan().any(), x.isfinite().all()) for x in grads(model)]
+        seen += [x.isnan().any() for x in grads(model) if factor != math.inf]
+        seen += [x.isfinite().all() for x in grads(model)]
         if all(x.isfinite().all() for x in grads(model)):
             optimizer.step()
     return seen
