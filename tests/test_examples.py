@@ -24,6 +24,7 @@ FOR_PYTORCH = (
     "get_extra_state",
     "set_extra_state",
     "add_param_group",
+    "register_parameter",
     "step",
     "zero_grad",
 )

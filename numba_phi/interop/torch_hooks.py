@@ -1,5 +1,7 @@
 """Keep PyTorch's optimizers and `DistributedDataParallel` from passing over a table in silence."""
 
+from typing import Any
+
 import torch
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -50,21 +52,26 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
         params.insert(k, weight)
 
 
-def _on_wrapping(wrapper: Module, name: str, model: Module | None) -> None:
+def _on_registration(*args: Any) -> None:
+    """Dynamo may trace this while a module is half made, and fails if a local holds that."""
+    if args[1] == "module" and isinstance(args[0], DistributedDataParallel):
+        _on_wrapping(args[0], args[2])
+
+
+def _on_wrapping(wrapper: DistributedDataParallel, model: Module) -> None:
     """Keep a sharded table from `DistributedDataParallel`, since it exchanges its own gradient."""
-    if isinstance(wrapper, DistributedDataParallel) and name == "module" and model is not None:
-        for key, x in model.named_parameters(remove_duplicate=False):
-            if isinstance(x, Weight) and key not in wrapper.parameters_to_ignore:
-                if not x.table._is_collective and wrapper.process_group.size() > 1:
-                    raise RuntimeError(
-                        f"DistributedDataParallel: each rank would have its own table for {key}. "
-                        "Give an Embedding or an EmbeddingBag a group, or give a SparseEmbedding a "
-                        "phi.distributed.ShardedTable"
-                    )
-                wrapper.parameters_to_ignore |= {key, f".{key}"}
+    for key, x in model.named_parameters(remove_duplicate=False):
+        if isinstance(x, Weight) and key not in wrapper.parameters_to_ignore:
+            if not x.table._is_collective and wrapper.process_group.size() > 1:
+                raise RuntimeError(
+                    f"DistributedDataParallel: each rank would have its own table for {key}. "
+                    "Give an Embedding or an EmbeddingBag a group, or give a SparseEmbedding a "
+                    "phi.distributed.ShardedTable"
+                )
+            wrapper.parameters_to_ignore |= {key, f".{key}"}
 
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    register_module_module_registration_hook(_on_wrapping)
+    register_module_module_registration_hook(_on_registration)

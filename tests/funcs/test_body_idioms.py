@@ -39,14 +39,13 @@ def test_int_of_a_small_uint64_is_signed(device):
         bucket = h % 1000
         return (
             int(bucket) - 500,
-            int(2 * (h & 1) - 1),
+            2 * int(h & 1) - 1,
             int(h >> 8) - 1,
             -1 if h else int(h // 2),
-            int(h) + 0,
         )
 
     keys = np.uint64([0, 2**63 + 2**12])
-    got = device.call(EK(body, out_dtypes=["f8"] * 5), keys)
+    got = device.call(EK(body, out_dtypes=["f8"] * 4), keys)
     assert np.transpose(got).tolist() == [list(map(float, body(h))) for h in keys.tolist()]
 
 

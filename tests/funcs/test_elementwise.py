@@ -79,7 +79,7 @@ def test_rounding_to_half_types(device, half):
 def test_several_results_of_each_kind(device):
     kernel = phi.ElementwiseKernel(lambda x, y: (x / y, math.floor(x / y), x < y))
     x, y = np.int16([7, -7, 3]), np.int16([2, 2, 4])
-    assert_same_bits(device.call(kernel, x, y), (x / y, x // y, x < y))
+    assert_same_bits(device.call(kernel, x, y), (x / y, np.int64(x // y), x < y))
     halves, whole = x.astype("f4"), y.astype("f4")
     assert_same_bits(device.call(kernel, halves, whole), (halves / whole, np.int64(x // y), x < y))
 

@@ -35,6 +35,8 @@ def oracle(name, x, axis=None, **options):
     else:
         want = getattr(np, name)(wide, axis, **options)
     want = np.asarray(want)
+    if name in ("sum", "prod") and x.dtype.kind == "u" and x.itemsize < 8:
+        want = want.astype("i8")
     return want, want.dtype if is_exact or want.dtype.kind in "bi" else x.dtype
 
 
@@ -183,7 +185,7 @@ def test_half_types_and_integers_accumulate_wider(device):
     wide = phi.ReduceKernel("sum", out_dtypes="f4")(lambda x: x * x)
     assert_same_bits(device.call(wide, np.full(8, 300, "f2")), np.array(720000, "f4"))
     squares = phi.ReduceKernel("sum")(lambda x: x * x + 300)
-    assert_same_bits(device.call(squares, np.full(16, 200, "u1")), np.array(16 * 40300, "u8"))
+    assert_same_bits(device.call(squares, np.full(16, 200, "u1")), np.array(16 * 40300, "i8"))
 
 
 def test_integers_are_compared_before_they_wrap(device):

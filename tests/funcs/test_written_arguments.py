@@ -73,9 +73,9 @@ def test_fields_of_one_record_are_written_apart(device):
 
 
 def test_copies_of_shared_memory_in_two_dtypes_are_refused(device):
-    x = np.zeros(4, BFLOAT16)
+    x = np.zeros(4, ">f4")
     with pytest.raises(TypeError, match="must have one dtype"):
-        through_both(4, x, x.view("i2"))
+        through_both(4, x, x.view(">i4"))
     assert not x.any()
 
 

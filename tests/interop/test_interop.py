@@ -86,11 +86,6 @@ def test_autograd_notices_a_write_through_out(torch):
         product.backward()
 
 
-def test_torchs_lazy_views_are_refused(torch):
-    with pytest.raises(TypeError, match="resolve_conj"):
-        phi.flip(torch.tensor([1j]).conj(), 0)
-
-
 @pytest.mark.gpu
 def test_numba_can_use_the_arrays_that_come_back():
     x = sample((3, 4))

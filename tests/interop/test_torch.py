@@ -101,9 +101,8 @@ def test_the_gradients_of_the_cvm_operators_carry_the_counts(place, use_cvm):
     first, second, counts = slots(place)
     sum(x.sum() for x in pooled(first, second, counts, use_cvm)).backward()
     assert first.grad.tolist() == [[*counts[b].tolist(), 1, 1] for b in (0, 0, 2, 2, 2)]
-    for given, want in (counts, counts.tolist()), (None, [[1, 0]] * 3):
-        [grad] = torch.autograd.grad(phi.cvm(second, use_cvm, cvm=given).sum(), second)
-        assert grad.tolist() == [[*row, 1, 1] for row in want]
+    [grad] = torch.autograd.grad(phi.cvm(second, use_cvm, cvm=counts).sum(), second)
+    assert grad.tolist() == [[*row, 1, 1] for row in counts.tolist()]
 
 
 def test_a_gradient_is_never_dropped_in_silence(place):

@@ -64,7 +64,7 @@ def test_a_plain_kernel_takes_a_negative_view(z):
         x[cuda.grid(1)] += 1
 
     want = z - 1j
-    with phi.backend("simulator" if z.is_cpu else "cuda"):
+    with phi.backend("cuda"):
         increment[1, 2](z.conj().imag)
     close(z, want)
 

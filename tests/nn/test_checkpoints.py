@@ -197,10 +197,11 @@ def test_a_base_and_its_deltas_cover_new_moments_evictions_and_waiting_keys(devi
     assert_same_bits(train(other, resumed, 2, 3), train(model, optimizer, 2, 3))
 
 
-def test_files_of_version_2_load_and_train_on():
+@pytest.mark.parametrize("name", ["table_v2", "layer_v3"])
+def test_files_of_each_version_load_and_train_on(name):
     """They hold `train` with step 0, and then step 1."""
     (model, optimizer), (loaded, resumed) = start("whole", "cpu"), start("whole", "cpu", 5)
-    loaded[0].table.load(DATA / "table_v2.npz").load_delta(DATA / "table_v2_delta.npz")
+    loaded[0].table.load(DATA / f"{name}.npz").load_delta(DATA / f"{name}_delta.npz")
     train(model, optimizer, 0, 1)
     resumed.load_state_dict(optimizer.state_dict())
     for got, want in zip(train(loaded, resumed, 2), train(model, optimizer, 2), strict=True):

@@ -12,7 +12,6 @@ import threading
 import pytest
 
 import numba_phi as phi
-
 from support import assert_same_bits
 
 torch = pytest.importorskip("torch")

@@ -114,7 +114,7 @@ def test_a_delta_never_replaces_a_whole_folder(lone_rank, tmp_path):
     lone_rank[0].save(tmp_path / "base")
     (tmp_path / "link").symlink_to("base")
     for table, name in itertools.product(lone_rank, ["base", "base/", "link"]):
-        with pytest.raises(ValueError, match="holds a whole table"):
+        with pytest.raises(ValueError, match="holds a table's file"):
             table.save_delta(f"{tmp_path}/{name}")
     assert len(phi.SparseTable.load(tmp_path / "base", device="cpu")) == 1
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -41,11 +40,12 @@ def rewrite(path, **changes):
     np.savez(path, **{name: changes.get(name, lambda x: x)(x) for name, x in arrays.items()})
 
 
-def test_files_of_version_1_load_and_train_on(device):
+@pytest.mark.parametrize("name", ["table_v1", "table_v3"])
+def test_files_of_each_version_load_and_train_on(device, name):
     """They hold `train` with seeds 0 and 1, and then a shrink and `train` with seed 2."""
     model = TableModel(5, ADAM, 1.0, 3)
-    table = phi.SparseTable.load(DATA / "table_v1.npz", device=device.backend)
-    table.load_delta(DATA / "table_v1_delta.npz")
+    table = phi.SparseTable.load(DATA / f"{name}.npz", device=device.backend)
+    table.load_delta(DATA / f"{name}_delta.npz")
     for seed in range(3):
         if seed == 2:
             model.shrink(0.5, 0.3)
@@ -71,7 +71,7 @@ def test_a_delta_holds_only_the_changes_and_training_resumes_exactly(table, devi
     phi.push_box_sparse(table, [77], gradients(1, 5), batch_size=1)
     table.save_delta(tmp_path / "delta.npz")
     with np.load(tmp_path / "delta.npz", allow_pickle=False) as archive:
-        assert (archive["format_version"], archive["keys"].tolist()) == (1, [77])
+        assert (archive["format_version"], archive["keys"].tolist()) == (3, [77])
     loaded = phi.SparseTable.load(tmp_path / "base.npz", device=device.backend)
     loaded.load_delta(tmp_path / "delta.npz")
     for each in table, loaded:
@@ -149,7 +149,7 @@ def test_a_damaged_file_is_refused_or_loads_whole(tmp_path):
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("format version 3, and this release reads up to 2", {"format_version": lambda x: x + 2}),
+        ("format version 4, and this release reads up to 3", {"format_version": lambda x: x + 1}),
         ("a key twice", {"keys": lambda x: x[np.arange(x.size) // 2]}),
         ("corrupt", {"keys": lambda x: 0 * x}),
         ("corrupt", {"rows": lambda x: x[:-1]}),
@@ -250,30 +250,27 @@ def test_a_delta_never_replaces_the_only_whole_table(tmp_path, monkeypatch, spel
     (stranger := phi.SparseTable(5, device="cpu")).save("its own base")
     loaded, name = phi.SparseTable.load(base, device="cpu"), SPELLINGS[spelling](base)
     for each in table, loaded, stranger:
-        with pytest.raises(ValueError, match="holds a whole table"):
+        with pytest.raises(ValueError, match="holds a table's file"):
             each.save_delta(name, progress=pytest.fail)
     table.save_delta("delta")
     (loaded := phi.SparseTable.load(base, device="cpu")).load_delta("delta")
     assert_same_bits(loaded.export(), table.export())
 
 
-def test_a_delta_may_replace_an_older_base_while_the_newer_one_is_there(table, tmp_path):
-    old, new = tmp_path / "old", tmp_path / "new"
-    table.save(old)
-    train(table, 1)
-    table.save(new)
-    new.rename(tmp_path / "aside")
-    with pytest.raises(ValueError, match="holds a whole table"):
-        table.save_delta(old)
-    (tmp_path / "aside").rename(new)
-    train(table, 2)
-    table.save_delta(old)
-    (loaded := phi.SparseTable.load(new, device="cpu")).load_delta(old)
-    assert_same_bits(loaded.export(), table.export())
+def test_a_delta_replaces_neither_an_older_base_nor_a_delta(table, tmp_path):
+    old, new, delta = (tmp_path / name for name in ("old", "new", "delta"))
+    for seed, path in enumerate([old, new, delta]):
+        train(table, seed)
+        (table.save_delta if path is delta else table.save)(path)
+    for path in old, delta:
+        content = path.read_bytes()
+        with pytest.raises(ValueError, match="holds a table's file"):
+            table.save_delta(path)
+        assert path.read_bytes() == content
 
 
 def test_a_table_that_is_saved_while_a_delta_is_written_stays(table, device, tmp_path):
-    with pytest.raises(ValueError, match="holds a whole table"):
+    with pytest.raises(ValueError, match="holds a table's file"):
         table.save_delta(tmp_path / "t", progress=lambda *_: device.table(3).save(tmp_path / "t"))
     assert phi.SparseTable.load(tmp_path / "t", device="cpu").size == 3
 
@@ -285,22 +282,6 @@ def test_a_save_keeps_out_of_a_sharded_checkpoint(table, tmp_path):
             with pytest.raises((ValueError, IsADirectoryError), match="table"):
                 save(path)
     assert_same_bits(phi.SparseTable.load(folder, device="cpu").export()[0], table.export()[0])
-
-
-def test_replacing_a_delta_of_the_chain_warns_and_serves_a_follower(table, device, tmp_path):
-    base, delta = tmp_path / "base", tmp_path / "delta"
-    delta.touch()
-    for _ in range(2):  # a new base starts a new chain
-        table.save(base)
-        train(table, 1)
-        table.save_delta(delta)
-    (follower := phi.SparseTable.load(base, device=device.backend)).load_delta(delta)
-    train(table, 2)
-    with pytest.warns(RuntimeWarning, match="an earlier delta") as caught:
-        table.save_delta(delta)
-    assert [Path(each.filename).name for each in caught] == [Path(__file__).name]
-    follower.load_delta(delta)
-    assert_same_bits(follower.export(), table.export())
 
 
 def test_a_sharded_checkpoint_of_version_1_loads(device):

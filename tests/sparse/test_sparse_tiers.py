@@ -60,6 +60,7 @@ def test_any_history_gives_the_bits_of_a_table_that_fits(device, tmp_path):
                 options = {"device": device.backend, "max_device_bytes": budget}
                 tiered = phi.SparseTable.load(tmp_path / "base", **options)
                 tiered.load_delta(tmp_path / "delta")
+                (tmp_path / "delta").unlink()
                 tiered.save(tmp_path / "base")
             assert tiered.stats()["device_bytes"] <= budget
         assert_same_bits(tiered.export(), whole.export())
@@ -165,6 +166,7 @@ def test_files_and_shrink_take_little_memory_beside_the_table(tmp_path, monkeypa
             table.save_delta(tmp_path / "delta")  # with every row
             loaded = phi.SparseTable.load(tmp_path / "base", device="cpu", max_device_bytes=1 << 20)
             loaded.load_delta(tmp_path / "delta")
+        (tmp_path / "delta").unlink()
     assert_same_bits(loaded.export(), table.export())
 
 
