@@ -73,7 +73,8 @@ def exponent_of(x: Scalar) -> Scalar:
     """Return the exponent that `frexp` gives, of the larger part if there are two."""
     if x.dtype.kind == "c":
         x = select(abs(x.real) < abs(x.imag), x.imag, x.real)
-    return convert(RULES[math.frexp].function(x)[1], INT32)
+    parts: Any = RULES[math.frexp].function(x)
+    return convert(parts[1], INT32)
 
 
 def _scaled(x: Scalar, exponent: Scalar) -> Scalar:

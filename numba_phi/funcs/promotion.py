@@ -62,7 +62,7 @@ def under_autocast(arrays: Sequence[Array], library: str) -> bool:
         return sys.modules[library].amp.is_autocast_enabled()
     if library != "torch" or not is_autocasting():
         return False
-    first = next(x for x in arrays if library_of(type(x)))
+    first = next(x for x in arrays if library_of(x.__class__))
     return sys.modules[library].is_autocast_enabled(first.device.type)
 
 

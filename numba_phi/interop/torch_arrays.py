@@ -118,7 +118,7 @@ class TorchAdapter(Adapter):
         return allocate
 
     def stream(self, device: Device) -> Callable[[Tensor], int]:
-        if device == HOST:
+        if isinstance(device, str):
             return super().stream(device)
         current = torch_private.stream_getter()
         return lambda x: current(device)

@@ -27,7 +27,7 @@ def _check_held(optimizer: Optimizer, weight: Weight) -> None:
 
 
 @torch.compiler.disable
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def _before_step(optimizer: Optimizer, *args: object) -> None:
     """Hide the weights that other optimizers step, and refuse one that none does."""
     _after_step(optimizer)  # in case the last step raised
     found = [

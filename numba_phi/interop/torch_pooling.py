@@ -82,7 +82,7 @@ _pool_slots = quick_apply(_PoolSlots)
 def pool(slots: list[Tensor], offsets: list[Any], cvm: Any, *attrs: Any) -> Tensor:
     """Do what the operator does, and more quickly for the rows of a `SparseEmbedding`."""
     base = slots[0]._base
-    lengths = None if base is None else getattr(base.grad_fn, "slot_lengths", None)
+    lengths = [] if base is None else getattr(base.grad_fn, "slot_lengths", [])
     is_quick = lengths and attrs[2] == 2 and not is_traced()
     if not is_quick or (stacked := _stacked_offsets(lengths, slots, offsets)) is None:
         return seqpool.FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)

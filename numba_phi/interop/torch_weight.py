@@ -49,6 +49,7 @@ class _StandIn(Tensor):
 class Weight(_StandIn):
     """A table as a parameter."""
 
+    grad: Any
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"  # those that can step the table
     is_due = False  # a backward pass has come since the last step
     kept: Keyed | None = None  # for that step, from the `zero_grad` of another optimizer
@@ -180,7 +181,9 @@ def _run(op: Any, args: Any, named: dict[str, Any]) -> Any:
         _refuse_weight(op)
     if name == "_amp_foreach_non_finite_check_and_unscale_":
         op([x for x in first if not isinstance(x, Gradient)], *args[1:])
-        return [_unscale(x, *args[1:]) for x in first if isinstance(x, Gradient)] and None
+        for grad in (x for x in first if isinstance(x, Gradient)):
+            _unscale(grad, *args[1:])
+        return None
     if name.startswith("_foreach_"):
         rows = zip(*(x if type(x) is list else [x] * len(first) for x in args), strict=True)
         results = [getattr(x, name.removeprefix("_foreach_"))(*y, **named) for x, *y in rows]

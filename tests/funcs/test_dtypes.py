@@ -71,10 +71,11 @@ def test_an_error_that_cannot_happen_makes_no_wait():
         (lambda h, n: int(h % 1000) + int(h >> 1) + int(h % n), np.uint64([1]), 3),
         (lambda v, n: table[v], np.uint8([1]), 3),
         (
-            lambda k, n: table[k & 255] + table[k % 256] + table[min(max(k, 0), 255)],
+            lambda k, n: table[k & 255] + table[k % 256] + table[k % 99],
             np.int32([1]),
             3,
         ),
+        (lambda k, n: table[min(max(k, 0), 255)], np.int32([1]), 3),
     ]
     for body, *args in bodies:
         assert "atom" not in E(body).ptx(*args)

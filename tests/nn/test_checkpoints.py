@@ -203,7 +203,9 @@ def test_files_of_each_version_load_and_train_on(name):
     (model, optimizer), (loaded, resumed) = start("whole", "cpu"), start("whole", "cpu", 5)
     loaded[0].table.load(DATA / f"{name}.npz").load_delta(DATA / f"{name}_delta.npz")
     train(model, optimizer, 0, 1)
-    resumed.load_state_dict(optimizer.state_dict())
+    state = optimizer.state_dict()
+    del state["state"][0]["moments"]  # which names those of this run
+    resumed.load_state_dict(state)
     for got, want in zip(train(loaded, resumed, 2), train(model, optimizer, 2), strict=True):
         np.testing.assert_allclose(got, want, 1e-5)
 

@@ -166,7 +166,7 @@ def test_a_program_that_gives_no_counts_is_told_what_to_change():
             call()
     layer = phi.nn.SparseEmbedding(table := phi.SparseTable(3, device="cpu"))
     layer(ids, clicks=LABELS).sum().backward()
-    with pytest.raises(RuntimeError, match="add a phi.optim.TableStep"):
+    with pytest.raises(RuntimeError, match=r"add a phi\.optim\.TableStep"):
         torch.optim.Adam(layer.parameters()).step()
     assert len(table) == 0
 

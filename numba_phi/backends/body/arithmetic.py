@@ -208,7 +208,14 @@ def floor_divide(a: Scalar, b: Scalar) -> Scalar:
 def remainder(a: Scalar, b: Scalar) -> Scalar:
     if _mixes_signs(a, b) or not is_integer(a, b):
         return floor_divmod(a, b)[1]
-    return operator.mod(*promoted(a, b))
+    size, (a, b) = literal(b) or 0, promoted(a, b)
+    if size <= 0 or a.dtype == UINT64:
+        return a % b
+    # In these forms the compiler sees the result's range, and drops the check of a table's index.
+    if not size & (size - 1):
+        return a & (size - 1)
+    rest = cast(a % b, UINT64)
+    return cast(select(rest < size - 1, rest, size - 1), INT64)
 
 
 def fmod(a: Scalar, b: Scalar) -> Scalar:

@@ -308,7 +308,7 @@ for _names, _pole in {
     "pow power float_power": (0, lambda a, b: (a == 0) & (b != 0) & (apply(np.real, b) < 1)),
     "truediv divide": (1, lambda a, b: b == 0),
 }.items():
-    POLES.update(dict.fromkeys(_named(_names), _pole))
+    POLES.update(dict.fromkeys(_named(_names), _pole))  # type: ignore[arg-type]
 MASKS.update(dict.fromkeys(_named("mul multiply"), {0: 1, 1: 0}))  # noqa: RUF024
 MASKS.update(dict.fromkeys(_named("truediv divide"), {1: 0}))  # noqa: RUF024
 SCALINGS.update(_named("truediv divide pos positive neg negative float real imag conjugate"))

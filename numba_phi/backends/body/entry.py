@@ -120,7 +120,7 @@ class Entry(Callee):
         """
         self.body, self.target, self.name = body, target, body.snapshot.root.name
         self._args, self._results, self._stages, self._added = args, results, stages, added
-        self._mode = narrows, {k: x.bits for k, x in enumerate(args) if getattr(x, "bits", 0)}
+        self._mode = narrows, {k: n for k, x in enumerate(args) if (n := getattr(x, "bits", 0))}
         self.typing_key = repr(
             (body.snapshot.digest, args, narrows, target.capability, stages, added)
         )

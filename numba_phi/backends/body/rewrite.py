@@ -56,7 +56,7 @@ class Rewrite:
         self._has_draws = f"{rules.Draws.__name__}(" in str(pipeline.state.args)
         constants = Constants(pipeline)
         self._constant, self._definition = constants.of, constants.definition
-        values = (getattr(each, "value", None) for each in pipeline.statements())
+        values = (each.value for each in pipeline.statements() if hasattr(each, "value"))
         calls = (x for x in values if getattr(x, "op", None) == "call")
         self._called = {id(self._definition(x.func)) for x in calls}
         self._used: set[str] = set()
@@ -64,7 +64,8 @@ class Rewrite:
 
     def _find_indices(self) -> set[str]:
         """Find the sums and products that only serve as indices, and so must not overflow."""
-        ir, sources = self._ir, defaultdict(set)  # for each name, those that it is computed from
+        ir = self._ir
+        sources = defaultdict[str, set[str]](set)  # for each name, those that it is computed from
         for statement in self._pipeline.statements():
             node = statement.value if isinstance(statement, ir.Assign) else statement
             used, op = self._pipeline.operands(statement), getattr(node, "op", None)

@@ -142,7 +142,7 @@ class Snapshot:
         self.digest = self._hash.hexdigest()[:32]
 
     def again(self) -> Self:
-        gradient = self.root.gradient and self.root.gradient.original
+        gradient = self.root.gradient.original if self.root.gradient else None
         return type(self)(self.root.original, gradient, self._stands_in)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _is_inside(e: Emitter, table: Typed, index: Typed, is_flat: bool) -> IRValue
 
 
 class IsInside(Callee):
-    """Tells whether an index is inside a table. The simulator says yes, and raises its own error."""
+    """Tells whether an index is in a table. The simulator says yes, and raises its own error."""
 
     name = "is_inside"
 
@@ -82,7 +82,7 @@ class IsInside(Callee):
         self._index, self._is_flat = index, is_flat
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
-        emit = lambda e, xs: _is_inside(e, *xs, self._is_flat)  # noqa: E731
+        emit = lambda e, xs: _is_inside(e, xs[0], xs[1], self._is_flat)  # noqa: E731
         return Call([args[0], self._index], types.boolean, emit, lambda *_: True)
 
 

@@ -98,7 +98,7 @@ class TypingContext:
             dtype = dtype if is_wide else COMPLEX64 if dtype.kind == "c" else FLOAT32
         if is_wide and dtype == FLOAT64 and not has_duals([first, second]):
             return _WIDE
-        return calls.type_of(duals.union(*map(calls.example_of, (first, second)), dtype))
+        return calls.type_of(duals.union(calls.example_of(first), calls.example_of(second), dtype))
 
 
 def _cast_members(
