@@ -83,6 +83,20 @@ def test_a_table_keeps_its_settings_and_its_optimizers_state(name, optimizer):
     assert ("device_bytes" in loaded.stats()) == (name == "adam")
 
 
+def test_the_objects_of_release_0_1():
+    saved = unpickled("../release_0.1.0/objects.pkl")
+    assert (saved["generator"].seed, saved["generator"].offset) == (7, 20)
+    assert saved["adagrad"] == phi.SparseAdagrad(learning_rate=0.25)
+    assert saved["adam"] == phi.SparseAdam(beta1=0.5)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="they hold that Python's bytecode")
+def test_the_kernels_of_release_0_1():
+    saved = unpickled("../release_0.1.0/kernels_3.11.pkl")
+    assert_same_bits(saved["map"](X * X), np.float64(X + 1))
+    assert_same_bits(filled(lambda y: saved["loop"](3, X, y), np.zeros(3, "f4")), 2 * X)
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

@@ -35,18 +35,18 @@ def use_a_table(target):
         mock.patch.object(upkeep, "host_target", lambda name: target),
         TemporaryDirectory() as folder,
     ):
-        for optimizer in phi.SparseAdagrad(), phi.SparseAdam():
+        for name, optimizer in ("a", phi.SparseAdagrad()), ("b", phi.SparseAdam()):
             used = phi.SparseTable(5, optimizer=optimizer)
             used.save(f"{folder}/base")
             for step in range(2):
                 phi.push_box_sparse(
                     used, [1, 2, 2], gradients(3, 5) * [1, 0, 1, 1, 1], batch_size=1
                 )
-                used.save_delta(f"{folder}/{step}")
+                used.save_delta(f"{folder}/{name}{step}")
                 used.shrink(delete_threshold=0.15)
             loaded = phi.SparseTable.load(f"{folder}/base")
             for step in range(2):
-                loaded.load_delta(f"{folder}/{step}")
+                loaded.load_delta(f"{folder}/{name}{step}")
     with using(target):
         pooled = phi.fused_seqpool_cvm(rows := phi.pull_box_sparse(used, [2]), None)
         phi.fused_seqpool_cvm_grad(rows, None, pooled[:, :2], pooled)
