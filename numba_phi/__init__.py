@@ -9,16 +9,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import device, lazy
+from . import saved as _saved  # noqa: F401
 from .core import adapters as _adapters
 from .core import dispatch as _dispatch
 from .core.backend import backend
 from .core.generator import Generator, seed
-from .funcs.elementwise import ElementwiseKernel
-from .funcs.for_range import ForRange
-from .funcs.plain_kernel import Kernel
-from .funcs.reduce_kernel import ReduceKernel
-from .funcs.scan_kernel import ScanKernel
-from .funcs.transfer import to_device, to_numpy
 from .kernels.box_coder import box_coder
 from .kernels.cvm import cvm, cvm_grad
 from .kernels.flatten import flatten, flatten_grad, flatten_with_xshape
@@ -33,9 +28,15 @@ from .kernels.prior_box import prior_box
 from .kernels.psroi_pool import psroi_pool
 from .kernels.psroi_pool_grad import psroi_pool_grad
 from .kernels.tril_triu import tril, tril_grad, tril_triu, tril_triu_grad, triu, triu_grad
-from .sparse.box_sparse import pull_box_sparse, push_box_sparse
-from .sparse.optimizers import SparseAdagrad, SparseAdam
-from .sparse.table import SparseTable
+from .ops.transfer import to_device, to_numpy
+from .sparse.box.box_sparse import pull_box_sparse, push_box_sparse
+from .sparse.box.optimizers import SparseAdagrad, SparseAdam
+from .sparse.box.table import SparseTable
+from .user.elementwise import ElementwiseKernel
+from .user.for_range import ForRange
+from .user.plain_kernel import Kernel
+from .user.reduce_kernel import ReduceKernel
+from .user.scan_kernel import ScanKernel
 
 if _TYPE_CHECKING:
     from . import distributed, nn, optim, testing  # noqa: F401
@@ -114,14 +115,14 @@ def _adapter(module: str) -> _adapters.Loader:
 
 
 def _torch_ops() -> _Any:
-    from .interop import torch_ops  # `torch.compile` follows a statement, but not importlib
+    from .interop.torch import torch_ops  # `torch.compile` follows a statement, but not importlib
 
     return torch_ops
 
 
-_adapters.loaders["torch", "Tensor"] = _adapter("torch_arrays")
-_adapters.loaders["jaxlib", "ArrayImpl"] = _adapter("jax_arrays")
-_adapters.loaders["jax", "Tracer"] = _adapter("jax_arrays")
+_adapters.loaders["torch", "Tensor"] = _adapter("torch.torch_arrays")
+_adapters.loaders["jaxlib", "ArrayImpl"] = _adapter("jax.jax_arrays")
+_adapters.loaders["jax", "Tracer"] = _adapter("jax.jax_arrays")
 _adapters.loaders["paddle", "Tensor"] = _adapter("paddle_ops")
 _adapters.loaders["xarray", "DataArray"] = _adapter("xarray_arrays")
 _adapters.loaders["cupy", "ndarray"] = _adapter("cupy_arrays")

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numba_phi as phi
 
-from .backends import compilers, disk_cache, driver, gpu, thread_pool
+from .backends.cpu import thread_pool
+from .backends.gpu import driver
+from .backends.gpu import target as gpu
 from .bench import accuracy, machines, runner
 from .bench.sweep import sweep
 from .bench.tour import tour
 from .bench.workloads import WORKLOADS
+from .compiler import compilers, disk_cache
 from .core.backend import chosen
 
 

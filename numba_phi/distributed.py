@@ -11,15 +11,15 @@ from torch import Tensor
 from .core.context import DeviceContext
 from .core.dtypes import FLOAT32, INT64
 from .core.tensor import DenseTensor
-from .interop import torch_bags
-from .interop.torch_bags import TensorBags
-from .interop.torch_memory import TorchContext, dense, device_of, one_slot
-from .interop.torch_shards import Route, Sharded
-from .sparse import routing
-from .sparse.files import PathLike, Progress
-from .sparse.optimizers import EMBED_W, Batch
-from .sparse.slots import Slots
-from .sparse.table import SparseTable
+from .nn import tensor_bags
+from .nn.memory import TorchContext, dense, device_of, one_slot
+from .nn.shards import Route, Sharded
+from .nn.tensor_bags import TensorBags
+from .sparse.box.optimizers import EMBED_W, Batch
+from .sparse.box.table import SparseTable
+from .sparse.files.files import PathLike, Progress
+from .sparse.keys import routing
+from .sparse.keys.slots import Slots
 
 __all__ = ["ShardedTable"]
 
@@ -84,7 +84,7 @@ class ShardedTable(Sharded, SparseTable):
             ctx, n = TorchContext(self._target), slots.positions
             ids, grads = ctx.tensor((n,), INT64), ctx.tensor((n, self.size), FLOAT32)
             routing.join(ctx, slots, dense(ids), dense(grads))
-            merged = torch_bags.merge(ctx, TensorBags(ids, n, padding=0), grads)
+            merged = tensor_bags.merge(ctx, TensorBags(ids, n, padding=0), grads)
             route = Route(self, ctx, merged.keys, min(int(batch.samples), 2**63 - 1))
             keys, grads = (
                 route.keys_to_owners(False),

@@ -10,7 +10,7 @@ promotion. A random one is a value: it has the same samples in every call that t
 from collections.abc import Sequence as _Sequence
 
 from .core.generator import AnyGenerator as _Generator
-from .funcs import lazy as _lazy
+from .user import lazy as _lazy
 
 __all__ = ["draws", "index", "normal", "uniform"]
 

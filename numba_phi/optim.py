@@ -12,13 +12,13 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from .core import checks
-from .interop import torch_embedding, torch_states, torch_table
-from .interop.torch_keyed import Keyed
-from .interop.torch_layer import TableLayer
-from .interop.torch_weight import Gradient, Weight
-from .sparse import updates
-from .sparse.embedding_table import EmbeddingTable
-from .sparse.table import SparseTable
+from .nn import box, lookup, states
+from .nn.keyed import Keyed
+from .nn.layer import TableLayer
+from .nn.weight import Gradient, Weight
+from .sparse.box.table import SparseTable
+from .sparse.embedding import updates
+from .sparse.embedding.embedding_table import EmbeddingTable
 
 __all__ = ["SGD", "Adagrad", "Adam", "TableStep"]
 
@@ -120,7 +120,7 @@ class _Optimizer(torch.optim.Optimizer):
         >>> phi.optim.SGD(phi.nn.Embedding(4)).state_dict()["state"]
         {0: {'step': tensor(0)}}
         """
-        torch_states.extend_planner()
+        states.extend_planner()
         saved = super().state_dict()
         # `torch.distributed.checkpoint` loads only what a fresh optimizer's state has, and under
         # keys that are not strings only tensors.
@@ -250,7 +250,7 @@ class _Rule(_Optimizer):
             raise ValueError(f"step: the {weight!r} needs a group with no weight_decay")
         state = self.state[weight]
         numbers = updates.Step(*map(np.float32, self._numbers(group, state["step"] + 1)))
-        return torch_embedding.prepare_step(content, self._rule, numbers, state)
+        return lookup.prepare_step(content, self._rule, numbers, state)
 
     def _dense_step(self, params: list[Tensor], group: Group) -> Step:
         op, grads = type(self).__name__, [x.grad for x in params]
@@ -385,5 +385,5 @@ class TableStep(_Optimizer):
             if weight.grad is not None:
                 weight.grad.box[0] = Keyed(weight.table)
 
-        push = torch_table.prepare_step(content, _rate("TableStep", group))
+        push = box.prepare_step(content, _rate("TableStep", group))
         return step

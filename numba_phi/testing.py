@@ -7,21 +7,22 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
-from .backends.compilers import SIMULATED
-from .backends.faults import KernelError
-from .backends.offline import NoCompilerError
-from .backends.plain import compiled, simulated
+from .backends.gpu import compiled
+from .backends.gpu.offline import NoCompilerError
+from .backends.simulator import simulated
+from .compiler.compilers import SIMULATED
+from .compiler.faults import KernelError
 from .core.backend import backend, has_cuda
 from .core.dtypes import COMPLEXES, FLOATS
 from .core.tensor import Array
-from .funcs.elementwise import ElementwiseKernel
-from .funcs.lazy import Lazy
-from .funcs.op import Result
-from .funcs.plain_arguments import flatten
-from .funcs.plain_kernel import Configured, Kernel
-from .funcs.reduce_kernel import ReduceKernel
-from .funcs.transfer import to_numpy
-from .funcs.user_kernel import UserKernel
+from .ops.op import Result
+from .ops.transfer import to_numpy
+from .user.base import UserKernel
+from .user.elementwise import ElementwiseKernel
+from .user.lazy import Lazy
+from .user.plain_arguments import flatten
+from .user.plain_kernel import Configured, Kernel
+from .user.reduce_kernel import ReduceKernel
 
 __all__ = ["KernelError", "check"]
 

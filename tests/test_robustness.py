@@ -14,8 +14,10 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.backends import driver, gpu, thread_pool
-from numba_phi.backends.kernel_cache import compiling
+from numba_phi.backends.cpu import thread_pool
+from numba_phi.backends.gpu import driver
+from numba_phi.backends.gpu import target as gpu
+from numba_phi.compiler.kernel_cache import compiling
 from numba_phi.core.context import DeviceContext
 from operator_table import IMAGE, TABLE
 from support import SCRIPTS, assert_same_bits, gradients, listed, run_python, sample

@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 
 import numba_phi as phi
 
-from ..backends import gpu, thread_pool
-from ..backends.compilers import cuda
+from ..backends.cpu import thread_pool
+from ..backends.gpu import target as gpu
+from ..compiler.compilers import cuda
 from ..core import adapters
 from ..core.tensor import Array, Shape
 

@@ -6,7 +6,7 @@ import numpy as np
 
 import numba_phi as phi
 
-from ..backends.compilers import cuda
+from ..compiler.compilers import cuda
 from ..core.tensor import Array
 from . import references
 from .cases import Case

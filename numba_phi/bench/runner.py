@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..backends import thread_pool
+from ..backends.cpu import thread_pool
 from .cases import Case
 from .machines import Machine, library, to_host
 from .workloads import Workload

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..sparse.optimizers import Optimizer
+from ..sparse.box.optimizers import Optimizer
 from . import references
 
 

@@ -9,8 +9,8 @@ import scipy.special
 
 import numba_phi as phi
 
-from ..backends import gpu
-from ..backends.compilers import SIMULATED
+from ..backends.gpu import target as gpu
+from ..compiler.compilers import SIMULATED
 from . import references
 from .table_model import TableModel
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..backends import gpu, numba_arrays
-from ..backends.compilers import SIMULATED
+from ..backends.gpu import numba_arrays
+from ..backends.gpu import target as gpu
+from ..compiler.compilers import SIMULATED
 from . import checks, dtypes
 from .backend import chosen
 from .dispatch import Binding, Redispatch, hooks, is_compiling

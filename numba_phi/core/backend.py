@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from ..backends import gpu
-from ..backends.compilers import SIMULATED
-from ..backends.cpu import CPU
-from ..backends.launch import Target
-from ..backends.simulator import SIMULATOR
+from ..backends.cpu.target import CPU
+from ..backends.gpu import target as gpu
+from ..backends.simulator.target import SIMULATOR
+from ..compiler.compilers import SIMULATED
+from ..compiler.launch import Target
 
 _DEFAULT = os.environ.get("NUMBA_PHI_BACKEND") or ("cuda" if SIMULATED else "cpu")
 

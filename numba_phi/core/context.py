@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backends import driver
-from ..backends.aliases import Number
-from ..backends.gpu import Gpu
-from ..backends.launch import (
+from ..backends.gpu import driver
+from ..backends.gpu.pool import Allocation
+from ..backends.gpu.target import Gpu
+from ..backends.simulator.target import SIMULATOR
+from ..compiler.aliases import Number
+from ..compiler.launch import (
     Constant,
     Grid,
     Launch,
@@ -23,8 +25,7 @@ from ..backends.launch import (
     pointer_type,
     scalar_type,
 )
-from ..backends.primitives.conversion import storage_dtype
-from ..backends.simulator import SIMULATOR
+from ..compiler.primitives.conversion import storage_dtype
 from .dtypes import INT64
 from .generator import Generator
 from .symbols import Symbol, Tape, Term, is_per_call, unguarded
@@ -189,7 +190,7 @@ _prepare_once = functools.lru_cache(maxsize=256)(_prepare)
 
 def _allocate(gpu: driver.Device | None, size: int, stream: int | None) -> tuple[object, int]:
     if gpu:
-        allocation = driver.Allocation(gpu, size, stream)
+        allocation = Allocation(gpu, size, stream)
         return allocation, allocation.address
     array = np.empty(size, np.uint8)
     return array, array.ctypes.data

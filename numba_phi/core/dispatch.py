@@ -49,4 +49,4 @@ def is_autocasting() -> bool:
     """Tell whether PyTorch's autocast may be on."""
     if is_compiling():
         return True
-    return "torch" in sys.modules and hooks.interop("torch_private").is_autocasting()
+    return "torch" in sys.modules and hooks.interop("torch.torch_private").is_autocasting()

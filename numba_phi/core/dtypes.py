@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..backends.primitives.conversion import BFLOAT16, FLOAT16
+from ..compiler.primitives.conversion import BFLOAT16, FLOAT16
 
 BOOL, UINT8, UINT32, UINT64 = map(np.dtype, ("bool", "uint8", "uint32", "uint64"))
 INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("int32", "int64", "float32", "float64"))

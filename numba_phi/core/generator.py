@@ -149,7 +149,7 @@ class Theirs:
 def repeatably(generator: object, advance: Callable[[int], Any], k: int) -> Any:
     """Advance for a random operator, which a framework may be running for the second time."""
     if "torch" in sys.modules:
-        draw, args = hooks.interop("torch_random").repeatably, (generator, advance, k)
+        draw, args = hooks.interop("torch.torch_random").repeatably, (generator, advance, k)
     else:
         draw, args = advance, (k,)  # type: ignore[assignment]
     if "paddle" in sys.modules:
@@ -179,8 +179,11 @@ def _bequest() -> dict[str, Any]:
 def is_seeded() -> bool:
     """Tell whether `seed` has been called, in this process or before it became a worker."""
     if default_generator.is_inherited and "torch" in sys.modules:
-        hooks.interop("torch_random").seed_if_in_worker()
+        hooks.interop("torch.torch_random").seed_if_in_worker()
     return default_generator.is_seeded
+
+
+_FRAMEWORKS = {"torch": "torch.torch_random", "paddle": "paddle_random"}
 
 
 def _tensors_among(arrays: Sequence[object], framework: str) -> list[Array]:
@@ -192,9 +195,9 @@ def default_for(*arrays: object) -> Generator | Theirs:
     """Return the generator for a call on these arrays that was given none."""
     if is_compiling():
         return hooks.torch_ops().default_in_graph(arrays)
-    for framework in () if is_seeded() else ("torch", "paddle"):
+    for framework, module in () if is_seeded() else _FRAMEWORKS.items():
         if tensors := _tensors_among(arrays, framework):
-            return hooks.interop(f"{framework}_random").default_for(tensors)
+            return hooks.interop(module).default_for(tensors)
     return default_generator
 
 
@@ -211,7 +214,7 @@ class Undrawn:
         if is_compiling():
             return hooks.torch_ops().undrawn_in_graph(self, arrays)
         if (tensors := _tensors_among(arrays, "torch")) or self.depth:
-            return hooks.interop("torch_random").for_undrawn(self, tensors)
+            return hooks.interop("torch.torch_random").for_undrawn(self, tensors)
         if tensors := _tensors_among(arrays, "paddle"):
             return self.draw(hooks.interop("paddle_random").default_for(tensors))
         # The samples of a seed must not depend on an operand from before it.
@@ -240,9 +243,9 @@ def draw_or_wait(op: str, generator: AnyGenerator, k: int) -> State | Key | Undr
     if is_seeded() or not ("torch" in sys.modules or "paddle" in sys.modules):
         return draw(op, default_generator, k)
     if "jax" in sys.modules:
-        hooks.interop("jax_arrays").refuse_stateful(op)
+        hooks.interop("jax.jax_arrays").refuse_stateful(op)
     if "torch" in sys.modules:
-        return Undrawn(op, k, *hooks.interop("torch_random").surroundings(op))
+        return Undrawn(op, k, *hooks.interop("torch.torch_random").surroundings(op))
     return Undrawn(op, k)
 
 
@@ -252,15 +255,15 @@ def draw(op: str, generator: AnyGenerator, k: int) -> State | Key:
         return hooks.torch_ops().draw_in_graph(op, generator, k)
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if jax and isinstance(generator, jax.Array):
-        return hooks.interop("jax_arrays").words_of(op, generator)
+        return hooks.interop("jax.jax_arrays").words_of(op, generator)
     is_known = isinstance(generator, (Generator, Theirs))
     if not (is_known or (torch and isinstance(generator, torch.Generator))):
         kinds = "a numba_phi.Generator, a torch.Generator or a JAX key"
         raise TypeError(f"{op}: generator must be {kinds}, got {generator!r}")
     if jax:
-        hooks.interop("jax_arrays").refuse_stateful(op)
+        hooks.interop("jax.jax_arrays").refuse_stateful(op)
     if torch:
-        return hooks.interop("torch_random").for_operand(op, generator, k)
+        return hooks.interop("torch.torch_random").for_operand(op, generator, k)
     return generator._draw(k)
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self, TypeAlias
 
 import numpy as np
 
-from ..backends.aliases import Number
-from ..backends.launch import ArrayType, ScalarType, array_type, scalar_type
+from ..compiler.aliases import Number
+from ..compiler.launch import ArrayType, ScalarType, array_type, scalar_type
 from .dtypes import bits_dtype
 
 Array: TypeAlias = Any  # an array of any library, or something that NumPy can make one of

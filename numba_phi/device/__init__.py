@@ -6,8 +6,8 @@ They also run as plain Python, which is how Numba's simulator calls them.
 1.644934
 """
 
-from ..backends.aliases import Float, Int
-from ..backends.jit import checked_device_function, double_precision
+from ..compiler.aliases import Float, Int
+from ..compiler.jit import checked_device_function, double_precision
 from . import _philox
 from ._poisson import poisson_quantile
 from ._polygamma import polygamma

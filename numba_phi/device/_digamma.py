@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.control import by_precision, fold
-from ..backends.primitives.floats import (
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.control import by_precision, fold
+from ..compiler.primitives.floats import (
     copysign,
     fused,
     is_single,

@@ -2,9 +2,9 @@
 
 import math
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.floats import binade, fused, is_single, like, polynomial, reciprocal
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import binade, fused, is_single, like, polynomial, reciprocal
 
 # With s = f / (2 + f), ln(1 + f) is 2 atanh(s) (DLMF 4.6.4). These are its coefficients after 2s.
 _DOUBLE_SERIES = tuple(2 / k for k in range(3, 21, 2))

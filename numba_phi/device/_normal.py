@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.floats import (
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import (
     erfc,
     exp,
     fast_log2,

@@ -6,10 +6,10 @@ The generator is from Salmon, Moraes, Dror and Shaw, "Parallel random numbers: a
 
 import numpy as np
 
-from ..backends.aliases import Float, Int
-from ..backends.jit import device_function, double_precision, jitable
-from ..backends.primitives.floats import float64_from_bits
-from ..backends.primitives.integers import low_word, multiply_wide, unsigned
+from ..compiler.aliases import Float, Int
+from ..compiler.jit import device_function, double_precision, jitable
+from ..compiler.primitives.floats import float64_from_bits
+from ..compiler.primitives.integers import low_word, multiply_wide, unsigned
 
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint64(0x9E3779B9), np.uint64(0xBB67AE85)

@@ -11,13 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float, Int
-from ..backends.body import scalars
-from ..backends.body.chain_rule import OWN_RULES, PARTIALS
-from ..backends.body.rules import Rule
-from ..backends.jit import device_function, jitable, subroutine
-from ..backends.primitives.control import call_rarely, fold, fold_while
-from ..backends.primitives.floats import (
+from ..compiler.aliases import Float, Int
+from ..compiler.jit import device_function, jitable, subroutine
+from ..compiler.primitives.control import call_rarely, fold, fold_while
+from ..compiler.primitives.floats import (
     as_float,
     exp,
     fast_exp2,
@@ -31,6 +28,9 @@ from ..backends.primitives.floats import (
     reciprocal,
     sqrt,
 )
+from ..compiler.rules import scalars
+from ..compiler.rules.chain_rule import OWN_RULES, PARTIALS
+from ..compiler.rules.rules import Rule
 from ._normal import double_normal_quantile_fast, normal_quantile, normal_quantile_fast
 
 LARGE_RATE = 10.0

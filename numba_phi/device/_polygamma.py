@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.body import scalars
-from ..backends.body.chain_rule import OWN_RULES, PARTIALS, Term, apply
-from ..backends.body.rules import Rule
-from ..backends.jit import device_function, jitable
-from ..backends.primitives.control import by_precision
-from ..backends.primitives.floats import as_float, like
-from ..backends.primitives.integers import order
+from ..compiler.aliases import Float
+from ..compiler.jit import device_function, jitable
+from ..compiler.primitives.control import by_precision
+from ..compiler.primitives.floats import as_float, like
+from ..compiler.primitives.integers import order
+from ..compiler.rules import scalars
+from ..compiler.rules.chain_rule import OWN_RULES, PARTIALS, Term, apply
+from ..compiler.rules.rules import Rule
 from ._digamma import digamma
 from ._polygamma_double import double_polygamma
 from ._polygamma_single import single_polygamma

@@ -11,10 +11,10 @@ import operator
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable, subroutine
-from ..backends.primitives.control import accumulate, call_rarely, fold
-from ..backends.primitives.floats import frexp, fused, ldexp, polynomial, reciprocal, rint
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable, subroutine
+from ..compiler.primitives.control import accumulate, call_rarely, fold
+from ..compiler.primitives.floats import frexp, fused, ldexp, polynomial, reciprocal, rint
 from ._reflection import COTANGENT_ORDERS, all_poles, two_poles
 from ._series import DOUBLE_STEPS, DOUBLE_TERMS, ORDERS, next_coefficient, power, power_of_two
 

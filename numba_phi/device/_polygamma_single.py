@@ -9,10 +9,10 @@ import math
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.control import accumulate, pinned
-from ..backends.primitives.floats import copysign, fused, polynomial, reciprocal, rint
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.control import accumulate, pinned
+from ..compiler.primitives.floats import copysign, fused, polynomial, reciprocal, rint
 from ._reflection import COTANGENT_ORDERS, all_poles, two_poles
 from ._series import ORDERS, SINGLE_STEPS, next_coefficient, power
 

@@ -13,10 +13,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.control import fold
-from ..backends.primitives.floats import copysign, fused, polynomial, reciprocal, unfused_product
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.control import fold
+from ..compiler.primitives.floats import copysign, fused, polynomial, reciprocal, unfused_product
 
 COTANGENT_ORDERS = 32  # above this order, the third pole adds less than 1e-16
 

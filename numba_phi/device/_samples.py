@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..backends.body import rules
-from ..backends.body.arithmetic import takes
-from ..backends.body.scalars import (
+from ..compiler.rules import rules
+from ..compiler.rules.arithmetic import takes
+from ..compiler.rules.scalars import (
     FLOAT32,
     INT64,
     UINT64,

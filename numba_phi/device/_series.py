@@ -13,9 +13,9 @@ every n and x, so fixed counts serve every order, and no loop depends on x.
 
 from typing import NamedTuple
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.floats import Floats, float64_from_bits, products, shortened
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import Floats, float64_from_bits, products, shortened
 
 ORDERS = 1024  # one more than the highest order
 

@@ -1,1 +1,1 @@
-"""The helper layer: how a body becomes a launch, and a host function a cached plan."""
+"""The loops that run a body over tensors, as in PHI's `funcs`."""

@@ -4,11 +4,11 @@ import functools
 import operator
 from typing import Any
 
-from ..backends.aliases import Int, Number, Ptr
-from ..backends.jit import jitable
-from ..backends.primitives import memory
-from ..backends.primitives.memory import barrier, start_copy
-from ..backends.tracing import (
+from ..compiler.aliases import Int, Number, Ptr
+from ..compiler.jit import jitable
+from ..compiler.primitives import memory
+from ..compiler.primitives.memory import barrier, start_copy
+from ..compiler.tracing import (
     call,
     element_type,
     for_bodies,

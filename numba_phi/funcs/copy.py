@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ..backends.launch import Constant
+from ..compiler.launch import Constant
 from ..core.context import DeviceContext
 from ..core.dtypes import bits_dtype, compute_dtype
 from ..core.tensor import DenseTensor

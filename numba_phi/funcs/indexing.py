@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backends.aliases import Int, Ptr
-from ..backends.jit import jitable
-from ..backends.launch import scalar_type
-from ..backends.primitives.integers import multiply_high
-from ..backends.tracing import for_bodies, index_like, one_index_more
+from ..compiler.aliases import Int, Ptr
+from ..compiler.jit import jitable
+from ..compiler.launch import scalar_type
+from ..compiler.primitives.integers import multiply_high
+from ..compiler.tracing import for_bodies, index_like, one_index_more
 from ..core.dtypes import INT32, INT64, UINT32, UINT64
 from ..core.symbols import unguarded
 from ..core.tensor import Argument, scalar

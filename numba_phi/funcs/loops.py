@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backends.aliases import Ptr
-from ..backends.launch import Constant, Grid, Launch, Tree
-from ..backends.simulator import SIMULATOR
-from ..backends.tracing import call
+from ..backends.simulator.target import SIMULATOR
+from ..compiler.aliases import Ptr
+from ..compiler.launch import Constant, Grid, Launch, Tree
+from ..compiler.tracing import call
 from ..core.context import DeviceContext
 
 Body = Callable[..., None]

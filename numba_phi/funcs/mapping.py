@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends.launch import Constant, Grid, Launch, Tree, constants
+from ..compiler.launch import Constant, Grid, Launch, Tree, constants
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
-from . import rows, variants, vectors
+from . import cpu_loops, variants, vectors
 from .indexing import ceil_div, divisor
 from .operands import Cast, Computed, Index, Masked, broadcast, views_of
 from .space import Axes, Planner
@@ -94,7 +94,7 @@ def _loop(planner: Planner, is_plain_copy: bool) -> tuple[Body, tuple[Tree, ...]
     """Return what each thread runs, and its arguments after the job."""
     variant = planner.variant
     if variant.piece:
-        return rows.run_in_rows, (*planner.indices(variant.piece), Constant(is_plain_copy))
+        return cpu_loops.run_in_rows, (*planner.indices(variant.piece), Constant(is_plain_copy))
     if variant.tile:
         return vectors.run_in_tiles, (_tiles(planner, variant.tile),)
     return vectors.run_in_order, ()

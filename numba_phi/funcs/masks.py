@@ -7,9 +7,9 @@ of lanes is an integer with bit j for lane j. This module is traced.
 
 from collections.abc import Callable, Sequence
 
-from ..backends.aliases import Int, Number
-from ..backends.primitives.memory import from_words, to_words
-from ..backends.tracing import index_like, select, smaller, when
+from ..compiler.aliases import Int, Number
+from ..compiler.primitives.memory import from_words, to_words
+from ..compiler.tracing import index_like, select, smaller, when
 
 
 def _first_lanes(count: Int, lanes: int) -> Int:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..backends.launch import Tree
+from ..compiler.launch import Tree
 from ..core.dtypes import compute_dtype
 from ..core.tensor import Argument, DenseTensor, Meta, Shape
 

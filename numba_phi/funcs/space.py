@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.aliases import Int
-from ..backends.launch import Constant, Target, Tree, constants
+from ..compiler.aliases import Int
+from ..compiler.launch import Constant, Target, Tree, constants
 from ..core.symbols import minimum
 from ..core.tensor import Argument, DenseTensor, Shape, reach
 from . import variants, vectors

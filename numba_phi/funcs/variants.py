@@ -10,8 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..backends.launch import Target
-from ..backends.primitives.memory import VECTOR_BYTES
+from ..compiler.launch import Target
+from ..compiler.primitives.memory import VECTOR_BYTES
 from ..core.symbols import maximum, unguarded
 from .indexing import ceil_div
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from ..backends.aliases import Number, Ptr
-from ..backends.primitives import memory
-from ..backends.primitives.conversion import decode, encode
-from ..backends.primitives.integers import opaque_min
-from ..backends.tracing import branch, call, index_like, loop, select, smaller, when
+from ..compiler.aliases import Number, Ptr
+from ..compiler.primitives import memory
+from ..compiler.primitives.conversion import decode, encode
+from ..compiler.primitives.integers import opaque_min
+from ..compiler.tracing import branch, call, index_like, loop, select, smaller, when
 from . import masks
 from .indexing import Divisor, divide
 from .variants import MANY_LANES, WARP, Access, OffsetMode

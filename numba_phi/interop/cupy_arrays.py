@@ -5,7 +5,7 @@ from collections.abc import Callable
 import cupy
 import numpy as np
 
-from ..backends import gpu
+from ..backends.gpu import target as gpu
 from ..core.adapters import Adapter, Allocator, Device, Spec
 from ..core.tensor import Array, Shape, contiguous_strides
 

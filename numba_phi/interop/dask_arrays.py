@@ -11,9 +11,9 @@ from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
 from ..core.dtypes import native
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
-from ..funcs.lazy import among
-from ..funcs.op import Args, Op, Parameter, Result
-from .transforms import Call
+from ..ops.op import Args, Op, Parameter, Result
+from ..ops.transforms import Call
+from ..user.lazy import among
 
 _UNKNOWN = 2**40 + 1  # stands for a length that only computing would tell
 

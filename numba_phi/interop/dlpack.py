@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..backends import driver
+from ..backends.gpu import driver
 from ..core import dtypes
 from ..core.adapters import HOST
 from ..core.tensor import Shape, contiguous_strides

@@ -11,12 +11,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..backends import driver, gpu, numba_arrays
+from ..backends.gpu import driver, numba_arrays
+from ..backends.gpu import target as gpu
+from ..backends.gpu.pool import Allocation
 from ..core import adapters
 from ..core.adapters import HOST, Adapter, Allocator, Device, RedispatchAdapter, Spec, ViewRule
 from ..core.backend import chosen
 from ..core.tensor import Array, Shape, contiguous_strides
-from ..funcs.op import Args, Op, Result, as_list
+from ..ops.op import Args, Op, Result, as_list
 from . import dlpack
 from .dlpack import Memory
 
@@ -73,7 +75,7 @@ class BorrowedAdapter(Adapter):
                 owner = np.empty(size + ALIGNMENT, np.uint8)
                 address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
             else:
-                owner = driver.Allocation(gpu.gpu(device).device, size, 0)
+                owner = Allocation(gpu.gpu(device).device, size, 0)
                 address = owner.address
             memory = Memory(address, shape, steps, dtype, device, True, owner)
             return Borrowed(memory, beside.importer), address
@@ -137,7 +139,7 @@ def given_back(x: Array) -> Any:
         return x
     if x.original is not None:
         return x.original
-    if isinstance(x.memory.owner, driver.Allocation):
+    if isinstance(x.memory.owner, Allocation):
         x.memory.owner.is_shared = True
     if x.importer is not None:
         return x.importer(x)

@@ -7,11 +7,12 @@ array's stream, as the CUDA Array Interface asks of a consumer.
 
 import numpy as np
 
-from ..backends import driver, gpu, numba_arrays
+from ..backends.gpu import driver, numba_arrays
+from ..backends.gpu import target as gpu
 from ..core import adapters
 from ..core.adapters import NUMPY, Adapter, RedispatchAdapter, ViewRule
 from ..core.tensor import Array
-from ..funcs.op import Args, Op, Result
+from ..ops.op import Args, Op, Result
 from . import dlpack
 from .foreign_arrays import Borrowed, given_back
 

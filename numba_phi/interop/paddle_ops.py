@@ -13,9 +13,9 @@ from paddle import Tensor
 from ..core import adapters
 from ..core.adapters import Adapter, ViewRule
 from ..core.tensor import Array, Meta, Shape
-from ..funcs.op import Args, Op, Residuals, Result, as_list
+from ..ops.op import Args, Op, Residuals, Result, as_list
+from ..ops.transforms import Call
 from .foreign_arrays import Borrowed, ForeignAdapter
-from .transforms import Call
 
 # A `vjp` calls functions by their names in the array API standard.
 _xp: Any = SimpleNamespace(**vars(paddle))

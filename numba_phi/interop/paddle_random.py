@@ -7,8 +7,8 @@ import paddle
 from paddle import Tensor
 
 from ..core.generator import Key, State, Theirs
-from . import checkpoints
-from .checkpoints import AnyState, Checkpoint, frames_of, history
+from . import recompute
+from .recompute import AnyState, Checkpoint, frames_of, history
 
 
 class _Default(Theirs):
@@ -51,4 +51,4 @@ def repeatably(generator: object, draw: Callable[[], AnyState]) -> AnyState:
         watch = functools.partial(history.add, seed="paddle" if is_theirs else None)
     elif any(frame.f_code.co_name in ("backward", "grad") for frame in frames_of("paddle.")):
         watch = history.check
-    return checkpoints.repeatably(_checkpoints(), generator, draw, watch, is_theirs)
+    return recompute.repeatably(_checkpoints(), generator, draw, watch, is_theirs)

@@ -10,8 +10,8 @@ import xarray as xr
 from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
 from ..core.tensor import Array, Meta
-from ..funcs.op import Args, Op, Result, as_list
-from .transforms import packed
+from ..ops.op import Args, Op, Result, as_list
+from ..ops.transforms import packed
 
 
 def _labels(

@@ -9,15 +9,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..backends.aliases import Float, Int
-from ..backends.compilers import cuda
+from ..compiler.aliases import Float, Int
+from ..compiler.compilers import cuda
 from ..core.context import DeviceContext
 from ..core.dtypes import BOOL, INT32
 from ..core.symbols import minimum
 from ..core.tensor import Array, DenseTensor, scalar
 from ..funcs.indexing import ceil_div
-from ..funcs.plain_kernel import Kernel
 from ..funcs.variants import WARP
+from ..user.plain_kernel import Kernel
 from ._nms_overlap import Box, overlaps
 
 ALL_LANES = 0xFFFFFFFF

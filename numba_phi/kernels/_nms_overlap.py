@@ -1,7 +1,7 @@
 """The test of two boxes, which `nms` uses on every target."""
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
 
 Box = tuple[Float, Float, Float, Float]
 

@@ -4,9 +4,9 @@ from types import ModuleType
 
 import numpy as np
 
-from ..backends.aliases import Float, Int
-from ..backends.jit import jitable
-from ..backends.primitives.floats import log1p
+from ..compiler.aliases import Float, Int
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import log1p
 from ..core import checks
 from ..core.dtypes import INTEGERS
 from ..core.tensor import Array, Meta

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float, Int, KernelArray, Ptr
-from ..backends.jit import jitable
-from ..backends.primitives.floats import ceil, floor, is_single, like, trunc, unfused_product
+from ..compiler.aliases import Float, Int, KernelArray, Ptr
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import ceil, floor, is_single, like, trunc, unfused_product
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, INT32, INT64, INTEGERS, compute_dtype
@@ -16,7 +16,7 @@ from ..core.symbols import unguarded
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, Shape, scalar
 from ..funcs.copy import convert
 from ..funcs.loops import for_range
-from ..funcs.op import Args, as_rows
+from ..ops.op import Args, as_rows
 
 NO_BOX = -1  # both edges of each bin of a box that holds a NaN
 _MAX_LENGTH = 2**30

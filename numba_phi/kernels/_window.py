@@ -6,8 +6,8 @@ from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.copy import copy_many
-from ..funcs.op import Args, as_rows
 from ..funcs.operands import Index, where
+from ..ops.op import Args, as_rows
 
 MAX_INPUTS = 4096
 

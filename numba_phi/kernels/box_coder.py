@@ -5,15 +5,15 @@ from types import ModuleType
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.floats import exp, like, log, quick_quotient
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import exp, like, log, quick_quotient
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta
 from ..funcs.mapping import map_elements
-from ..funcs.op import Args, Op, as_rows
+from ..ops.op import Args, Op, as_rows
 
 ENCODE, DECODE = "encode_center_size", "decode_center_size"
 Box = tuple[Float, Float, Float, Float]

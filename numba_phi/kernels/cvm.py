@@ -6,8 +6,8 @@ how they reach `push_box_sparse`.
 
 from types import ModuleType
 
-from ..backends.aliases import KernelArray
-from ..backends.jit import jitable
+from ..compiler.aliases import KernelArray
+from ..compiler.jit import jitable
 from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, INT64
@@ -15,8 +15,8 @@ from ..core.tensor import Array, DenseTensor, HostArray, Meta
 from ..funcs.copy import copy, plain_input, plain_output
 from ..funcs.loops import for_range
 from ..funcs.mapping import map_elements
-from ..funcs.op import Op, as_rows
 from ..funcs.operands import Index
+from ..ops.op import Op, as_rows
 from . import _offsets
 from ._offsets import log_counts, rows_of
 from .fused_seqpool_cvm import FUSED_SEQPOOL_CVM

@@ -7,7 +7,7 @@ from ..core.adapters import Layout
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape, view_strides
 from ..funcs.copy import copy as copy_tensor
-from ..funcs.op import Op
+from ..ops.op import Op
 
 
 def _merged(op: str, shape: Shape, start_axis: int, stop_axis: int) -> tuple[Shape, int, int]:

@@ -13,7 +13,7 @@ from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta
 from ..funcs.copy import copy
-from ..funcs.op import Blocks, Op
+from ..ops.op import Blocks, Op
 
 Axes = tuple[int, ...]
 

@@ -7,24 +7,24 @@ sample of one slot, and finds that slot's arrays in a small table of addresses.
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float, Number, Ptr
-from ..backends.jit import jitable
-from ..backends.primitives.memory import pointer_at
+from ..compiler.aliases import Float, Number, Ptr
+from ..compiler.jit import jitable
+from ..compiler.primitives.memory import pointer_at
 from ..core import adapters, checks
 from ..core.context import DeviceContext
-from ..core.dispatch import hooks, is_compiling
+from ..core.dispatch import is_compiling
 from ..core.dtypes import FLOATS, INT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, Size
-from ..funcs import ragged
 from ..funcs.indexing import Divisor, divisors, unravel
 from ..funcs.loops import for_range
-from ..funcs.op import Args, Op
+from ..ops import ragged
+from ..ops.op import Args, Op
 from . import _offsets
 from ._offsets import log_counts, rows_of
 from ._window import as_list
@@ -337,6 +337,10 @@ def _as_attrs(op: str, use_cvm: bool, cvm_offset: int) -> tuple[bool, int]:
     return checks.flag(op, "use_cvm", use_cvm), checks.integer(op, "cvm_offset", cvm_offset)
 
 
+# For a class of arrays, a quicker way to do what the operator does.
+POOLS: dict[type, Callable[..., Array]] = {}
+
+
 def fused_seqpool_cvm(
     input: Array,
     offsets: Array,
@@ -360,8 +364,7 @@ def fused_seqpool_cvm(
     op = "fused_seqpool_cvm"
     slots, offsets = as_list(op, input), offsets_for_each(op, input, offsets)
     attrs = checks.real(op, "pad_value", pad_value), *_as_attrs(op, use_cvm, cvm_offset)
-    is_torchs = not is_compiling() and type(slots[0]).__module__ == "torch"
-    pool = hooks.interop("torch_pooling").pool if is_torchs else FUSED_SEQPOOL_CVM
+    pool = FUSED_SEQPOOL_CVM if is_compiling() else POOLS.get(type(slots[0]), FUSED_SEQPOOL_CVM)
     joined = pool(slots, offsets, cvm, *attrs)
     samples = adapters.shape_of(joined)[0] // len(slots)
     if cvm is not None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.simulator import array_at
+from ..backends.simulator.target import array_at
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
@@ -15,8 +15,8 @@ from ..core.dtypes import BOOL, FLOATS, INT64, INTEGERS, compute_dtype
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, scalar
 from ..funcs.copy import convert, plain_input
 from ..funcs.loops import for_range
-from ..funcs.op import Op
-from ..funcs.transfer import to_numpy
+from ..ops.op import Op
+from ..ops.transfer import to_numpy
 from ._nms_overlap import overlaps
 
 MAX_BOXES = 1 << 21  # The time grows with the square of the number.

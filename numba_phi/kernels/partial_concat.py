@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
-from ..funcs.joining import join_columns, parts_of
-from ..funcs.op import Op
+from ..ops.op import Op
 from . import _window
+from ._joining import join_columns, parts_of
 
 
 def partial_concat_infer_meta(op: str, input: list[Meta], start: Size, length: Size) -> Meta:

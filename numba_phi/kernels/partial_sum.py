@@ -3,16 +3,16 @@
 import operator
 from collections.abc import Sequence
 
-from ..backends.aliases import Number
-from ..backends.jit import jitable
-from ..backends.primitives.control import fold
+from ..compiler.aliases import Number
+from ..compiler.jit import jitable
+from ..compiler.primitives.control import fold
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, INT32, INT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size, scalar
 from ..funcs.mapping import map_elements
-from ..funcs.op import Blocks, Op
 from ..funcs.operands import MAX_OPERANDS
+from ..ops.op import Blocks, Op
 from . import _window
 
 _DTYPES = (*FLOATS, INT32, INT64)

@@ -6,8 +6,8 @@ seed, the offset, its position and its rate.
 
 from functools import partial
 
-from ..backends.aliases import Float, Int
-from ..backends.jit import jitable
+from ..compiler.aliases import Float, Int
+from ..compiler.jit import jitable
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
@@ -23,11 +23,11 @@ from ..core.generator import (
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size, contiguous_strides, scalar
 from ..device._philox import uniform_pair
 from ..device._poisson import poisson_quantile, poisson_quantile_fast
-from ..funcs import lazy
 from ..funcs.copy import fill_zeros
 from ..funcs.mapping import map_elements
-from ..funcs.op import Blocks, Op, unchanged
 from ..funcs.operands import Cast, Index
+from ..ops.op import Blocks, Op, unchanged
+from ..user import lazy
 
 INCREMENT = 20  # of the generator's offset in each call, as in PHI
 _REGISTERS = {8: 32, 4: 40, 2: 48}  # by item size, since a thread has more lanes of a narrow type

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from ..backends.jit import in_bodies_as
-from ..backends.launch import Constant
+from ..compiler.jit import in_bodies_as
+from ..compiler.launch import Constant
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32, FLOAT64, FLOATS, INTEGERS, compute_dtype
@@ -22,8 +22,8 @@ from ..device._polygamma_double import (
 )
 from ..device._polygamma_single import single_polygamma
 from ..funcs.mapping import map_elements
-from ..funcs.op import Op
 from ..funcs.operands import Cast
+from ..ops.op import Op
 
 MAX_ORDER = 1000
 _COMPILED_ORDERS = 32  # each of these has a kernel of its own, and the higher orders share one

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float
-from ..backends.jit import jitable
-from ..backends.primitives.floats import like, unfused_product
+from ..compiler.aliases import Float
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import like, unfused_product
 from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, scalar
 from ..funcs.copy import fill_zeros
 from ..funcs.mapping import map_elements
-from ..funcs.op import Op
 from ..funcs.operands import Index
+from ..ops.op import Op
 
 Reals = tuple[float, ...]
 Lanes = tuple[int, ...]

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float, Int, Ptr
-from ..backends.jit import jitable
-from ..backends.launch import Constant, Target
-from ..backends.primitives.floats import like
+from ..compiler.aliases import Float, Int, Ptr
+from ..compiler.jit import jitable
+from ..compiler.launch import Constant, Target
+from ..compiler.primitives.floats import like
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, HostArray
@@ -21,8 +21,8 @@ from ..funcs.access import STRIP, copy_to_shared, load_pair, sum_strip
 from ..funcs.copy import plain_input, plain_output
 from ..funcs.indexing import Divisor, divisors, unravel
 from ..funcs.loops import for_blocks
-from ..funcs.op import Op
 from ..funcs.variants import WARP
+from ..ops.op import Op
 from ._roi_bins import NO_BOX, Bins, Pooled, as_attrs, batch, find_bins, pooled_meta
 
 

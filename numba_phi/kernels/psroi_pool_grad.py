@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backends.aliases import Float, Int, Ptr
-from ..backends.jit import jitable
-from ..backends.primitives.floats import like
-from ..backends.primitives.integers import lowest_bit
+from ..compiler.aliases import Float, Int, Ptr
+from ..compiler.jit import jitable
+from ..compiler.primitives.floats import like
+from ..compiler.primitives.integers import lowest_bit
 from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dtypes import UINT32
@@ -25,8 +25,8 @@ from ..funcs.copy import plain_input, plain_output
 from ..funcs.indexing import Divisor, ceil_div, divisors, unravel
 from ..funcs.loops import for_range
 from ..funcs.mapping import map_elements
-from ..funcs.op import Args, Op
 from ..funcs.operands import Index, where
+from ..ops.op import Args, Op
 from ._roi_bins import Bins, Pooled, as_attrs, batch, find_bins, pooled_meta
 from .poisson import poisson_grad as zeros_like
 from .psroi_pool import PSROI_POOL

@@ -5,8 +5,8 @@ from ..core.context import DeviceContext
 from ..core.symbols import maximum, minimum
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ..funcs.copy import copy
-from ..funcs.op import Blocks, Op, unchanged
 from ..funcs.operands import Index, where
+from ..ops.op import Blocks, Op, unchanged
 
 
 def tril_triu_infer_meta(op: str, x: Meta, diagonal: Size) -> Meta:

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.backends import compat, thread_pool
+from numba_phi.backends.cpu import thread_pool
+from numba_phi.compiler import compat
 from numba_phi.core.backend import chosen
 from support import ROOT, assert_same_bits, run_python, sample
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.backends import thread_pool
+from numba_phi.backends.cpu import thread_pool
 from support import run_python
 
 

@@ -6,8 +6,8 @@ import pytest
 import scipy.special
 
 import numba_phi as phi
-from numba_phi.backends.compilers import cuda
 from numba_phi.bench.references import is_poisson_quantile, uniforms
+from numba_phi.compiler.compilers import cuda
 from numba_phi.device import philox, poisson_quantile, polygamma, uniform
 from support import assert_close
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from numba_phi.backends.primitives.memory import CheckedPointer
+from numba_phi.compiler.primitives.memory import CheckedPointer
 from numba_phi.core.adapters import NUMPY, SIMULATED_DEVICE, ArrayInfo
 from numba_phi.funcs.indexing import Divisor, divide, divisor, merge_axes
 from numba_phi.funcs.variants import Access, OffsetMode

@@ -14,7 +14,7 @@ import numpy as np
 import documented_rules as rules
 import numba_phi as phi
 from documented_rules import C8, C16, F4, F8, I8, U8, B, Unspecified, convert, is_whole, join
-from numba_phi.backends.compilers import cuda
+from numba_phi.compiler.compilers import cuda
 
 HALVES = np.dtype("f2"), np.dtype(ml_dtypes.bfloat16)
 INTEGERS = [np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8)]

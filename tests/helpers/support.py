@@ -17,10 +17,11 @@ import numpy as np
 from hypothesis import strategies as st
 
 import numba_phi as phi
-from numba_phi.backends import numba_arrays
+from numba_phi.backends.gpu import numba_arrays
 from numba_phi.core import context
-from numba_phi.funcs import scan, tiling, variants
-from numba_phi.funcs.op import Op, registry
+from numba_phi.funcs import variants
+from numba_phi.funcs.fold import scan, tiling
+from numba_phi.ops.op import Op, registry
 
 ROOT = Path(__file__).parents[2]
 DATA, SCRIPTS = ROOT / "tests" / "data", ROOT / "tests" / "scripts"

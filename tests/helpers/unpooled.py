@@ -5,7 +5,7 @@ import importlib.util
 import os
 import threading
 
-from numba_phi.backends import driver
+from numba_phi.backends.gpu import driver
 from numba_phi.core.context import DeviceContext
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 import numba_phi as phi
-from numba_phi.backends.launch import Constant, leaves
-from numba_phi.funcs import rows, vectors
+from numba_phi.compiler.launch import Constant, leaves
+from numba_phi.funcs import cpu_loops, vectors
 from numba_phi.funcs.variants import Access, OffsetMode
 from support import LAYOUTS, sample
 
@@ -122,10 +122,10 @@ VARIANTS = {
     "interleaved bytes": transposed((50, 3), "u1", [vectors.run_in_order, Access.ROTATED]),
     "fast path": Variant(trigamma, on_the_cpu(trigamma), [MIXED], {Access.FLAT}),
     "fast path in pairs": Variant(poisson, on_the_cpu(poisson), [abs(MIXED)], {Access.FLAT}),
-    "rows": difference((5, 7), (5, 1), {rows.run_in_rows}, **IN_ROWS),
-    "rows that are copied": flip((5, 7), "f4", 0, {rows.run_in_rows}, **IN_ROWS),
-    "masked rows": tril((2, 5, 7), "f4", {rows.run_in_rows}, **IN_ROWS),
+    "rows": difference((5, 7), (5, 1), {cpu_loops.run_in_rows}, **IN_ROWS),
+    "rows that are copied": flip((5, 7), "f4", 0, {cpu_loops.run_in_rows}, **IN_ROWS),
+    "masked rows": tril((2, 5, 7), "f4", {cpu_loops.run_in_rows}, **IN_ROWS),
     "fast path in rows": Variant(
-        trigamma, on_the_cpu(trigamma), [MIXED], {rows.run_in_rows}, IN_ROWS
+        trigamma, on_the_cpu(trigamma), [MIXED], {cpu_loops.run_in_rows}, IN_ROWS
     ),
 }

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import numba_phi as phi
 from fold_table import composed, compositions, reduction, samples, scan
-from numba_phi.backends import thread_pool
+from numba_phi.backends.cpu import thread_pool
 from operator_table import TABLE
 from support import BFLOAT16, assert_same_bits, fetch, listed, run_python, sample
 

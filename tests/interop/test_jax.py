@@ -20,7 +20,7 @@ noisy = phi.ElementwiseKernel(lambda x, u: x * u)
 def eager(request, monkeypatch):
     """Eager calls run as they do on this platform, and then through XLA whatever it is."""
     if request.param == "as on a GPU":
-        monkeypatch.setattr("numba_phi.interop.jax_eager.PLATFORMS", {"cpu", "gpu"})
+        monkeypatch.setattr("numba_phi.interop.jax.jax_eager.PLATFORMS", {"cpu", "gpu"})
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +94,7 @@ def test_a_weak_array_is_weak_with_and_without_jit(eager, dtype):
 
 @pytest.mark.parametrize("op", TABLE, ids=lambda op: op.name)
 def test_an_eager_call_through_xla_gives_numpys_result(op, monkeypatch):
-    monkeypatch.setattr("numba_phi.interop.jax_eager.PLATFORMS", {"cpu", "gpu"})
+    monkeypatch.setattr("numba_phi.interop.jax.jax_eager.PLATFORMS", {"cpu", "gpu"})
     arrays = op.arrays(op.shape, "f4")
     got, want = fetch(op.call(*map(jnp.asarray, arrays))), op.call(*arrays)
     for each, expected in zip(listed(got), listed(want), strict=True):

@@ -11,7 +11,7 @@ from numba import cuda
 
 import numba_phi as phi
 from frameworks import _imported
-from numba_phi.backends import gpu
+from numba_phi.backends.gpu import target as gpu
 from support import HAS_GPU, listed
 
 from .test_foreign_arrays import Exporter

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.backends.compilers import cuda
+from numba_phi.compiler.compilers import cuda
 from operator_table import TABLE
 from support import assert_same_bits, fetch, gradients, sample
 

@@ -11,8 +11,8 @@ from operator_table import TABLE
 from support import HAS_GPU, assert_same_bits, capturing, gradients, listed, run_python, sample
 
 torch = pytest.importorskip("torch")
-torch_ops = pytest.importorskip("numba_phi.interop.torch_ops")
-torch_table = pytest.importorskip("numba_phi.interop.torch_table")
+torch_ops = pytest.importorskip("numba_phi.interop.torch.torch_ops")
+torch_table = pytest.importorskip("numba_phi.interop.torch.torch_table")
 pytestmark = [
     pytest.mark.filterwarnings(f"ignore::{category}:torch")
     for category in ("DeprecationWarning", "FutureWarning", "UserWarning")

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import numba_phi as phi
-from numba_phi.funcs.op import registry
+from numba_phi.ops.op import registry
 from operator_table import TABLE
 from support import fetch, listed, sample
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numba_phi as phi
-from numba_phi.backends.plain import simulated
+from numba_phi.backends.simulator import simulated
 from numba_phi.kernels import _nms_blocks
 from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, fetch
 

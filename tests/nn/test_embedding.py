@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import numba_phi as phi
 from numba_phi.bench import references
-from numba_phi.sparse import admission
+from numba_phi.sparse.keys import admission
 from support import LAYOUTS, assert_same_bits
 
 torch = pytest.importorskip("torch")

@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.optim import swa_utils  # noqa: E402
 
-from numba_phi.interop import torch_keyed  # noqa: E402
+from numba_phi.nn import keyed as torch_keyed  # noqa: E402
 
 ALL, IDS = torch.arange(12), torch.tensor([1, 2, 2, 5, 7, 7, 7, 11])
 TARGETS = torch.linspace(-3, 3, len(IDS))[:, None]
@@ -353,8 +353,8 @@ def test_accumulation_merges_each_key_a_bounded_number_of_times(monkeypatch):
         merged.append(sum(map(len, keys)))
         return merge(ctx, keys, values)
 
-    merged, merge = [], torch_keyed.torch_bags.merge_counted
-    monkeypatch.setattr(torch_keyed.torch_bags, "merge_counted", counted)
+    merged, merge = [], torch_keyed.tensor_bags.merge_counted
+    monkeypatch.setattr(torch_keyed.tensor_bags, "merge_counted", counted)
     monkeypatch.setattr(torch_keyed, "_WAITING_BYTES", 4096)
     layer = phi.nn.Embedding(4, init_range=0, device="cpu")
     for k in range(200):

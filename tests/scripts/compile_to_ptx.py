@@ -11,10 +11,10 @@ from unittest import mock
 
 import numba_phi as phi
 from fold_table import FOLDS
-from numba_phi.backends.cpu import CPU
-from numba_phi.backends.gpu_compiler import PtxTarget
+from numba_phi.backends.cpu.target import CPU
+from numba_phi.backends.gpu.gpu_compiler import PtxTarget
 from numba_phi.core.backend import using
-from numba_phi.sparse import upkeep
+from numba_phi.sparse.storage import table as upkeep
 from operator_table import TABLE
 from support import force, gradients
 from variant_table import VARIANTS

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import numba_phi as phi
-from numba_phi.backends import gpu
+from numba_phi.backends.gpu import target as gpu
 from support import fetch, gradients, on_another_thread
 
 

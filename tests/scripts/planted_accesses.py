@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi.backends import gpu
-from numba_phi.backends.jit import jitable
+from numba_phi.backends.gpu import target as gpu
+from numba_phi.compiler.jit import jitable
 from numba_phi.core.context import DeviceContext
 from numba_phi.core.dtypes import INT32
 from numba_phi.funcs.loops import for_blocks, for_range

@@ -14,7 +14,7 @@ import numba_phi as phi
 from support import ROOT, SCRIPTS, assert_same_bits, gradients, run_python
 
 torch = pytest.importorskip("torch")
-wire_for = pytest.importorskip("numba_phi.interop.torch_shards").wire_for
+wire_for = pytest.importorskip("numba_phi.nn.shards").wire_for
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
 

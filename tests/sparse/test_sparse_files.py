@@ -12,7 +12,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.bench.table_model import TableModel
-from numba_phi.sparse import store
+from numba_phi.sparse.storage import store
 from support import DATA, assert_same_bits, gradients
 
 ADAM = phi.SparseAdam(beta1=0.8, mf_learning_rate=0.1)
@@ -190,7 +190,7 @@ def test_a_push_that_ran_out_of_memory_is_no_change(table, device, tmp_path):
     table.save(tmp_path / "base.npz")
     loaded = phi.SparseTable.load(tmp_path / "base.npz", device=device.backend)
     with (
-        mock.patch("numba_phi.sparse.table.merge", side_effect=MemoryError),
+        mock.patch("numba_phi.sparse.box.table.merge", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         train(loaded, 1)

@@ -15,7 +15,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.core.context import DeviceContext
-from numba_phi.core.replay import Replay
+from numba_phi.ops.replay import Replay
 from support import gradients
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and SIGUSR1")

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import numba_phi as phi
 from numba_phi.bench.table_model import TableModel
 from numba_phi.core import context
-from numba_phi.sparse import live, store
+from numba_phi.sparse.storage import live, store
 from support import BFLOAT16, LAYOUTS, assert_same_bits, fetch, gradients, sample
 
 KEYS = [0, 1, 2, 2**64 - 1, 2**63, 2**63 - 1, *(k << 40 for k in range(1, 7))]

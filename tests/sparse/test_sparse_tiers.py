@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import numba_phi as phi
 from numba_phi.core import context
-from numba_phi.sparse import hash_index, host_memory, store, tiers
+from numba_phi.sparse.keys import hash_index
+from numba_phi.sparse.storage import host_memory, store, tiers
 from support import assert_same_bits, gradients
 
 

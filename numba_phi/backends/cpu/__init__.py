@@ -1,0 +1,1 @@
+"""The CPU, where a pool of threads runs compiled loops."""

@@ -1,0 +1,1 @@
+"""A GPU, and the CUDA driver."""

@@ -1,1 +1,0 @@
-"""Ordinary `@cuda.jit` kernels: launch them on a GPU, or simulate and check them."""

@@ -1,0 +1,1 @@
+"""The simulator, which interprets a GPU's kernels and finds their races."""

@@ -1,0 +1,1 @@
+"""What each operation on scalars means, and its derivative."""

@@ -1,0 +1,197 @@
+"""PyTorch tensors, on the CPU and on GPUs."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.jit import is_tracing
+
+from ...backends.gpu import target as gpu
+from ...core import dtypes
+from ...core.adapters import HOST, Adapter, Allocator, ArrayInfo, Device, Spec, ViewRule
+from ...core.backend import chosen
+from ...core.dispatch import Redispatch, hooks
+from ...core.tensor import Array, Meta, Shape
+from ...ops.op import Args, Op, Result
+from . import torch_private
+from .torch_private import is_zero_tensor, may_be_watched, mode_is_tracing, outside_transforms
+
+TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
+_FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
+TorchDtype: TypeAlias = "torch.dtype"
+
+# A tensor with no memory has its offset for an address. Real memory seldom lies as low as this.
+_LOW_ADDRESS = 1 << 40
+
+
+def numpy_dtype(dtype: TorchDtype) -> np.dtype:
+    if dtype not in _FROM_TORCH:
+        raise TypeError(f"tensors of {dtype} are not supported")
+    return _FROM_TORCH[dtype]
+
+
+def _record(op: Op, args: Args, out: Array) -> Result:
+    return hooks.torch_ops().record(op, args, out)  # which loads PyTorch's compiler
+
+
+def _differentiate(op: Op, args: Args, out: Array) -> Result:
+    return hooks.interop("torch.torch_ops").differentiate(op, args, out)
+
+
+def _resolve(op: Op, args: Args, out: Array) -> Result:
+    return hooks.interop("torch.torch_operands").resolved(op, args, out)
+
+
+def _move(op: Op, args: Args, out: Array) -> Result:
+    return op(*hooks.interop("torch.torch_operands").on_one_device(op, args, out), out=out)
+
+
+def _check_storage(x: Tensor) -> None:
+    if is_zero_tensor(x) or torch_private.is_functional(x):
+        raise Redispatch(_record)  # PyTorch's dispatcher gives these their memory
+    if is_tracing():
+        return
+    last = x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True))
+    if x.numel() and x.untyped_storage().nbytes() < (last + 1) * x.element_size():
+        raise ValueError(f"the storage of a tensor of shape {list(x.shape)} has been freed")
+
+
+def _may_have_tangent(x: Tensor) -> bool:
+    return torch_private.dual_level() >= 0 and (
+        torch_private.is_batched(x) or forward_ad.unpack_dual(x).tangent is not None
+    )
+
+
+class TorchAdapter(Adapter):
+    def describe(self, x: Tensor) -> tuple[Spec, int]:
+        if may_be_watched() and (mode_is_tracing() or _may_have_tangent(x)):
+            raise Redispatch(_record)
+        if x.requires_grad and is_grad_enabled():
+            raise Redispatch(_record if is_tracing() else _differentiate)
+        try:
+            address, shape = x.data_ptr(), x.shape
+        except RuntimeError:
+            _check_layout(x)
+            raise Redispatch(_record) from None  # as under `torch.vmap`
+        if not shape and is_tracing():
+            raise Redispatch(_record)
+        if address < _LOW_ADDRESS:
+            _check_storage(x)
+        dtype, device = (
+            x.dtype,
+            x.get_device() if x.is_cuda else (x.is_cpu or x.device, chosen.get()),
+        )
+        if x.is_neg() or (dtype.is_complex and x.is_conj()):
+            raise Redispatch(_resolve)
+        return (self, shape, x.stride(), dtype, device, address & 15), address
+
+    def info(self, spec: Spec) -> ArrayInfo:
+        _, shape, strides, their_dtype, device, address_mod_16 = spec
+        if is_tracing():  # `torch.jit.trace` makes tensors of the sizes, so no plan is ever found
+            raise Redispatch(_record)
+        dtype = numpy_dtype(their_dtype)
+        layout = tuple(shape), tuple([stride * dtype.itemsize for stride in strides]), dtype
+        if isinstance(device, int):
+            return ArrayInfo(*layout, device, address_mod_16)
+        if device[0] is not True:
+            raise TypeError(
+                f"a tensor must be on the CPU or a CUDA device, not on {device[0].type}"
+            )
+        return ArrayInfo(*layout, HOST, address_mod_16, backend=device[1])
+
+    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+        empty, their_dtype = _empty_on(device), TO_TORCH[dtype]
+
+        def allocate(beside: Tensor) -> tuple[Tensor, int]:
+            try:
+                tensor = empty(shape, strides, their_dtype)
+            except torch.OutOfMemoryError:  # which only a GPU raises
+                gpu.gpu(device).device.pool.release_idle_memory()
+                tensor = empty(shape, strides, their_dtype)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream(self, device: Device) -> Callable[[Tensor], int]:
+        if isinstance(device, str):
+            return super().stream(device)
+        current = torch_private.stream_getter()
+        return lambda x: current(device)
+
+    def view(self, op: str, x: Tensor, rule: ViewRule) -> Tensor | None:
+        _check_layout(x)
+        layout = rule(tuple(x.shape), x.stride())
+        return layout and x.view(layout[0])
+
+    def split(self, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        rows = [math.prod(shape[:-1]) for shape in shapes]
+        pairs = zip(joined.split_with_sizes(rows), shapes, strict=True)
+        return [part if len(shape) == 2 else part.view(shape) for part, shape in pairs]
+
+    def meta(self, op: str, x: Tensor) -> Meta:
+        return Meta(tuple(x.shape), numpy_dtype(x.dtype))
+
+    def with_shape(self, x: Tensor, shape: Shape) -> Tensor:
+        return x.reshape(shape)
+
+    def values(self, x: Tensor) -> Tensor:
+        with outside_transforms():  # which would wrap even a constant
+            x = x.detach().resolve_conj().resolve_neg()
+            return x.clone() if is_zero_tensor(x) else x
+
+    def host_view(self, x: Tensor) -> np.ndarray:
+        with outside_transforms():
+            if x.dtype == torch.bfloat16:
+                return x.detach().view(torch.int16).numpy().view(dtypes.BFLOAT16)
+            return x.detach().numpy()
+
+    def check_devices(self, inputs: Sequence[Spec], outs: Sequence[Spec]) -> None:
+        """A 0-d input on the host may go beside tensors on a GPU."""
+        has_gpu = any(x[0] is self and type(x[4]) is int for x in (*inputs, *outs))
+        of_scalars = [x[4] for x in inputs if x[0] is self and not x[1]]
+        if has_gpu and any(type(x) is tuple and x[0] is True for x in of_scalars):
+            raise Redispatch(_move)
+
+    def mark_written(self, x: Tensor) -> None:
+        if not x.is_inference():
+            torch.autograd.graph.increment_version(x)
+
+
+class _SubclassAdapter(TorchAdapter):
+    """For a class that intercepts PyTorch's operators, as its compiler's do, and must see ours."""
+
+    def describe(self, x: Tensor) -> tuple[Spec, int]:
+        raise Redispatch(_record)
+
+    def values(self, x: Tensor) -> Tensor:
+        raise TypeError(f"the values of a {type(x).__name__} cannot be read")
+
+
+def _check_layout(x: Tensor) -> None:
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"numba_phi needs strided tensors that are not nested, got {x.layout}")
+
+
+@functools.cache
+def _empty_on(device: Device) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
+    """Return what allocates a plain tensor, past the dispatcher and whatever modes it is in."""
+    if device == HOST or torch.cuda.device_count() == 1:
+        return torch_private.empty_on_host if device == HOST else torch_private.empty_on_gpu
+
+    def empty(shape: Shape, strides: Shape, dtype: TorchDtype) -> Tensor:
+        with torch.cuda.device(device):
+            return torch_private.empty_on_gpu(shape, strides, dtype)
+
+    return empty
+
+
+ADAPTER, _SUBCLASS = TorchAdapter(), _SubclassAdapter()
+
+
+def adapter_for(cls: type[Tensor]) -> Adapter:
+    return ADAPTER if cls.__torch_dispatch__ is Tensor.__torch_dispatch__ else _SUBCLASS

@@ -1,0 +1,54 @@
+"""Tensors that PyTorch's own operators take, and that a kernel cannot take as they are."""
+
+import torch
+from torch import Tensor
+
+from ...core import adapters
+from ...core.tensor import Array
+from ...ops.op import Args, Op, Result, as_list
+
+
+def _written(op: Op, args: Args) -> list[Array]:
+    """Return the inputs that a call writes."""
+    if not op.writes:
+        return []
+    arrays = op.arrays_in(args)
+    metas = op.map_arrays(lambda _, x: adapters.meta_of(op.name, x), args)
+    return [arrays[k] for k in op.writes(*metas)]
+
+
+def resolved(op: Op, args: Args, out: Array) -> Result:
+    """Run a call on copies of its conjugate and negative views, and copy back what it writes."""
+    copies = {
+        id(x): x.resolve_conj().resolve_neg()
+        for x in (*op.arrays_in(args), *as_list(out))
+        if isinstance(x, Tensor) and (x.is_conj() or x.is_neg())
+    }
+    outs = [copies.get(id(x), x) for x in as_list(out)]
+    plain = op.map_arrays(lambda _, x: copies.get(id(x), x), args)
+    result = op(*plain, out=type(out)(outs) if isinstance(out, tuple | list) else outs[0])
+    for x in (*_written(op, args), *as_list(out)):
+        if id(x) in copies:
+            x.copy_(copies[id(x)])
+    if out is None:
+        return result
+    return type(result)(as_list(out)) if isinstance(result, tuple | list) else as_list(out)[0]
+
+
+def on_one_device(op: Op, args: Args, out: Array) -> Args:
+    """Put the 0-d inputs on the host beside the tensors on a GPU, and wait for nothing."""
+    tensors = [x for x in (*op.arrays_in(args), *as_list(out)) if isinstance(x, Tensor)]
+    device = next(x.device for x in tensors if x.is_cuda)
+    if any(map(is_host_scalar, _written(op, args))):
+        raise ValueError(
+            f"{op.name}: the kernel writes to a tensor on the host, which must be on {device} too"
+        )
+
+    def moved(x: Tensor) -> Tensor:
+        return torch.empty((), dtype=x.dtype, device=device).fill_(x)
+
+    return op.map_arrays(lambda _, x: moved(x) if is_host_scalar(x) else x, args)
+
+
+def is_host_scalar(x: Array) -> bool:
+    return isinstance(x, Tensor) and x.is_cpu and x.ndim == 0

@@ -1,0 +1,163 @@
+"""`Keyed`: a matrix with a row for every key, which is what a table's gradient is."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.dtypes import FLOAT32
+from ..sparse.box.optimizers import EMBED_W
+from ..sparse.box.table import SparseTable
+from ..sparse.keys.lanes import padded
+from . import tensor_bags
+from .memory import TorchContext, plain
+from .shards import Route, Sharded
+from .tensor_bags import Merged, TensorBags, TensorKeys
+
+# Terms wait to be merged until they outgrow this, and four times the first. So accumulation takes
+# linear time. A term counts for at least a thousandth of it.
+_WAITING_BYTES = 64 << 20
+
+
+def width_of(table: Any) -> int:
+    """Return the numbers in a row that have a gradient."""
+    return table.size - EMBED_W if isinstance(table, SparseTable) else table._dim
+
+
+def merge_on_owners(table: Any, bags: TensorBags, grad: Tensor, divisor: float) -> Merged:
+    """Merge a gradient by key. The ranks of a sharded table add up theirs, each over a divisor."""
+    ctx = TorchContext(table._target)
+    merged = tensor_bags.merge(ctx, bags, plain(grad, ctx.device, torch.float32))
+    if not isinstance(table, Sharded):
+        return merged
+    route, counted = Route(table, ctx, merged.keys, 0), merged.counted(width_of(table))
+    counted[:, :-1] /= divisor
+    keys = route.keys_to_owners(bags.features > 1)
+    return tensor_bags.merge_counted(ctx, [keys], [route.to_owners(counted)])
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """What a `SparseEmbedding` was given."""
+
+    ids: Tensor
+    counts: Tensor  # a show and a click for each id
+    samples: int
+    is_counted: bool = False  # by an earlier step
+
+
+class Pull(NamedTuple):
+    """What one backward pass brought for a `Call`."""
+
+    call: Call
+    task: int  # which names the backward pass
+    grad: Tensor | None  # for each id, until it has moved into the terms
+
+
+class Keyed(NamedTuple):
+    """The sum of some terms and pulls. None of its tensors is ever written to."""
+
+    table: Any
+    terms: tuple[Merged, ...] = ()  # of the keys that this rank owns
+    pulls: tuple[Pull, ...] = ()
+    rest: Tensor | None = None  # the row of all other keys, unless that is float32 zeros
+    unscaled_by: Tensor | None = None  # what a `GradScaler` has multiplied it by
+    waiting_bytes: int = 0
+
+    def plus(self, other: "Keyed") -> "Keyed":
+        """Add a gradient to this one. Neither may have a `rest`."""
+        added = sum(max(x.values.nbytes, _WAITING_BYTES >> 10) for x in other.terms)
+        terms, waiting = self.terms + other.terms, self.waiting_bytes + added
+        if waiting > _WAITING_BYTES and waiting > 4 * terms[0].values.nbytes:
+            terms, waiting = (self._sum_of(terms),), 0
+        return Keyed(self.table, terms, self.pulls + other.pulls, waiting_bytes=waiting)
+
+    def _sum_of(self, terms: Sequence[Merged]) -> Merged:
+        ctx, width = TorchContext(self.table._target), width_of(self.table)
+        if not terms:
+            return Merged(TensorKeys.with_room(ctx, 0), ctx.tensor((0, padded(width)), FLOAT32))
+        if len(terms) == 1:
+            return terms[0]
+        terms = [each.trimmed() for each in terms]
+        keys, counted = [x.keys.keys for x in terms], [x.counted(width) for x in terms]
+        return tensor_bags.merge_counted(ctx, keys, counted).trimmed()
+
+    def merged(self) -> "Keyed":
+        """Return the same as one term."""
+        terms, pulls = self.terms, self.pulls
+        if raw := [each for each in pulls if each.grad is not None]:
+            ids, grad = torch.cat([x.call.ids for x in raw]), torch.cat([x.grad for x in raw])
+            divisor = self.samples(over_ranks=True) / max(self.samples(), 1)
+            terms += (
+                merge_on_owners(self.table, TensorBags(ids, len(ids), padding=0), grad, divisor),
+            )
+            pulls = tuple(each._replace(grad=None) for each in pulls)
+        return self._replace(terms=(self._sum_of(terms),), pulls=pulls, waiting_bytes=0)
+
+    def samples(self, over_ranks: bool = False) -> int:
+        """Count the samples of the pulls. The calls of one backward pass have the same ones."""
+        passes: dict[int, set[Call]] = {}
+        for call, task, _ in self.pulls:
+            passes.setdefault(task, set()).add(call)
+        total, seen = 0, set[Call]()
+        for calls in passes.values():
+            if len(sizes := {call.samples for call in calls}) > 1:
+                raise ValueError(
+                    f"SparseEmbedding: one backward pass had calls with {sorted(sizes)} clicks. "
+                    "Give its calls the same samples, or each batch a backward pass of its own"
+                )
+            total += sizes.pop() * seen.isdisjoint(calls)
+            seen |= calls
+        return (
+            int(self._of_each_rank(torch.tensor(total, device="cpu")).sum())
+            if over_ranks
+            else total
+        )
+
+    def _of_each_rank(self, number: Tensor) -> Tensor:
+        if not isinstance(table := self.table, Sharded):
+            return number[None]
+        return table._exchange(number.expand(table._ranks), *[[1] * table._ranks] * 2)
+
+    def to(self, device: torch.device) -> "Keyed":
+        """Follow a table that has moved."""
+        terms = [
+            Merged(TensorKeys(*(x.to(device) for x in k)), v.to(device)) for k, v in self.terms
+        ]
+        return self._replace(terms=tuple(terms))
+
+    # ---- Arithmetic, once it is `merged` ----
+
+    def _rows(self) -> tuple[TensorKeys, Tensor, Tensor]:
+        """Wait for the keys, and return them, their rows, and the row of all others."""
+        (keys, values), width = self.terms[0].trimmed(), width_of(self.table)
+        rest = values.new_zeros(1, width) if self.rest is None else self.rest.to(values.device)
+        return keys, values[:, :width], rest
+
+    def map(self, function: Callable[..., Tensor], *others: "Keyed") -> "Keyed":
+        """Apply a pointwise function to copies of the rows, with the `rest` as the last row."""
+        parts = [each._rows() for each in (self, *others)]
+        keys, matrices = parts[0][0], [torch.cat(each[1:]) for each in parts]
+        if others:
+            bags = TensorBags.of_keys(torch.cat([each[0].keys for each in parts]))
+            keys, numbers = tensor_bags.number_keys(TorchContext(self.table._target), bags)
+            keys.counts.zero_()
+            places = (numbers.long() - 1).split([len(each[1]) for each in parts])
+            for k, ((own, values, rest), at) in enumerate(zip(parts, places, strict=True)):
+                matrices[k] = rest.repeat(int(keys.total) + 1, 1).index_copy_(0, at, values)
+                keys.counts.scatter_reduce_(0, at, own.counts, "amax")
+        values, rest = function(*matrices).split([len(matrices[0]) - 1, 1])
+        is_zero = rest.dtype is torch.float32 and not rest.any()
+        pulls = tuple(dict.fromkeys(x for each in (self, *others) for x in each.pulls))
+        term = Merged(keys, values).trimmed()
+        return self._replace(terms=(term,), pulls=pulls, rest=None if is_zero else rest)
+
+    def fold(self, function: Callable[..., Tensor]) -> Tensor:
+        """Fold all values on all ranks, with a `function(x, dim)` that may be taken in stages.
+
+        Sorting keeps the keys' order out of the bits.
+        """
+        rows = torch.cat([function(x, 1).double() for x in self._rows()[1:]])
+        return function(self._of_each_rank(function(rows.sort().values, 0).double()), 0)

@@ -1,0 +1,118 @@
+"""`fused_seqpool_cvm` on all the slots of one pull, with little work on the host for each slot."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.cpu.target import CPU
+from ..backends.gpu import target as gpu
+from ..backends.simulator.target import SIMULATOR
+from ..compiler.launch import Target
+from ..core.backend import current_target
+from ..core.dtypes import FLOAT32
+from ..interop.torch.torch_autograd import Context, as_tensor, quick_apply
+from ..interop.torch.torch_table import is_traced
+from ..kernels import _offsets
+from ..kernels import fused_seqpool_cvm as seqpool
+from .memory import TorchContext, dense, plain
+
+
+class Pooling(NamedTuple):
+    lengths: list[int]  # of the slots
+    offsets: Tensor  # int64, with a row for each slot
+    cvm: Any
+    pad_value: float
+    use_cvm: bool
+
+
+def _target_for(x: Tensor) -> Target:
+    """Choose the operator's own target, unless that would have to copy the tensor to a GPU."""
+    if x.is_cuda:
+        return gpu.gpu(x.get_device())
+    return SIMULATOR if current_target() is SIMULATOR else CPU
+
+
+class _PoolSlots(torch.autograd.Function):
+    """`fused_seqpool_cvm` on all the slots of a pull, which the host handles as one matrix."""
+
+    @staticmethod
+    def forward(ctx: Context, call: Pooling, *slots: Tensor) -> Tensor:
+        ctx.target = _target_for(slots[0])
+        joined, context = slots[0]._base, TorchContext(ctx.target)
+        (count, ends), size = call.offsets.shape, joined.shape[1]
+        offsets = dense(call.offsets)
+        if call.offsets.device != context.device:
+            offsets = context.upload(call.offsets.numpy())
+        ctx.call, ctx.parts = (
+            call,
+            seqpool.Parts(call.lengths, ends - 1, size, offsets, call.use_cvm),
+        )
+        out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
+        seqpool.pool_parts(context, ctx.parts, dense(joined), call.pad_value, dense(out))
+        ctx.save_for_backward(call.cvm, out if call.use_cvm and call.cvm is None else None)
+        return out
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call, parts, (cvm, logs) = ctx.call, ctx.parts, ctx.saved_tensors
+        context, lengths, counts = TorchContext(ctx.target), call.lengths, 2
+        if logs is not None:
+            grad, counts = _offsets.log_counts_grad(torch, grad, logs[:, :2].cumsum(1).expm1()), 0
+        cvm = grad.new_zeros(parts.samples, counts) if cvm is None else cvm
+        cvm = plain(cvm, grad.device, torch.float32)
+        if torch.is_grad_enabled():  # for a second derivative
+            grads = list(grad.split(parts.samples))
+            attrs = tuple(lengths), parts.columns, call.use_cvm and counts > 0, counts
+            out = seqpool.FUSED_SEQPOOL_CVM_GRAD(grads, list(call.offsets), cvm, *attrs)
+        else:
+            out, grad = (
+                context.tensor((sum(lengths), parts.columns), FLOAT32),
+                plain(grad, grad.device, torch.float32),
+            )
+            seqpool.pool_parts_grad(context, parts, dense(grad), dense(cvm), dense(out))
+        return None, *out.split_with_sizes(lengths)
+
+
+_pool_slots = quick_apply(_PoolSlots)
+
+
+def pool(slots: list[Tensor], offsets: list[Any], cvm: Any, *attrs: Any) -> Tensor:
+    """Do what the operator does, and more quickly for the rows of a `SparseEmbedding`."""
+    base = slots[0]._base
+    lengths = [] if base is None else getattr(base.grad_fn, "slot_lengths", [])
+    is_quick = lengths and attrs[2] == 2 and not is_traced()
+    if not is_quick or (stacked := _stacked_offsets(lengths, slots, offsets)) is None:
+        return seqpool.FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)
+    cvm = None if cvm is None else as_tensor(cvm).detach()
+    return _pool_slots(Pooling(lengths, stacked, cvm, *attrs[:2]), *slots)
+
+
+def _stacked_offsets(
+    lengths: Any, slots: Sequence[Tensor], offsets: Sequence[Any]
+) -> Tensor | None:
+    """Stack the offsets, if they are right and the slots are all those of the pull in order."""
+    split = slots[0].grad_fn
+    if (
+        len(slots) != len(lengths)
+        or not split
+        or split.next_functions[0][0] is not slots[0]._base.grad_fn
+    ):
+        return None
+    for k, x in enumerate(slots):
+        if getattr(x, "grad_fn", None) is not split or x.output_nr != k or x.ndim != 2:
+            return None
+    try:
+        stacked = torch.stack([as_tensor(each) for each in offsets])
+    except (RuntimeError, TypeError, ValueError):  # which the operator itself explains
+        return None
+    if stacked.dtype not in (torch.int32, torch.int64) or stacked.ndim != 2 or stacked.shape[1] < 2:
+        return None
+    if stacked.is_cpu:
+        return stacked.long() if _offsets.are_rising(stacked.numpy(), lengths) else None
+    return stacked.long() if stacked.device == slots[0].device else None
+
+
+seqpool.POOLS[Tensor] = pool

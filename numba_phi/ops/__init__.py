@@ -1,0 +1,1 @@
+"""`Op`, and the plans through which each call of one runs."""

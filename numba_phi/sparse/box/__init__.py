@@ -1,0 +1,1 @@
+"""`SparseTable`, with its pull, its push and its optimizers."""

@@ -1,0 +1,167 @@
+"""pull_box_sparse and push_box_sparse: check the slots, and hand them to the table."""
+
+import functools
+import itertools
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...core import adapters, checks
+from ...core.context import DeviceContext
+from ...core.dtypes import FLOAT32, FLOATS, INT64, UINT64
+from ...core.tensor import Array, DenseTensor, Meta, Shape, Size
+from ...ops import ragged
+from ...ops.op import Op, PerCall
+from ..keys.slots import MAX_POSITIONS, Slots
+from .optimizers import Batch
+from .table import SparseTable
+
+_KEY_DTYPES = INT64, UINT64
+_TO_THE_CALLER = 7  # stack frames from a kernel, for a warning
+
+
+def as_slots(op: str, table: SparseTable, ids: Array) -> tuple[list[Array], bool]:
+    """Return the slots, and whether they came as a list. A list of integers is one slot.
+
+    No slots count as one empty slot, since the other ranks of a sharded table may have keys.
+    """
+    if not isinstance(table, SparseTable):
+        raise TypeError(f"{op}: table must be a SparseTable, got {type(table).__name__}")
+    is_list = isinstance(ids, list | tuple) and not (ids and isinstance(ids[0], numbers.Number))
+    slots = (ids or [[]]) if is_list else [ids]
+    return [as_keys(op, slot) if type(slot) is list else slot for slot in slots], is_list
+
+
+def as_batch_size(value: int, keys: int) -> int:
+    """Check a batch size, which may be 0 if there are no keys."""
+    size = checks.integer("push_box_sparse", "batch_size", value)
+    if not min(keys, 1) <= size < 2**63:
+        raise ValueError(f"push_box_sparse: batch_size must be from 1 to 2**63 - 1, got {size}")
+    return size
+
+
+def as_keys(op: str, slot: Array) -> np.ndarray:
+    """Make an array of keys. NumPy would turn a list that holds both -1 and 2**63 into floats."""
+    items = np.array(slot, object)
+    keys = [checks.integer(op, "each id", key) for key in items.flat]
+    if keys and not -(2**63) <= min(keys) <= max(keys) < 2**64:
+        raise ValueError(f"{op}: each id must fit 64 bits, got {min(keys)} to {max(keys)}")
+    return np.array([key % 2**64 for key in keys], np.uint64).reshape(items.shape)
+
+
+def _rows_shape(ids: Shape, size: int) -> Shape:
+    return (*(ids[:-1] or ids), size)
+
+
+# Arrays of one layout share a `Meta`, so slots of the lengths that were just seen are checked once.
+@functools.lru_cache(maxsize=16)
+def _count_keys(op: str, ids: tuple[Meta, ...], grads: tuple[Meta, ...], size: int) -> int:
+    """Check the slots and any gradients, and return the number of keys."""
+    keys = 0
+    for k, slot in enumerate(ids):
+        shape = slot.shape
+        if slot.dtype not in _KEY_DTYPES:
+            checks.dtype(op, f"ids[{k}]", slot.dtype, _KEY_DTYPES)
+        if not shape or (len(shape) > 1 and shape[-1] != 1):
+            raise ValueError(f"{op}: ids[{k}] must have shape [N] or [..., 1], got {list(shape)}")
+        keys += slot.size
+    if keys > MAX_POSITIONS:
+        raise ValueError(f"{op}: ids must hold at most 2**28 keys, got {keys}")
+    for k, (slot, grad) in enumerate(zip(ids, grads, strict=bool(grads))):
+        if grad.shape != (shape := _rows_shape(slot.shape, size)) or grad.dtype != FLOAT32:
+            checks.shape(op, f"grads[{k}]", grad.shape, shape)
+            checks.dtype(op, f"grads[{k}]", grad.dtype, FLOATS)
+    return keys
+
+
+def pull_infer_meta(op: str, ids: list[Meta], size: int, table: PerCall) -> Meta:
+    """Describe the slots' rows, which lie one after the other in one matrix."""
+    return Meta((_count_keys(op, tuple(ids), (), size), size), FLOAT32)
+
+
+def push_infer_meta(
+    op: str,
+    ids: list[Meta],
+    grads: list[Meta],
+    size: int,
+    batch_size: Size,
+    table: PerCall,
+) -> None:
+    as_batch_size(batch_size, _count_keys(op, tuple(ids), tuple(grads), size))
+
+
+def _slots(dev_ctx: DeviceContext, ids: list[DenseTensor], grads: list[DenseTensor]) -> Slots:
+    *starts, positions = itertools.accumulate([slot.size for slot in ids], initial=0)
+    addresses, steps = ragged.locate(dev_ctx, ids, _KEY_DTYPES, rows=False)
+    fields = starts + addresses + steps
+    if grads:
+        addresses, steps = ragged.locate(dev_ctx, grads, [FLOAT32], rows=True)
+        fields += addresses + steps
+    return Slots(dev_ctx.upload(fields, dev_ctx.empty(len(fields), INT64)), len(ids), positions)
+
+
+def pull_kernel(
+    dev_ctx: DeviceContext, ids: list[DenseTensor], size: int, table: SparseTable, out: DenseTensor
+) -> None:
+    slots = _slots(dev_ctx, ids, [])
+    table._guard.run(PULL.name, table._pull, dev_ctx, slots, out, only_reads=True)
+    table._warn_of_skipped_keys(_TO_THE_CALLER)
+
+
+def push_kernel(
+    dev_ctx: DeviceContext,
+    ids: list[DenseTensor],
+    grads: list[DenseTensor],
+    size: int,
+    batch_size: int,
+    table: SparseTable,
+) -> None:
+    batch = Batch(float(batch_size))
+    table._guard.run(PUSH.name, table._push, dev_ctx, _slots(dev_ctx, ids, grads), batch)
+    table._warn_of_skipped_keys(_TO_THE_CALLER)
+
+
+_ON_THE_TABLE: dict[str, Any] = {"target": lambda *args: args[-1]._target, "recorded": False}
+PULL = Op("pull_box_sparse", pull_infer_meta, pull_kernel, **_ON_THE_TABLE)
+PUSH = Op("push_box_sparse", push_infer_meta, push_kernel, stops_gradient=True, **_ON_THE_TABLE)
+
+
+def split_rows(joined: Array, slots: Sequence[Array], size: int) -> list[Array]:
+    """View the rows of each slot in a pull's one matrix."""
+    shapes = [_rows_shape(adapters.shape_of(slot), size) for slot in slots]
+    return adapters.of(joined).split(joined, shapes)
+
+
+def pull_box_sparse(table: SparseTable, ids: Array) -> Array:
+    """Return the float32 rows of one slot of int64 or uint64 keys, or of each in a list of slots.
+
+    A slot `[N]` gives `[N, size]`, and `[..., 1]` gives `[..., size]`. Key 0, which is padding, and
+    unknown keys give zeros. The table does not change.
+
+    >>> [rows.shape for rows in phi.pull_box_sparse(phi.SparseTable(11), [[5, 0], [2**63]])]
+    [(2, 11), (1, 11)]
+    """
+    slots, is_list = as_slots("pull_box_sparse", table, ids)
+    rows = split_rows(PULL(slots, table.size, table), slots, table.size)
+    return rows[: len(ids)] if is_list else rows[0]
+
+
+def push_box_sparse(table: SparseTable, ids: Array, grads: Array, *, batch_size: int) -> None:
+    """Insert unknown keys, add up the gradients of equal ones, and take one step for each key.
+
+    `grads` is shaped like the result of the pull. Its columns 0 and 1 are counts of shows and
+    clicks, as `cvm_grad` makes them. The others are derivatives of a mean loss over `batch_size`.
+
+    >>> table = phi.SparseTable(3)
+    >>> phi.push_box_sparse(table, [[9], [9]], [[[1.0, 1, -3]], [[1.0, 0, -7]]], batch_size=1)
+    >>> phi.pull_box_sparse(table, [9])
+    array([[2.  , 1.  , 0.25]], dtype=float32)
+    """
+    op = "push_box_sparse"
+    slots, is_list = as_slots(op, table, ids)
+    if is_list and not (isinstance(grads, list | tuple) and len(grads) == len(ids)):
+        raise ValueError(f"{op}: grads must be a list of {len(ids)} arrays, one for each slot")
+    grads = (grads or [np.empty((0, table.size), FLOAT32)]) if is_list else [grads]
+    PUSH(slots, grads, table.size, as_batch_size(batch_size, 0), table)

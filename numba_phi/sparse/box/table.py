@@ -1,0 +1,288 @@
+"""`SparseTable`: its settings, its pull and push, and its own public methods."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ...backends.gpu import driver
+from ...compiler.launch import Constant
+from ...core import checks
+from ...core.context import DeviceContext
+from ...core.tensor import DenseTensor
+from ...ops.replay import packed
+from ..files import checkpoints, files
+from ..files.checkpoints import Saved
+from ..files.files import PathLike, Progress, Settings
+from ..keys.merge import merge
+from ..keys.slots import Slots
+from ..storage.store import Counters
+from ..storage.table import Table, as_budget, number, refuse_delta, target_for, unpickled
+from ..storage.tiers import new_store
+from .optimizers import (
+    CLICK,
+    EMBED_W,
+    MOMENTS,
+    NO_SHOW,
+    NOT_FINITE,
+    SHOW,
+    AdamRule,
+    Batch,
+    Coefficients,
+    Rule,
+    SparseAdagrad,
+    SparseAdam,
+)
+from .pull import look_up, pull, pull_latest
+from .push import ALARM, push, step_rows
+
+MIN_SIZE, MAX_SIZE = 3, 1027
+_OPTIMIZERS = {each.__name__: each for each in (SparseAdagrad, SparseAdam)}
+_DEFAULT_OPTIMIZER = SparseAdagrad()
+_SETTINGS = {"size", "optimizer", "embedx_threshold", "seed", "nonclk_coeff", "clk_coeff"}
+_SETTINGS |= {"device", "max_device_bytes", "group", *vars(SparseAdagrad()), *vars(SparseAdam())}
+
+
+class SparseTable(Table):
+    """Rows `[show, click, embed_w, embedx...]` of float32 under 64-bit keys. It grows by itself.
+
+    A key's embedx is created once `nonclk_coeff * (show - click) + clk_coeff * click` reaches
+    `embedx_threshold`. `device` is "cpu", "cuda" or "cuda:N"; the default is a GPU if there is one.
+    With `max_device_bytes`, the rows that do not fit there live in the host's memory.
+
+    >>> table = phi.SparseTable(4)
+    >>> phi.push_box_sparse(table, [7, 7], np.float32([[1, 0, -2, 0], [1, 1, 0, 0]]), batch_size=2)
+    >>> len(table), phi.pull_box_sparse(table, [7]).tolist()[0][:2]
+    (1, [2.0, 1.0])
+    """
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        optimizer: SparseAdagrad | SparseAdam = _DEFAULT_OPTIMIZER,
+        embedx_threshold: float = 10.0,
+        seed: int = 0,
+        nonclk_coeff: float = 0.1,
+        clk_coeff: float = 1.0,
+        device: str | None = None,
+        max_device_bytes: int | None = None,
+    ) -> None:
+        op = "SparseTable"
+        size, seed = checks.integer(op, "size", size), checks.word(op, "seed", seed)
+        if not MIN_SIZE <= size <= MAX_SIZE:
+            raise ValueError(f"{op}: size must be from {MIN_SIZE} to {MAX_SIZE}, got {size}")
+        if type(optimizer) not in _OPTIMIZERS.values():
+            raise TypeError(
+                f"{op}: optimizer must be a SparseAdagrad or a SparseAdam, got {optimizer!r}"
+            )
+        self._optimizer = optimizer
+        nonclk, clk = number(op, "nonclk_coeff", nonclk_coeff), number(op, "clk_coeff", clk_coeff)
+        rule = Rule(
+            Constant(optimizer.moments > 0),
+            size,
+            optimizer._block_rule(""),
+            optimizer._block_rule("mf_"),
+            AdamRule(*(getattr(optimizer, name, 0.0) for name in AdamRule._fields)),
+            Coefficients(nonclk, clk),
+            number(op, "embedx_threshold", embedx_threshold, may_be_infinite=True),
+            np.float32(optimizer.mf_initial_range),
+            np.uint64(seed),
+        )
+        columns = size + MOMENTS + optimizer.moments * (size - EMBED_W)
+        super().__init__(
+            new_store(target_for(op, device), columns, 1, as_budget(op, max_device_bytes))
+        )
+        self._rule, self._packed_rule, self._has_warned = rule, packed(self._target, rule), False
+
+    def __repr__(self) -> str:
+        return f"<SparseTable of size {self.size} on {self._target.name}>"
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _SETTINGS:
+            raise AttributeError(
+                f"{type(self).__name__}: {name} is fixed when a table is made. To change it, make "
+                "another, and move the rows with the state_dict of a SparseEmbedding"
+            )
+        object.__setattr__(self, name, value)
+
+    def _empty_copy(self) -> Self:
+        return type(self)(**_arguments(self._settings()), **self._placement())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle all the rows. A sharded table comes back as a plain one."""
+        return unpickled, (SparseTable, _arguments(self._settings()), *self._pickled())
+
+    @property
+    def size(self) -> int:
+        """The numbers in a row."""
+        return self._rule.size
+
+    # ---- Pull and push ----
+
+    def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
+        store, n, is_captured = self._store, slots.positions, driver.is_capturing(dev_ctx.stream)
+        if store.budget is not None:
+            driver.refuse_capture("pull_box_sparse", dev_ctx.stream, "rows move between the tiers")
+        with self._in_order(dev_ctx, is_captured):
+            if is_captured:
+                pull_latest(dev_ctx, slots, store.descriptor, store.width, self.size, out)
+            else:
+                self._promote(dev_ctx, lambda: look_up(dev_ctx, n, slots, store.index))
+                pull(dev_ctx, (n,), (self.size,), slots, *store.packed, out)
+
+    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch: Batch) -> None:
+        store, n, rule = self._store, slots.positions, self._packed_rule
+        driver.refuse_capture(
+            "push_box_sparse", dev_ctx.stream, "a replay could not grow the table"
+        )
+        if not n:
+            return
+        with self._guard.changing():
+            make_room, layout = self._room_maker(n), (self.size, store.columns, store.width)
+            with self._in_order(dev_ctx):
+                if make_room:
+                    keys = merge(dev_ctx, n, self.size, slots, make_room)
+                    step_rows(dev_ctx, keys, layout, *store.packed, batch, rule, self._report(n))
+                else:
+                    push(
+                        dev_ctx, (n,), (layout,), slots, *store.packed, batch, rule, self._report(n)
+                    )
+            self._note_change(n)
+
+    def _warn_of_skipped_keys(self, stacklevel: int) -> None:
+        if self._status[ALARM] and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "push_box_sparse skipped keys whose merged show was not positive or whose gradient "
+                "was not finite; table.stats() counts them. Columns 0 and 1 of a gradient must be "
+                "the show and click counts, which cvm_grad puts there.",
+                RuntimeWarning,
+                stacklevel=1 + stacklevel,
+            )
+
+    # ---- Upkeep, which waits for the device ----
+
+    def _counts(self) -> dict[str, int]:
+        skipped = self._store.dev_ctx.download(self._skipped).tolist()
+        return {
+            **super()._counts(),
+            "skipped_no_show": skipped[NO_SHOW],
+            "skipped_not_finite": skipped[NOT_FINITE],
+        }
+
+    def stats(self) -> dict[str, int]:
+        """Count the rows, the capacity, the bytes, and the steps skipped by this table object.
+
+        >>> phi.SparseTable(3).stats()["rows"]
+        0
+        """
+        totals = super().stats()
+        self._warn_of_skipped_keys(stacklevel=2)
+        return totals
+
+    def export(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return all keys as ascending uint64, and their `[N, size]` rows, in NumPy.
+
+        >>> table = phi.SparseTable(3)
+        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
+        >>> table.export()
+        (array([9], dtype=uint64), array([[1., 0., 0.]], dtype=float32))
+        """
+        return self._guard.run("export", self._export, self.size, only_reads=True)
+
+    def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
+        """Multiply show and click by `decay`, and evict rows that then score below the threshold.
+
+        Returns how many were evicted. Memory is given back if half of the capacity is then unused.
+
+        >>> table = phi.SparseTable(3)
+        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
+        >>> table.shrink(), len(table)
+        (1, 0)
+        """
+        return self._shrink(decay, delete_threshold)
+
+    def _counters(self) -> Counters:
+        return Counters(SHOW, CLICK, self._rule.coefficients)
+
+    # ---- Files ----
+
+    def _settings(self) -> Settings:
+        rule, optimizer = self._rule, self._optimizer
+        return {
+            "size": rule.size,
+            "optimizer": [type(optimizer).__name__, dataclasses.asdict(optimizer)],
+            "embedx_threshold": rule.embedx_threshold,
+            "seed": int(rule.seed),
+            "nonclk_coeff": rule.coefficients.nonclk,
+            "clk_coeff": rule.coefficients.clk,
+        }
+
+    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+        """Let the table keep its own settings, such as its learning rates."""
+        _refuse_a_layers_file(op, path, saved)
+        with files.expecting_damage(op, path):
+            both = self._settings(), saved.header.settings
+            wanted, got = ((each["size"], each["optimizer"][0]) for each in both)
+        if got != wanted:
+            raise ValueError(f"{op}: needs a whole table of size and optimizer {wanted}, got {got}")
+        return self._store.columns
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: str | None = None,
+        max_device_bytes: int | None = None,
+        progress: Progress = False,
+    ) -> Self:
+        """Load the table that `save` wrote, on any backend and from any number of shards.
+
+        >>> phi.SparseTable(11).save("table.npz")
+        >>> phi.SparseTable.load("table.npz", device="cpu")
+        <SparseTable of size 11 on cpu>
+        """
+        return cls._load(path, progress, device=device, max_device_bytes=max_device_bytes)
+
+    @classmethod
+    def _load(cls, path: PathLike, progress: Progress, **options: Any) -> Self:
+        def fill() -> None:
+            table._read_keys(op, path, saved)
+            with table._synchronized() as store:
+                chunks, count = saved.chunks(store.columns, store.chunk_rows), len(saved.keys)
+                store.reserve(count)
+                store.write(
+                    store.no_keys, saved.keys, files.with_progress(op, chunks, count, progress)
+                )
+                table._now_equals(saved.header, Path(path).resolve())
+
+        op = "load"
+        target_for(op, options["device"])
+        with checkpoints.opened(op, path) as saved:
+            _refuse_a_layers_file(op, path, saved)
+            refuse_delta(op, path, saved)
+            with files.expecting_damage(op, path):
+                settings = _arguments(saved.header.settings)
+                SparseTable(**settings, device="cpu")  # so that bad settings count as damage
+            table = cls(**settings, **options)
+            table._on_each_shard(fill)
+        return table
+
+
+def _arguments(settings: Settings) -> dict[str, Any]:
+    name, values = settings["optimizer"]
+    return {**settings, "optimizer": _OPTIMIZERS[name](**values)}
+
+
+def _refuse_a_layers_file(op: str, path: PathLike, saved: Saved) -> None:
+    if saved.is_a_layers:
+        with files.expecting_damage(op, path):
+            dim = saved.header.settings["dim"]
+        raise ValueError(
+            f"{op}: {path} is the table of an Embedding or an EmbeddingBag of dim {dim}: load it "
+            "with that layer's table.load"
+        )

@@ -1,0 +1,343 @@
+"""`EmbeddingTable`: the table behind `phi.nn.Embedding` and `EmbeddingBag`."""
+
+import secrets
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ...backends.gpu import driver
+from ...compiler.aliases import Ptr
+from ...compiler.jit import jitable
+from ...compiler.launch import Target
+from ...core import checks
+from ...core.context import DeviceContext
+from ...core.dtypes import INT32, INT64
+from ...core.tensor import DenseTensor
+from ...funcs.loops import for_range
+from ...ops.replay import packed
+from ..box.optimizers import Coefficients
+from ..files import checkpoints, files
+from ..files.checkpoints import Saved
+from ..files.files import PathLike, Progress, Settings
+from ..keys import admission
+from ..keys.bags import Bags
+from ..keys.hash_index import has_duplicates
+from ..keys.lanes import padded
+from ..storage.host_memory import HostContext
+from ..storage.rows import Rows, row_at
+from ..storage.store import Counters, Store
+from ..storage.table import Table, as_budget, number, refuse_delta, target_for, unpickled
+from ..storage.tiers import new_store
+from . import pooling, updates
+from .pooling import FirstRows
+from .updates import SGD, Admission, Gradient, Layout, Step
+
+MAX_DIM, MAX_FEATURES = 1 << 16, 1 << 24
+_CELL_BYTES = 8 * admission.CELLS
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _in_range(op: str, name: str, value: int, most: int) -> int:
+    if not 1 <= (whole := checks.integer(op, name, value)) <= most:
+        raise ValueError(f"{op}: {name} must be from 1 to {most}, got {whole}")
+    return whole
+
+
+def _first_rows(op: str, seed: int, init_range: float, dim: int) -> FirstRows:
+    if not 0 <= (bound := number(op, "init_range", init_range)) <= _LARGEST:
+        raise ValueError(f"{op}: init_range must be from 0 to the largest float32, got {bound}")
+    return FirstRows(np.uint64(checks.word(op, "seed", seed)), np.float32(bound), dim)
+
+
+@jitable
+def _note_assigned(i: int, rows: Rows, numbers: Ptr, columns: int) -> None:
+    row = row_at(rows, numbers[i])
+    row[columns - 1], row[columns] = max(row[columns - 1], np.float32(1)), 1
+
+
+class EmbeddingTable(Table):
+    """The rows of an embedding layer, with their optimizer's moments, under (feature, id) keys."""
+
+    # Whose moments the rows hold, and after how many of its steps. A file of version 2 has neither.
+    _moments_name: int | None = None
+    _moments_steps: int | None = None
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        features: int | None,
+        init_range: float,
+        seed: int,
+        min_count: int,
+        device: str | None,
+        max_device_bytes: int | None,
+        op: str = "Embedding",
+    ) -> None:
+        self._dim, self._moments = _in_range(op, "dim", dim, MAX_DIM), SGD
+        self._features = (
+            features if features is None else _in_range(op, "features", features, MAX_FEATURES)
+        )
+        self._min_count = _in_range(op, "min_count", min_count, admission.MAX_COUNT)
+        self._first = _first_rows(op, seed, init_range, self._dim)
+        self._budget, self._pitch = as_budget(op, max_device_bytes), padded(self._dim)
+        store = self._new_store(target_for(op, device), SGD)
+        self._admission = self._new_admission(store)
+        super().__init__(store)
+
+    def __repr__(self) -> str:
+        return f"<embedding table of dim {self._dim} on {self._target.name}>"
+
+    @property
+    def _max_device_bytes(self) -> int | None:
+        return self._budget
+
+    def _arguments(self) -> dict[str, Any]:
+        first = {"init_range": float(self._first.init_range), "seed": int(self._first.seed)}
+        return {"dim": self._dim, "features": self._features, "min_count": self._min_count, **first}
+
+    def _empty_copy(self) -> Self:
+        return type(self)(**self._arguments(), **self._placement())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle all the rows. A sharded table comes back as a plain one."""
+        return unpickled, (EmbeddingTable, self._arguments(), *self._pickled())
+
+    # ---- Memory ----
+
+    @property
+    def _device_cell_bytes(self) -> int:
+        """The counts for admission stay on the host if they would take much of the budget."""
+        fits = self._budget is None or self._budget >= 4 * _CELL_BYTES
+        return _CELL_BYTES * (fits and self._min_count > 1)
+
+    def _columns_for(self, moments: int) -> int:
+        return (1 + moments) * self._pitch + 1
+
+    def _new_store(self, target: Target, moments: int) -> Store:
+        budget = None if self._budget is None else self._budget - self._device_cell_bytes
+        return new_store(target, self._columns_for(moments), 2, budget)
+
+    def _new_admission(self, store: Store) -> Admission:
+        dev_ctx = store.dev_ctx
+        memory = dev_ctx if self._device_cell_bytes else HostContext(dev_ctx.target)
+        cells = memory.empty(admission.CELLS * (self._min_count > 1), INT64)
+        return Admission(dev_ctx.clear(cells), self._min_count)
+
+    def _settle(self, store: Store) -> None:
+        super()._settle(store)
+        self._packed_first = packed(self._target, self._first)
+
+    def _start_moments(self, moments: int, room: int = 0) -> None:
+        """Give every row the moments of a rule, which start as zeros."""
+
+        def convert(old: np.ndarray) -> np.ndarray:
+            rows = np.zeros((len(old), new.columns), np.float32)
+            rows[:, : self._pitch], rows[:, -1] = old[:, : self._pitch], old[:, -1]
+            return rows
+
+        with self._synchronized() as store:
+            new = self._new_store(self._target, moments)
+            self._settle(store.copy_to(new, room, convert))
+            self._moments = moments
+
+    def _move(self, device: str) -> None:
+        """Move to another device. The next delta then holds every row."""
+        new = self._new_store(target_for("to", device), self._moments)
+        with self._guard.changing(), self._synchronized() as store:
+            rule = self._new_admission(new)
+            new.dev_ctx.upload(store.dev_ctx.download(self._admission.cells), rule.cells)
+            self._settle(store.copy_to(new, 0, np.asarray))
+            self._admission = rule
+
+    # ---- Look-ups and steps ----
+
+    def _look_up(self, dev_ctx: DeviceContext, bags: Bags, n: int, out: DenseTensor) -> None:
+        """Pool the rows of bags with n positions in all."""
+
+        def numbers() -> DenseTensor:
+            pooling.find_keys(dev_ctx, n, bags, store.index, found := dev_ctx.empty(n, INT32))
+            return found
+
+        store, first = self._store, self._packed_first
+        driver.refuse_capture("Embedding", dev_ctx.stream, "the table may move before a replay")
+        with self._in_order(dev_ctx):
+            self._promote(dev_ctx, numbers)
+            pooling.look_up(dev_ctx, (n, bags.size), (self._dim,), bags, *store.packed, first, out)
+
+    def _check_moments(self, rule: int, steps: int, name: int | None) -> None:
+        """Refuse an optimizer that has taken so many steps, unless the rows hold its moments."""
+        is_same = None in (name, self._moments_name) or name == self._moments_name
+        is_own = rule == self._moments and is_same and self._moments_steps in (None, steps)
+        if steps and rule != SGD and not is_own:
+            raise RuntimeError(
+                f"step: the layer's rows lack the moments of this optimizer's step {steps}. They "
+                "are saved with the layer, so load both states from one checkpoint, or make a new "
+                "optimizer. Two optimizers with moments cannot take turns on a layer"
+            )
+
+    def _step(
+        self, dev_ctx: DeviceContext, gradient: Gradient, rule: int, step: Step, steps: int
+    ) -> None:
+        """Update the rows, after so many steps. An optimizer's first starts its moments anew."""
+        n = gradient.keys.counts.size
+        driver.refuse_capture("step", dev_ctx.stream, "a replay could not grow the table")
+        with self._guard.changing():
+            if rule != SGD and not steps:
+                self._start_moments(rule)
+                self._moments_name, self._moments_steps, self._is_modified = None, 0, True
+            if rule != SGD and self._moments_name is None:
+                self._moments_name = self._on_each_shard(lambda: secrets.randbits(63))[0]
+            if n:
+                self._update(dev_ctx, n, gradient, rule, step)
+            if rule != SGD:
+                self._moments_steps = steps + 1
+
+    def _update(
+        self, dev_ctx: DeviceContext, n: int, gradient: Gradient, rule: int, step: Step
+    ) -> None:
+        store, make_room = self._store, self._room_maker(n)
+        layout = Layout(rule, self._pitch, store.columns, self._min_count > 1)
+        with self._in_order(dev_ctx):
+            found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
+            (index, rows), report = store.packed, self._report(n)
+            args = gradient, index, self._admission, rows, self._packed_first, step, report
+            if found:
+                updates.update_rows(dev_ctx, n, layout, *args, found=found)
+            else:
+                updates.update(dev_ctx, (n,), (layout,), *args)
+        self._note_change(n)
+
+    def _count_new(
+        self, dev_ctx: DeviceContext, gradient: Gradient, make_room: Callable[[int], None]
+    ) -> updates.Found:
+        """Wait for the number of keys that get rows, and make room for them."""
+        keys, total = gradient.keys, dev_ctx.clear(dev_ctx.empty(1, INT32))
+        n = keys.counts.size
+        found = updates.find_rows(dev_ctx, n, keys, self._store.index, self._admission)
+        for_range(dev_ctx, updates.count_new, n, keys, found, total)
+        make_room(int(dev_ctx.download(total)[0]))
+        return found
+
+    # ---- Upkeep ----
+
+    def _counts(self) -> dict[str, int]:
+        counts = super()._counts()
+        counts["bytes"] += self._admission.cells.nbytes
+        if self._budget is not None:
+            counts["device_bytes"] += self._device_cell_bytes
+        return counts
+
+    def export(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ascending uint64 ids, or pairs of a feature and an id, and their rows."""
+        keys, rows = self._guard.run("export", self._export, self._dim, only_reads=True)
+        keys[:, 0] -= np.uint64(1)
+        return keys if self._features else keys[:, 1].copy(), rows
+
+    def _assign(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        """Set the weights of `[N, 2]` tagged keys. A row that exists keeps its moments."""
+
+        def prepare() -> None:
+            if has_duplicates(keys):
+                raise ValueError("assign: keys must not hold a key twice")
+            with self._guard.changing():
+                store.reserve(store.count() + store.count_new(keys[own]))
+
+        def note(numbers: DenseTensor) -> None:
+            args = store.rows, numbers, store.columns
+            for_range(store.dev_ctx, _note_assigned, numbers.size, *args)
+
+        if (
+            self._is_collective
+            and len(set(self._on_each_shard(lambda: zlib.crc32(keys.tobytes())))) > 1
+        ):
+            raise ValueError("assign: all ranks must give the same keys and rows")
+        with self._synchronized() as store:
+            own, length = np.flatnonzero(self._owns(keys)), store.chunk_rows
+            chunks = (rows[own[start : start + length]] for start in range(0, own.size, length))
+            self._on_each_shard(prepare)
+            with self._guard.changing():
+                store.write(store.no_keys, keys[own], chunks, note)
+                self._note_change(0)
+
+    def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
+        """Multiply each key's count by `decay`, evict those below the threshold, and count them.
+
+        A key's count is how often steps have seen it. One that is evicted has its first row again.
+        """
+        return self._shrink(decay, delete_threshold)
+
+    def _counters(self) -> Counters:
+        return Counters(self._store.columns - 1, -1, Coefficients(1.0, 0.0))
+
+    # ---- Files ----
+
+    def _settings(self) -> Settings:
+        owner = {"moments_name": self._moments_name, "moments_steps": self._moments_steps}
+        return {**self._arguments(), "moments": self._moments, **owner}
+
+    def _follows_from(self, settings: Settings) -> bool:
+        return True  # its parent's name is enough, since an optimizer may have added moments
+
+    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+        if not saved.is_a_layers:
+            raise ValueError(f"{op}: {path} is a SparseTable's file: use SparseTable.load")
+        with files.expecting_damage(op, path):
+            settings = saved.header.settings
+            got, moments = (
+                (settings["dim"], settings["features"]),
+                range(3).index(settings["moments"]),
+            )
+            _first_rows(op, settings["seed"], settings["init_range"], self._dim)
+            if (saved.joined("candidates")[:, 1].view(np.uint64) >= admission.CELLS).any():
+                raise ValueError("a candidate has no cell")
+        if got != (wanted := (self._dim, self._features)):
+            raise ValueError(f"{op}: needs a table whose dim and features are {wanted}, got {got}")
+        return self._columns_for(moments)
+
+    def _read_keys(self, op: str, path: PathLike, saved: Saved) -> None:
+        super()._read_keys(op, path, saved)
+        tags = (keys.view(np.uint64)[:, 0] for keys in (saved.keys, saved.evicted))
+        if any(each.max(initial=0) > (self._features or 1) for each in tags):
+            raise ValueError(f"{op}: {path} is corrupt: a key's feature is out of range")
+
+    def _prepare_for(self, saved: Saved, rows: int) -> None:
+        moments = int(saved.header.settings["moments"])
+        if moments == self._moments:
+            self._store.reserve(rows)
+        else:
+            self._start_moments(moments, rows)
+
+    def _take_all_but_rows(self, saved: Saved) -> None:
+        """Take the keys' first rows, as a dense table takes all its weights, and the counts."""
+        settings, cells = saved.header.settings, self._admission.cells
+        self._first = _first_rows("load", settings["seed"], settings["init_range"], self._dim)
+        self._packed_first = packed(self._target, self._first)
+        self._moments_name = settings.get("moments_name")
+        self._moments_steps = settings.get("moments_steps")
+        if cells.size:
+            (values, places), own = saved.joined("candidates").T, np.zeros(cells.size, np.int64)
+            own[places] = values * self._owns_regions(places // admission.CELLS_IN_REGION)
+            self._store.dev_ctx.upload(own, cells)
+
+    def _owns_regions(self, regions: np.ndarray) -> np.ndarray:
+        return np.ones(regions.size, bool)
+
+    def _candidates(self) -> np.ndarray:
+        cells = self._store.dev_ctx.download(self._admission.cells)
+        places = np.flatnonzero(cells)
+        return np.stack([cells[places], places], axis=1)
+
+    def load(self, path: PathLike, *, progress: Progress = False) -> Self:
+        """Replace the rows with those that `save` wrote on any number of ranks, and return self."""
+
+        def load() -> None:
+            with checkpoints.opened("load", path) as saved:
+                refuse_delta("load", path, saved)
+                self._apply("load", path, saved, progress, Path(path).resolve())
+
+        self._guard.run("load", load)
+        return self

@@ -1,0 +1,1 @@
+"""A table's files, and the folders of sharded ones."""

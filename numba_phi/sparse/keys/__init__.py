@@ -1,0 +1,1 @@
+"""Find, count, merge and route keys."""

@@ -1,0 +1,1 @@
+"""A table's rows: where they lie, how they grow, and how they are saved."""

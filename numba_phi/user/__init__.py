@@ -1,0 +1,1 @@
+"""The classes that make a kernel of a user's function."""

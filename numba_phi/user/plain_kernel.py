@@ -1,0 +1,263 @@
+"""`Kernel`: launch an ordinary `@cuda.jit` kernel on any library's arrays."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from ..backends.gpu import arguments, driver
+from ..backends.gpu import target as gpu
+from ..backends.gpu.arguments import Config
+from ..backends.gpu.compiled import Loaded
+from ..backends.gpu.target import Gpu
+from ..backends.simulator.simulated import Simulated
+from ..compiler import compat, pickles
+from ..compiler.aliases import Number
+from ..compiler.compat import Dispatcher
+from ..compiler.kernel_cache import compiling
+from ..compiler.launch import Launcher, Target, Tree, leaves, map_leaves
+from ..core import adapters, checks
+from ..core.adapters import Spec, by_type
+from ..core.backend import using
+from ..core.context import DeviceContext
+from ..core.dispatch import Redispatch, hooks, is_compiling
+from ..core.symbols import Term, unguarded
+from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
+from ..ops.execution import Operand
+from ..ops.op import Args, Op, PerCall
+from ..ops.plans import Plan
+from ..ops.replay import MAX_PLANS
+from .base import NO_ARRAYS, signature_of
+from .plain_arguments import Kinds, assembled, flatten, type_of, values_of
+
+
+class Kernel:
+    """Wrap a `@cuda.jit` kernel, so that `kernel[grid, block](*args)` takes any library's arrays.
+
+    The launch copies no device array, waits for nothing, and runs on the arrays' stream. It may
+    also be `kernel[grid, block, stream, shared_bytes]`. With no GPU it runs in a simulator.
+
+    >>> from numba import cuda
+    >>> @phi.Kernel
+    ... @cuda.jit
+    ... def rotate(x):
+    ...     lane = cuda.laneid
+    ...     x[lane] = cuda.shfl_sync(0b1111, x[lane], (lane + 1) % 4)
+    >>> x = np.arange(4)
+    >>> rotate[1, 4](x)
+    >>> x
+    array([1, 2, 3, 0])
+    """
+
+    def __init__(self, kernel: Dispatcher) -> None:
+        if type(kernel).__module__.startswith("numba_cuda_mlir."):
+            raise TypeError(
+                "Kernel: kernels of numba-cuda-mlir are not supported: "
+                "make this one with the cuda.jit of `from numba import cuda`"
+            )
+        options = compat.kernel_options(kernel)
+        if options is None:
+            raise TypeError(f"Kernel: needs a kernel from @cuda.jit, got {kernel!r}")
+        name = kernel.py_func.__name__
+        if options.get("device"):
+            raise TypeError(f"Kernel: {name} is a device function, which cannot be launched")
+        if options.get("extensions"):
+            raise TypeError(f"Kernel: {name} has extensions, which only Numba's launch applies")
+        functools.update_wrapper(self, kernel.py_func, updated=())  # type: ignore[arg-type]
+        self._kernel, self._name = kernel, name
+        self._op = Op(name, self._infer_meta, self._run, writes=self._writes, owner=self, key="_op")
+        self._direct_plan = functools.lru_cache(MAX_PLANS)(self._plan_if_direct)
+        self._made: dict[Hashable, Loaded | Simulated] = {}
+        self._writing: dict[Hashable, Sequence[bool] | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pickles.dumps(self._kernel),)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {signature_of(self._kernel.py_func)}>"
+
+    def __call__(self, *args: object, **named: object) -> None:
+        raise TypeError(f"{self._name}: a launch needs its size: {self._name}[grid, block](...)")
+
+    def __getitem__(self, config: tuple[Any, ...]) -> "Configured":
+        if is_compiling():
+            return hooks.torch_ops().outside_the_graph(self.__getitem__, config)
+        name = self._name
+        if type(config) is not tuple or not 2 <= len(config) <= 4:
+            raise TypeError(f"{name}: needs [grid, block, stream, shared_bytes] or the first two")
+        grid, block, stream, shared = (*config, 0, 0)[:4]
+        try:
+            sizes = arguments.configuration(name, grid, block, shared)
+        except TypeError:  # a list has no hash
+            grid, block = (tuple(x) if isinstance(x, list) else x for x in (grid, block))
+            sizes = arguments.configuration.__wrapped__(name, grid, block, shared)
+        return Configured(self, sizes, stream)
+
+    def _compiled(self, target: Target | None, args: Tree) -> tuple[Loaded | Simulated, Tree]:
+        """Return the kernel for a GPU or else the simulator, and the types that it takes."""
+        kinds, args = arguments.signature(self._kernel, args)
+        on_gpu = target if isinstance(target, Gpu) else None
+        key = on_gpu, kinds, args  # with no GPU compiler, both half types have one kind
+        with compiling():
+            if key not in self._made:
+                self._made[key] = (
+                    Loaded(on_gpu, self._kernel, kinds, args)
+                    if on_gpu
+                    else Simulated(self._kernel.py_func, kinds, args)
+                )
+        return self._made[key], args
+
+    def _prepared(
+        self, dev_ctx: DeviceContext, config: Config, args: Tree, is_guarded: bool = False
+    ) -> tuple[Launcher, list[Number]]:
+        """Return a launcher and the values of the arguments, which are tensors and numbers.
+
+        If it `is_guarded`, Numba refuses to compile a store to a read-only tensor.
+        """
+        types = map_leaves(lambda x: type_of(x, is_guarded), args)
+        compiled, types = self._compiled(dev_ctx.target, types)
+        unguarded(compiled.check)(config)
+        pairs = zip(leaves(args), leaves(types), strict=True)
+        return compiled.launch, [value for pair in pairs for value in values_of(dev_ctx, *pair)]
+
+    def _launcher(self, dev_ctx: DeviceContext, grid: Shape, threads: int, *args: Tree) -> Term:
+        """Return a launch for an operator's host function, on a grid of two axes.
+
+        Calling it launches. The integers that it is then given replace the last of `args`.
+        """
+        config = *grid, 1, threads, 1, 1, 0
+        launch, values = self._prepared(dev_ctx, config, args)
+        return dev_ctx.call(functools.partial, _launch, launch, (*config, dev_ctx.stream, *values))
+
+    # ---- As an operator ----
+
+    def _plan_if_direct(self, attrs: tuple[Hashable, ...], *specs: Spec) -> Plan | None:
+        """Return the plan for arrays that a GPU takes where they lie, however they overlap."""
+        operands = [Operand.of(spec[0], adapters.read_spec(self._name, spec)) for spec in specs]
+        if specs and all(x.is_addressable and isinstance(x.info.device, int) for x in operands):
+            return self._op.plans((range(len(specs)), *attrs), None, *specs)
+        return None
+
+    def _infer_meta(
+        self,
+        op: str,
+        arrays: list[Meta],
+        config: Shape,
+        kinds: Kinds,
+        has_stream: bool,
+        numbers: PerCall,
+        stream: PerCall,
+    ) -> None:
+        function = self._kernel.py_func
+        checks.arguments(op, function, len(kinds))
+        if len(kinds) < function.__code__.co_argcount:
+            raise TypeError(f"{op}: Numba gives a kernel no default values: pass every argument")
+
+    def _written(self, args: Tree) -> Sequence[bool] | None:
+        """Tell which arguments may be written, or return None if the simulator cannot read that."""
+        types = map_leaves(type_of, args)
+        key = arguments.signature(self._kernel, types)[0]
+        if key not in self._writing:
+            try:
+                self._writing[key] = self._compiled(None, types)[0].written  # type: ignore[union-attr]
+            except TypeError:
+                self._writing[key] = None
+        return self._writing[key]
+
+    def _writes(self, arrays: list[Meta], config: Shape, kinds: Kinds, *rest: Any) -> list[int]:
+        args = assembled(kinds, arrays, rest[1])
+        written = self._written(args)
+        if written is None:
+            return [k for k, x in enumerate(arrays) if not isinstance(x, ReadOnly)]
+        flags = [flag for flag, arg in zip(written, args, strict=True) for _ in _arrays_in(arg)]
+        return [k for k, flag in enumerate(flags) if flag]
+
+    def _run(
+        self,
+        dev_ctx: DeviceContext,
+        tensors: list[DenseTensor],
+        config: Shape,
+        kinds: Kinds,
+        has_stream: bool,
+        numbers: PerCall,
+        stream: PerCall,
+    ) -> None:
+        args = assembled(kinds, tensors, numbers)
+        launch, values = self._prepared(dev_ctx, config, args, self._written(args) is None)
+        if has_stream and dev_ctx.gpu:
+            own = dev_ctx.op, dev_ctx.gpu, dev_ctx.stream
+            dev_ctx.call(_launch_beside, *own, launch, (*config, stream, *values))
+        else:
+            dev_ctx.call(launch, (*config, dev_ctx.stream, *values))
+
+
+class Configured:
+    """`kernel[grid, block]`, which launches when it is called."""
+
+    __slots__ = ("config", "kernel", "stream")
+
+    def __init__(self, kernel: Kernel, config: Config, stream: object) -> None:
+        self.kernel, self.config, self.stream = kernel, config, stream
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.kernel._name}[{self.config[:3]}, {self.config[3:6]}]>"
+
+    def __call__(self, /, *args: Array) -> None:
+        if is_compiling():
+            return hooks.torch_ops().outside_the_graph(self.__call__, *args)
+        kernel, stream = self.kernel, self.stream
+        stream = arguments.stream_handle(kernel._name, stream) if stream else 0
+        arrays: list[Array] = []
+        numbers: list[Number] = []
+        attrs = self.config, flatten(kernel._name, args, arrays, numbers), stream != 0
+        specs, addresses = [], []
+        try:
+            for x in arrays:
+                spec, address = by_type[type(x)].describe(x)
+                specs.append(spec)
+                addresses.append(address)
+            if plan := kernel._direct_plan(attrs, *specs):
+                return plan(arrays, addresses, (numbers, stream))
+        except Redispatch:
+            pass
+        with using(_host_backend()):
+            return kernel._op(arrays or NO_ARRAYS, *attrs, numbers, stream)
+
+    def simulate(self, arrays: Args, kinds: Kinds, numbers: Args) -> None:
+        """Run in the simulator even beside a GPU, on host arrays and the rest from `flatten`."""
+        with using("cpu"):
+            self.kernel._op(arrays or NO_ARRAYS, self.config, kinds, False, numbers, 0)
+
+
+@functools.lru_cache(maxsize=64)
+def _unpickled(pickled: bytes) -> Kernel:
+    return Kernel(pickles.loads(pickled))
+
+
+@functools.cache
+def _host_backend() -> str:
+    """A kernel's threads need a GPU, so host arrays go there if there is one."""
+    return "cpu" if gpu.why_unusable() else "cuda"
+
+
+def _arrays_in(arg: Tree) -> Iterator[Meta]:
+    return (leaf for leaf in leaves([arg]) if isinstance(leaf, Meta))
+
+
+def _launch(launch: Launcher, values: tuple[Number, ...], *last: int) -> None:
+    launch(values[: len(values) - len(last)] + last)
+
+
+def _launch_beside(
+    op: str, device: driver.Device, own: int, launch: Launcher, values: Args
+) -> None:
+    """Launch on the stream in the values, in order with the work on the arrays' own stream."""
+    stream = values[7]
+    if own == device.own_stream:
+        driver.refuse_capture(op, stream, "its arrays are on the host")
+    # CUDA lets no stream that is being captured wait for one that is not.
+    is_ordered = stream != own and (driver.is_capturing(own) or not driver.is_capturing(stream))
+    if is_ordered:
+        device.order(own, stream)
+    launch(values)
+    if is_ordered:
+        device.order(stream, own)

@@ -1,0 +1,303 @@
+"""`ScanKernel`: a function of scalars, applied to arrays and accumulated along one axis."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..core import adapters, checks
+from ..core.context import DeviceContext
+from ..core.dispatch import hooks, is_compiling
+from ..core.dtypes import HALVES
+from ..core.tensor import Array, DenseTensor, Meta, Shape
+from ..funcs.fold.reduce import reduce_elements
+from ..funcs.fold.scan import scan_elements
+from ..ops.op import Args, Blocks, PerCall, Result, as_list
+from . import lazy
+from .base import ArgumentTypes, given, metas_of
+from .differentiable import Arguments
+from .elementwise import ElementwiseKernel
+from .fold_kernel import Folded, FoldKernel
+from .pullback import Tally, Unrounded
+
+
+class How(NamedTuple):
+    axis: int
+    reverse: bool
+    exclusive: bool
+    gives: str = "results"  # or for a chunk, its "states" or their "totals"
+
+    def in_batch(self, rank: int) -> "How":
+        return self._replace(axis=self.axis % rank + 1)
+
+    def backwards(self, exclusive: bool = False) -> dict[str, Any]:
+        """Return the options of a call that runs the other way."""
+        return {"axis": self.axis, "reverse": not self.reverse, "exclusive": exclusive}
+
+    def in_order(self, x: Array) -> Array:
+        """View a chunk with the scan's axis in front, running in its direction."""
+        return x.swapaxes(0, self.axis)[:: -1 if self.reverse else 1]
+
+    def in_place(self, x: Array) -> Array:
+        """Undo `in_order`."""
+        return x[:: -1 if self.reverse else 1].swapaxes(0, self.axis)
+
+
+class ScanKernel(FoldKernel):
+    """Make a decorator that turns a function of scalars into the running totals of its values.
+
+    `combine` is "sum", "prod", "max", "min" or "logsumexp". Or it is an associative function
+    `combine(so_far, next)`, which need not commute, and comes with its `identity`. Arguments,
+    dtypes and options are those of `ReduceKernel`.
+
+    >>> @phi.ScanKernel(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1.0, 0.0))
+    ... def recurrence(a, b):  # h[t] = a[t] * h[t - 1] + b[t]
+    ...     return a, b
+    >>> recurrence(0.5, np.array([4.0, 0.0, 1.0]))[1]
+    array([4., 2., 2.])
+    """
+
+    _NAMES = "sum", "prod", "max", "min", "logsumexp"
+    _CALL_OPTIONS = "axis", "reverse", "exclusive"
+
+    def __call__(
+        self,
+        /,
+        *args: Array,
+        axis: int = -1,
+        reverse: bool = False,
+        exclusive: bool = False,
+        out: Array = None,
+        **named: Array,
+    ) -> Result:
+        """Scan an axis, or with `reverse` from its end. `exclusive` leaves out each own value."""
+        if is_compiling():
+            options = {"axis": axis, "reverse": reverse, "exclusive": exclusive, "out": out}
+            return hooks.torch_ops().users_kernel(self, args, {**named, **options})
+        return self._run(args, named, out, self._how(axis, reverse, exclusive))
+
+    def grad(
+        self,
+        /,
+        *args: Array,
+        out_grad: Result,
+        axis: int = -1,
+        reverse: bool = False,
+        exclusive: bool = False,
+        **named: Array,
+    ) -> tuple[Array, ...]:
+        """Return the gradients of a sum or a logsumexp, as `ElementwiseKernel.grad` does.
+
+        >>> phi.ScanKernel("sum")(lambda x: x * x).grad([1.0, 3.0], out_grad=[1.0, 1.0])
+        (array([4., 6.]),)
+        """
+        grads = out_grad if isinstance(out_grad, tuple) else [out_grad]
+        if not all(x is None or adapters.shape_of(x) for x in grads):
+            raise TypeError(f"{self._op.name}.grad: out_grad must be an array, like the result")
+        return self._grad(args, named, out_grad, self._how(axis, reverse, exclusive))
+
+    def ptx(
+        self,
+        /,
+        *args: Array,
+        axis: int = -1,
+        reverse: bool = False,
+        exclusive: bool = False,
+        **named: Array,
+    ) -> str:
+        """Return the GPU's code, as `ElementwiseKernel.ptx` does.
+
+        >>> "bar.sync" in phi.ScanKernel("sum")(lambda x: x).ptx(np.float32)
+        True
+        """
+        return self._listing(args, named, self._how(axis, reverse, exclusive))
+
+    def _how(self, axis: int, reverse: bool, exclusive: bool) -> How:
+        op = self._op.name
+        flags = checks.flag(op, "reverse", reverse), checks.flag(op, "exclusive", exclusive)
+        return How(checks.integer(op, "axis", axis), *flags)
+
+    def _steps(self, rank: int, *args: object) -> list[int]:
+        return [1] * rank
+
+    def _infer_meta(
+        self,
+        op: str,
+        arrays: list[Meta],
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: PerCall,
+    ) -> Meta | tuple[Meta, ...]:
+        values = self._values(arrays, types, sizes)
+        if not values.shape:
+            raise ValueError(f"{op}: a scan needs an axis, and the arguments have none")
+        axis, folded = checks.axis(op, "axis", how.axis, len(values.shape)), self._folded(values)
+        if how.gives != "results":
+            is_total = how.gives == "totals"
+            shape = tuple(1 if is_total and k == axis else n for k, n in enumerate(values.shape))
+            return tuple(Meta(shape, dtype) for dtype in folded.states)
+        results = tuple(Meta(values.shape, dtype, values.strides) for dtype in folded.results)
+        return results if values.is_tuple else results[0]
+
+    def _kernel(
+        self,
+        dev_ctx: DeviceContext,
+        tensors: list[DenseTensor],
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: PerCall,
+        out: DenseTensor | tuple[DenseTensor, ...],
+    ) -> None:
+        with self._source(dev_ctx, tensors, types, sizes, scalars) as (source, accumulator):
+            axis, outputs = how.axis % len(source.shape), out if isinstance(out, tuple) else [out]
+            if how.reverse:
+                source, outputs = source.flipped(axis), [x.flipped([axis]) for x in outputs]
+            if how.gives == "totals":
+                reduce_elements(dev_ctx, source, [axis], accumulator, outputs, None, self._symbol)
+            else:
+                flags = how.exclusive, how.gives == "results"
+                scan_elements(dev_ctx, source, axis, accumulator, outputs, *flags, self._symbol)
+
+    def _refusal(self) -> str:
+        is_known = self._name in (None, "sum", "logsumexp")
+        return super()._refusal() if is_known else f"a {self._name} scan has no derivative"
+
+    def _vjp(
+        self,
+        grad: Result,
+        wanted: Sequence[bool],
+        result: Result,
+        arrays: Args,
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: Args,
+    ) -> Result:
+        """A value's gradient is a scan of the results' gradients, which runs the other way."""
+        call = Arguments(arrays, types, sizes, scalars)
+        grads = {j: each for j, each in enumerate(as_list(grad)) if each is not None}
+        if self._name == "sum" or not grads:
+            added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
+            return self._pull_back(call, wanted, added)
+        halves = [j for j in grads if self._dtype_of(as_list(result)[j]) in HALVES]
+        grads.update({j: _SINGLE(grads[j]) for j in halves})
+        if how.exclusive or halves:
+            inclusive = how._replace(exclusive=False)
+            result = self._op(arrays, (*types, Unrounded()), sizes, inclusive, scalars)
+        if how.exclusive:
+            grads = {j: _SHIFT(x, **how.backwards(True)) for j, x in grads.items()}
+        ys = [as_list(result)[j] for j in grads]
+        dtypes, added = tuple(map(self._dtype_of, ys)), {}
+        shares = self._through(
+            call, Tally(len(given(types)), tuple(grads), "logsumexp", dtypes), ys
+        )
+        for (j, x), y, share in zip(grads.items(), ys, shares, strict=True):
+            # The shares so far add up to 1 only as far as the result was not rounded.
+            total = _DECAYED(share, y, -1, axis=how.axis, reverse=how.reverse)[0]
+            added[j] = [_DECAYED(_PER(x, total), y, 1, **how.backwards())[0], y]
+        return self._pull_back(call, wanted, added, "logsumexp", dtypes)
+
+    def _chunks(
+        self,
+        blocks: Blocks,
+        arrays: Args,
+        types: ArgumentTypes,
+        sizes: Shape,
+        how: How,
+        scalars: Args,
+    ) -> Result:
+        """Reduce each chunk, scan those totals, and then scan each chunk from the one before it."""
+        values = self._values(metas_of(self._op.name, arrays), types, sizes)
+        shape, folded, axis = values.shape, self._folded(values), how.axis % len(values.shape)
+        positions, how = lazy.positions("", types, sizes, shape), how._replace(axis=axis)
+        call = types, positions, how._replace(gives="totals"), scalars
+        of_window = functools.partial(self._of_window, call)
+        totals = blocks.windows(of_window, arrays, shape, [axis], folded.states)
+        whole = [x.rechunk({axis: -1}) for x in totals]
+        shifted = functools.partial(self._totals_before, folded, how)
+        before = blocks.windows(shifted, whole, whole[0].shape, (), folded.states)
+        of_chunk = functools.partial(
+            self._of_chunk, folded, shape, (types, positions, how, scalars)
+        )
+        beside = [x.rechunk({axis: 1}) for x in before]
+        return blocks.results(blocks.windows(of_chunk, arrays, shape, beside=beside))
+
+    def _joined(self, folded: Folded, count: int, first: Args, second: Args) -> list[Array]:
+        """Combine two arrays of states. With a `count`, finish them."""
+        pairs = [np.stack(np.broadcast_arrays(*pair)) for pair in zip(first, second, strict=True)]
+        return [x[0] for x in self._merge(pairs, (0,), folded, count)]
+
+    def _totals_before(self, folded: Folded, how: How, origin: Shape, *totals: Array) -> Result:
+        """Give each chunk but the first the total of those before it, by doubling."""
+        states, step = [how.in_order(x).copy() for x in totals], 1
+        while step < len(states[0]):
+            joined = self._joined(
+                folded, 0, [x[:-step] for x in states], [x[step:] for x in states]
+            )
+            for x, longer in zip(states, joined, strict=True):
+                x[step:] = longer
+            step *= 2
+        return tuple(how.in_place(np.roll(x, 1, 0)) for x in states)
+
+    def _of_chunk(
+        self, folded: Folded, shape: Shape, call: Args, origin: Shape, *arrays: Array
+    ) -> Result:
+        types, positions, how, scalars = call
+        chunks, totals = arrays[: -len(folded.states)], arrays[-len(folded.states) :]
+        start, length = origin[how.axis], chunks[0].shape[how.axis]
+        if start == (shape[how.axis] - length if how.reverse else 0):
+            return self._of_window(call, origin, *chunks)
+        inclusive = types, positions, how._replace(exclusive=False, gives="states"), scalars
+        own = [how.in_order(x) for x in self._of_window(inclusive, origin, *chunks)]
+        before = [how.in_order(x) for x in totals]
+        results = self._joined(folded, 1, before, own)
+        if how.exclusive:
+            pairs = zip(self._merge(before, (), folded, 1), results, strict=True)
+            results = [np.concatenate([first, rest[:-1]]) for first, rest in pairs]
+        return tuple(map(how.in_place, results))
+
+
+# ---- The scans that gradients are made of ----
+
+
+def _decayed_sum(p: tuple[float, float], q: tuple[float, float]) -> tuple[float, float]:
+    return q[0] + p[0] * (1.0 if p[1] == q[1] else math.exp(q[1] - p[1])), q[1]
+
+
+class _Decayed(ScanKernel):
+    """Gives the running sum of `x[t] * exp(sign * (y[s] - y[t]))` at s, where that never grows."""
+
+    def _refusal(self) -> str:
+        return ""
+
+    def _vjp(self, grad: Result, arrays: Args, how: How, scalars: Args) -> Result:  # type: ignore[override]
+        if grad[0] is None:
+            return []
+        (x, y), [sign], options = arrays, scalars, how._replace(reverse=not how.reverse).backwards()
+        for_x = self(grad[0], y, -sign, **how.backwards())[0]
+        both = for_x, _DIFFERENCE(sign, grad[0], self(x, y, sign, **options)[0], x, for_x)
+        # In a batch, x and y may have been broadcast.
+        return [list(both if x.shape == y.shape else _PAIR.grad(x, y, out_grad=both))]
+
+
+class _Shift(ScanKernel):
+    """With `exclusive`, moves each element one place on, and puts a zero first."""
+
+    def _refusal(self) -> str:
+        return ""
+
+    def _vjp(self, grad: Result, how: How) -> Result:  # type: ignore[override]
+        return [] if grad[0] is None else [[self(grad[0], **how.backwards(True))]]
+
+
+_SUM: Any = ScanKernel("sum")(lambda x: x)
+_SHIFT: Any = _Shift(lambda p, q: q, 0.0)(lambda x: x)
+_DECAYED: Any = _Decayed(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
+_SINGLE = ElementwiseKernel(lambda x: x, out_dtypes="float32")
+_PER = ElementwiseKernel(lambda x, total: x / total if total != 0 else 0.0)
+_PAIR = ElementwiseKernel(lambda x, y: (x, y))
+_DIFFERENCE = ElementwiseKernel(lambda sign, a, b, c, d: sign * (a * b - c * d))
