@@ -22,7 +22,7 @@ FAULTS = {
         "poisson",
     ),
     "a pull's tail is one short": (
-        "sparse/box/pull",
+        "sparse/storage/gather",
         "if at + j <= last:",
         "if at + j < last:",
         "sparse_table",

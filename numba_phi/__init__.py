@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import device, lazy
-from . import saved as _saved  # noqa: F401
 from .core import adapters as _adapters
 from .core import dispatch as _dispatch
+from .core import saved as _saved
 from .core.backend import backend
 from .core.generator import Generator, seed
 from .kernels.box_coder import box_coder
@@ -91,6 +91,8 @@ __all__ = [
     "triu",
     "triu_grad",
 ]
+_restore = _saved.restore
+_saved.publish(globals())
 
 
 def __getattr__(name: str) -> _Any:

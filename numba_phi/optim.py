@@ -249,7 +249,7 @@ class _Rule(_Optimizer):
         if group.get("weight_decay"):
             raise ValueError(f"step: the {weight!r} needs a group with no weight_decay")
         state = self.state[weight]
-        numbers = updates.Step(*map(np.float32, self._numbers(group, state["step"] + 1)))
+        numbers = updates.StepNumbers(*map(np.float32, self._numbers(group, state["step"] + 1)))
         return lookup.prepare_step(content, self._rule, numbers, state)
 
     def _dense_step(self, params: list[Tensor], group: Group) -> Step:

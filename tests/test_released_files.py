@@ -1,6 +1,7 @@
 """What release 0.2.0 saved loads, and works. `data/record_release.py` wrote the files."""
 
 import pickle
+import re
 import sys
 
 import numpy as np
@@ -141,6 +142,20 @@ def test_the_states_of_a_model_and_its_optimizers(torch, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_whole_model_with_its_optimizers(torch, name):
     assert_resumes(torch, name, *torch.load(FOLDER / f"{name}_whole.pt", weights_only=False))
+
+
+def test_new_pickles_name_only_public_modules(torch):
+    from numba_phi import digamma
+    from numba_phi.device import polygamma
+
+    file = FOLDER / "kernels_{}.{}.pkl".format(*sys.version_info)
+    kernels = unpickled(file.name).items() if file.exists() else ()
+    saved = [pickle.loads(x) for name, x in kernels if name != "plain"], unpickled("objects.pkl")
+    saved += tuple(torch.load(FOLDER / f"{name}_whole.pt", weights_only=False) for name in MODELS)
+    pickled = pickle.dumps((saved, phi.ElementwiseKernel(lambda x: digamma(x) + polygamma(x, 1))))
+    named = set(re.findall(rb"numba_phi(?:\.\w+)*", pickled))
+    assert named == {b"numba_phi", b"numba_phi.device", b"numba_phi.nn", b"numba_phi.optim"}
+    assert pickle.loads(pickled)[1](X + 1).shape == X.shape
 
 
 def test_a_layer_alone(torch):

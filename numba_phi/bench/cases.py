@@ -19,7 +19,7 @@ from ..core.tensor import Array
 from . import exact, references
 from .machines import library
 
-Call = Callable[..., Array]
+Runner = Callable[..., Array]
 _SAMPLES = 1 << 14  # elements checked where the oracle is slow
 
 
@@ -61,10 +61,10 @@ def is_close(got: np.ndarray, want: np.ndarray, ulps: float, floor: float = 0) -
 
 
 def _moving(
-    arrays: Sequence[Array], ours: Call, traffic: float, on: Call, with_torch: Call
+    arrays: Sequence[Array], ours: Runner, traffic: float, on: Runner, with_torch: Runner
 ) -> Case:
     """Make a case that moves data. `on(xp, *arrays)` does that in a module like NumPy."""
-    peers: dict[str, Call] = {
+    peers: dict[str, Runner] = {
         "numpy": functools.partial(on, np),
         "torch": with_torch,
         "compile": with_torch,

@@ -19,7 +19,7 @@ POINTS = 4000
 _BITS = 2300  # enough to add any two float64 exactly
 
 
-class Case(NamedTuple):
+class Derivative(NamedTuple):
     body: Callable[..., Any]
     partials: Callable[..., Any]  # for mpmath's numbers: one, or one for each argument
     limit: int = 4  # the error that we promise, in ulp
@@ -63,64 +63,66 @@ def _angle(a: mp.mpf, b: mp.mpf) -> tuple[mp.mpf, mp.mpf]:
 
 
 CASES = {
-    "a * b": Case(lambda a, b: a * b, lambda a, b: (b, a)),
-    "a / b": Case(lambda a, b: a / b, lambda a, b: (1 / b, -a / b / b)),
-    "a % b": Case(lambda a, b: a % b, _remainder(mp.floor)),
-    "fmod": Case(lambda a, b: math.fmod(a, b), _remainder(int)),
-    "remainder": Case(lambda a, b: math.remainder(a, b), _remainder(mp.nint)),
-    "a ** b": Case(lambda a, b: a**b, lambda a, b: (b * a**b / a, a**b * mp.log(a)), 8),
-    "x ** 3": Case(lambda x: x**3, lambda x: 3 * x * x),
-    "x ** -2": Case(lambda x: x**-2, lambda x: -2 / x**3),
-    "square": Case(lambda x: np.square(x), lambda x: 2 * x),
-    "reciprocal": Case(lambda x: np.reciprocal(x), lambda x: -1 / x / x),
-    "sqrt": Case(lambda x: math.sqrt(x), lambda x: 0.5 / mp.sqrt(x)),
-    "cbrt": Case(lambda x: math.cbrt(x), lambda x: 1 / (3 * mp.cbrt(x * x)), 16),
-    "hypot": Case(lambda a, b: math.hypot(a, b), _norm, 8),
-    "abs(complex)": Case(lambda a, b: abs(complex(a, b)), _norm, 8),
-    "exp": Case(lambda x: math.exp(x), mp.exp),
-    "exp2": Case(lambda x: math.exp2(x), lambda x: 2**x * mp.ln2),
-    "expm1": Case(lambda x: math.expm1(x), lambda x: mp.exp(max(x, -2000))),
-    "log": Case(lambda x: math.log(x), lambda x: 1 / x),
-    "log2": Case(lambda x: math.log2(x), lambda x: 1 / x / mp.ln2),
-    "log10": Case(lambda x: math.log10(x), lambda x: 1 / x / mp.ln10),
-    "log1p": Case(lambda x: math.log1p(x), lambda x: 1 / (1 + x)),
-    "log(a, b)": Case(
+    "a * b": Derivative(lambda a, b: a * b, lambda a, b: (b, a)),
+    "a / b": Derivative(lambda a, b: a / b, lambda a, b: (1 / b, -a / b / b)),
+    "a % b": Derivative(lambda a, b: a % b, _remainder(mp.floor)),
+    "fmod": Derivative(lambda a, b: math.fmod(a, b), _remainder(int)),
+    "remainder": Derivative(lambda a, b: math.remainder(a, b), _remainder(mp.nint)),
+    "a ** b": Derivative(lambda a, b: a**b, lambda a, b: (b * a**b / a, a**b * mp.log(a)), 8),
+    "x ** 3": Derivative(lambda x: x**3, lambda x: 3 * x * x),
+    "x ** -2": Derivative(lambda x: x**-2, lambda x: -2 / x**3),
+    "square": Derivative(lambda x: np.square(x), lambda x: 2 * x),
+    "reciprocal": Derivative(lambda x: np.reciprocal(x), lambda x: -1 / x / x),
+    "sqrt": Derivative(lambda x: math.sqrt(x), lambda x: 0.5 / mp.sqrt(x)),
+    "cbrt": Derivative(lambda x: math.cbrt(x), lambda x: 1 / (3 * mp.cbrt(x * x)), 16),
+    "hypot": Derivative(lambda a, b: math.hypot(a, b), _norm, 8),
+    "abs(complex)": Derivative(lambda a, b: abs(complex(a, b)), _norm, 8),
+    "exp": Derivative(lambda x: math.exp(x), mp.exp),
+    "exp2": Derivative(lambda x: math.exp2(x), lambda x: 2**x * mp.ln2),
+    "expm1": Derivative(lambda x: math.expm1(x), lambda x: mp.exp(max(x, -2000))),
+    "log": Derivative(lambda x: math.log(x), lambda x: 1 / x),
+    "log2": Derivative(lambda x: math.log2(x), lambda x: 1 / x / mp.ln2),
+    "log10": Derivative(lambda x: math.log10(x), lambda x: 1 / x / mp.ln10),
+    "log1p": Derivative(lambda x: math.log1p(x), lambda x: 1 / (1 + x)),
+    "log(a, b)": Derivative(
         lambda a, b: math.log(a, b),
         lambda a, b: (1 / a / mp.log(b), -mp.log(a) / mp.log(b) ** 2 / b),
         8,
     ),
-    "logaddexp": Case(lambda a, b: np.logaddexp(a, b), _share(mp.e), 8),
-    "logaddexp2": Case(lambda a, b: np.logaddexp2(a, b), _share(mp.mpf(2)), 8),
-    "sin": Case(lambda x: math.sin(x), mp.cos),
-    "cos": Case(lambda x: math.cos(x), lambda x: -mp.sin(x)),
-    "tan": Case(lambda x: math.tan(x), lambda x: mp.sec(x) ** 2, 16),
-    "asin": Case(lambda x: math.asin(x), lambda x: 1 / mp.sqrt(1 - x * x)),
-    "acos": Case(lambda x: math.acos(x), lambda x: -1 / mp.sqrt(1 - x * x)),
-    "atan": Case(lambda x: math.atan(x), lambda x: 1 / (1 + x * x)),
-    "atan2": Case(lambda a, b: math.atan2(a, b), _angle, 16),
-    "angle": Case(lambda a, b: np.angle(complex(b, a)), _angle, 16),
-    "sinh": Case(lambda x: math.sinh(x), mp.cosh),
-    "cosh": Case(lambda x: math.cosh(x), mp.sinh),
-    "tanh": Case(lambda x: math.tanh(x), lambda x: mp.sech(min(abs(x), 2000)) ** 2, 16),
-    "asinh": Case(lambda x: math.asinh(x), lambda x: 1 / mp.hypot(1, x), 8),
-    "acosh": Case(lambda x: math.acosh(x), lambda x: 1 / mp.sqrt(x * x - 1)),
-    "atanh": Case(lambda x: math.atanh(x), lambda x: 1 / (1 - x * x)),
-    "erf": Case(lambda x: math.erf(x), _bell, 8),
-    "erfc": Case(lambda x: math.erfc(x), lambda x: -_bell(x), 8),
-    "sinc": Case(lambda x: np.sinc(x), _sinc, 16, lambda x: (abs(x) > 1) / x),
-    "lgamma": Case(lambda x: math.lgamma(x), lambda x: _psi(0, x), 32, lambda x: _psi_size(0, x)),
-    "gamma": Case(
+    "logaddexp": Derivative(lambda a, b: np.logaddexp(a, b), _share(mp.e), 8),
+    "logaddexp2": Derivative(lambda a, b: np.logaddexp2(a, b), _share(mp.mpf(2)), 8),
+    "sin": Derivative(lambda x: math.sin(x), mp.cos),
+    "cos": Derivative(lambda x: math.cos(x), lambda x: -mp.sin(x)),
+    "tan": Derivative(lambda x: math.tan(x), lambda x: mp.sec(x) ** 2, 16),
+    "asin": Derivative(lambda x: math.asin(x), lambda x: 1 / mp.sqrt(1 - x * x)),
+    "acos": Derivative(lambda x: math.acos(x), lambda x: -1 / mp.sqrt(1 - x * x)),
+    "atan": Derivative(lambda x: math.atan(x), lambda x: 1 / (1 + x * x)),
+    "atan2": Derivative(lambda a, b: math.atan2(a, b), _angle, 16),
+    "angle": Derivative(lambda a, b: np.angle(complex(b, a)), _angle, 16),
+    "sinh": Derivative(lambda x: math.sinh(x), mp.cosh),
+    "cosh": Derivative(lambda x: math.cosh(x), mp.sinh),
+    "tanh": Derivative(lambda x: math.tanh(x), lambda x: mp.sech(min(abs(x), 2000)) ** 2, 16),
+    "asinh": Derivative(lambda x: math.asinh(x), lambda x: 1 / mp.hypot(1, x), 8),
+    "acosh": Derivative(lambda x: math.acosh(x), lambda x: 1 / mp.sqrt(x * x - 1)),
+    "atanh": Derivative(lambda x: math.atanh(x), lambda x: 1 / (1 - x * x)),
+    "erf": Derivative(lambda x: math.erf(x), _bell, 8),
+    "erfc": Derivative(lambda x: math.erfc(x), lambda x: -_bell(x), 8),
+    "sinc": Derivative(lambda x: np.sinc(x), _sinc, 16, lambda x: (abs(x) > 1) / x),
+    "lgamma": Derivative(
+        lambda x: math.lgamma(x), lambda x: _psi(0, x), 32, lambda x: _psi_size(0, x)
+    ),
+    "gamma": Derivative(
         lambda x: math.gamma(x),
         lambda x: mp.gamma(x) * _psi(0, x),
         48,
         lambda x: mp.gamma(x) * _psi_size(0, x),
     ),
-    "digamma": Case(lambda x: phi.digamma(x), lambda x: _psi(1, x), 36),
-    "degrees": Case(lambda x: math.degrees(x), lambda x: 180 / mp.pi),
-    "radians": Case(lambda x: math.radians(x), lambda x: mp.pi / 180),
-    "ldexp": Case(lambda x: math.ldexp(x, 70), lambda x: 2**70),
-    "frexp": Case(lambda x: math.frexp(x)[0], lambda x: mp.ldexp(1, -mp.frexp(x)[1])),
-    "1 / (1 + exp(-x))": Case(
+    "digamma": Derivative(lambda x: phi.digamma(x), lambda x: _psi(1, x), 36),
+    "degrees": Derivative(lambda x: math.degrees(x), lambda x: 180 / mp.pi),
+    "radians": Derivative(lambda x: math.radians(x), lambda x: mp.pi / 180),
+    "ldexp": Derivative(lambda x: math.ldexp(x, 70), lambda x: 2**70),
+    "frexp": Derivative(lambda x: math.frexp(x)[0], lambda x: mp.ldexp(1, -mp.frexp(x)[1])),
+    "1 / (1 + exp(-x))": Derivative(
         lambda x: 1 / (1 + math.exp(-x)), lambda x: mp.sech(min(abs(x), 2000) / 2) ** 2 / 4, 16
     ),
 }
@@ -140,7 +142,7 @@ def points(dtype: npt.DTypeLike, count: int, seed: int) -> np.ndarray:
     return (x * rng.choice([-1, 1], x.size)).astype(dtype)
 
 
-def _exact(case: Case, point: tuple[float, ...]) -> Iterator[tuple[float, float, float]]:
+def _exact(case: Derivative, point: tuple[float, ...]) -> Iterator[tuple[float, float, float]]:
     """Yield each partial derivative as `exact.polygamma` gives a value, or else NaN."""
     xs = list(map(mp.mpf, point))
     partials = case.partials(*xs)

@@ -18,7 +18,7 @@ from . import references
 from .cases import Case, is_close, itemsize, nbytes, positions
 from .machines import library
 
-Axes = tuple[int, ...]
+FoldedAxes = tuple[int, ...]
 _PLAIN = {name: phi.ReduceKernel(name)(lambda x: x) for name in ("sum", "mean", "max", "argmax")}
 _squared_error = phi.ReduceKernel("sum")(lambda x, y: (x - y) ** 2)
 _logsumexp = phi.ReduceKernel("logsumexp")(lambda x: x * 0.5)
@@ -37,7 +37,9 @@ def _peers(on: Callable[..., Array], with_torch: Callable[..., Array]) -> dict[s
     }
 
 
-def _is_right(got: np.ndarray, oracle: Callable[..., Array], axes: Axes, *xs: np.ndarray) -> bool:
+def _is_right(
+    got: np.ndarray, oracle: Callable[..., Array], axes: FoldedAxes, *xs: np.ndarray
+) -> bool:
     """Check the first few places along the longest axis that is not folded, or else all."""
     kept = [axis for axis in range(xs[0].ndim) if axis not in axes]
     if kept:
@@ -53,7 +55,7 @@ def _is_right(got: np.ndarray, oracle: Callable[..., Array], axes: Axes, *xs: np
     return bool(np.all(error <= ulps * float(limits.eps) * want + float(limits.smallest_subnormal)))
 
 
-def _result_bytes(x: Array, axes: Axes, size: int) -> int:
+def _result_bytes(x: Array, axes: FoldedAxes, size: int) -> int:
     return size * math.prod(n for axis, n in enumerate(x.shape) if axis not in axes)
 
 
@@ -63,7 +65,7 @@ def _cupy_squared_error() -> Any:
     return library("cupy").ReductionKernel(*terms)
 
 
-def squared_error(x: Array, y: Array, axes: Axes) -> Case:
+def squared_error(x: Array, y: Array, axes: FoldedAxes) -> Case:
     def on(xp: ModuleType | None, x: Array, y: Array) -> Array:
         return ((x - y) ** 2).sum(axes)
 
@@ -89,7 +91,7 @@ def logsumexp(x: Array) -> Case:
     return Case([x], lambda x: _logsumexp(x, axis=1), nbytes(x), check, peers)
 
 
-def reduce(name: str, x: Array, axes: Axes) -> Case:
+def reduce(name: str, x: Array, axes: FoldedAxes) -> Case:
     """Make a case with no arithmetic to fuse, where a peer's own kernel does the whole job."""
     axis = axes[0] if name == "argmax" else axes
 

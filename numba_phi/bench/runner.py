@@ -14,7 +14,7 @@ from .machines import Machine, library, to_host
 from .workloads import Workload
 
 Row = dict[str, Any]
-Call = Callable[[], object]
+Timed = Callable[[], object]
 
 
 def _is_right(case: Case, machine: Machine) -> bool:
@@ -24,7 +24,7 @@ def _is_right(case: Case, machine: Machine) -> bool:
     return case.check(to_host(result), *map(to_host, case.arrays))
 
 
-def _peer_call(peer: str, function: Callable[..., Any], case: Case, machine: Machine) -> Call:
+def _peer_call(peer: str, function: Callable[..., Any], case: Case, machine: Machine) -> Timed:
     if peer == "compile":
         library("torch").compiler.reset()
         function = library("torch").compile(function, dynamic=False)
@@ -46,11 +46,11 @@ def measure(name: str, case: Case, machine: Machine) -> Row:
     if not _is_right(case, machine):
         raise SystemExit(f"bench: {name} gave a wrong result")
     ours = functools.partial(case.ours, *case.arrays)
-    also: dict[str, Call] = {}
+    also: dict[str, Timed] = {}
     if case.per_call and case.arrays and machine.on_gpu:
         for peer in ["numba"] + ["cupy"] * ("cupy" in machine.peers):
             also[f"{peer} arrays"] = _peer_call(peer, case.ours, case, machine)
-    peers: dict[str, Call] = dict(case.rivals)
+    peers: dict[str, Timed] = dict(case.rivals)
     row: Row = {"name": name, "floor": case.traffic / machine.bytes_per_us, "also": {}, "peers": {}}
     if not case.per_call:
         row["ours"] = machine.time(ours)

@@ -11,7 +11,7 @@ from ..core.tensor import Array, Shape, contiguous_strides
 from . import cases, fold_cases
 from .cases import Case
 from .machines import Machine
-from .workloads import Values, Workload
+from .workloads import Filler, Workload
 
 _MEGABYTES = 64, 256
 _MOVED = "uint8", "float16", "float32", "float32", "float64", "int64"
@@ -91,7 +91,7 @@ def _draw(rng: np.random.Generator) -> tuple[str, Shape, str, str, Any]:
     return op, shape, dtype, layout, extras.get(op, int(rng.integers(-2, 3)))
 
 
-def _value_case(op: str, dtype: str, n: int, values: Values, size: int, m: Machine) -> Case:
+def _value_case(op: str, dtype: str, n: int, values: Filler, size: int, m: Machine) -> Case:
     if op == "psroi_pool":
         return _psroi_case(values, size, m)
     x = values.array(m, (size,), dtype)
@@ -102,7 +102,7 @@ def _value_case(op: str, dtype: str, n: int, values: Values, size: int, m: Machi
     return replace(cases.poisson(x), peers={})  # the peers refuse such rates, or abort on them
 
 
-def _psroi_case(values: Values, size: int, m: Machine) -> Case:
+def _psroi_case(values: Filler, size: int, m: Machine) -> Case:
     """Pool planes that hold odd values, over boxes of which the same share have an odd corner."""
     images, each = -(-size // (490 * 38 * 63)), 128
     corners = np.sort(np.random.default_rng(0).uniform(0, 600, (images * each, 2, 2)), 1)
@@ -112,17 +112,17 @@ def _psroi_case(values: Values, size: int, m: Machine) -> Case:
     return replace(cases.psroi_pool(x, boxes, counts, 1 / 16), peers={})
 
 
-def _draw_values(rng: np.random.Generator) -> tuple[str, str, int, Values]:
+def _draw_values(rng: np.random.Generator) -> tuple[str, str, int, Filler]:
     op = str(rng.choice(["polygamma"] * 4 + ["polygamma_grad", "poisson"] * 2 + ["psroi_pool"]))
     odd, period = float(rng.choice(_ODD_FACTORS)), int(rng.choice([3, 50, 1000]))
     if op == "psroi_pool":
-        return op, "float32", 0, Values(0.25, True, 0.0, period, math.inf if odd < 0 else math.nan)
+        return op, "float32", 0, Filler(0.25, True, 0.0, period, math.inf if odd < 0 else math.nan)
     dtype = str(rng.choice(_VALUED[1:] if op == "poisson" else _VALUED))
     n = 0 if op == "poisson" else int(rng.choice(_ORDERS))
     # Far below 0, PyTorch's polygamma takes a step for each integer.
     decades = (-12, 18) if op == "poisson" else (-2, 2) if odd < 0 else (-2, 4)
     signed = odd < 0 and bool(rng.integers(2))
-    return op, dtype, n, Values(10.0 ** int(rng.integers(*decades)), signed, 0.0, period, odd)
+    return op, dtype, n, Filler(10.0 ** int(rng.integers(*decades)), signed, 0.0, period, odd)
 
 
 def _fold_case(

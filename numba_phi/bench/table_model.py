@@ -10,7 +10,7 @@ from . import references
 
 
 @dataclass
-class Block:
+class RowBlock:
     """Weights, and the state of either optimizer."""
 
     weights: np.ndarray
@@ -21,11 +21,11 @@ class Block:
 
 
 @dataclass
-class Row:
+class ModelRow:
     show: np.float32
     click: np.float32
-    embed_w: Block
-    embedx: Block | None = None
+    embed_w: RowBlock
+    embedx: RowBlock | None = None
 
 
 class TableModel:
@@ -36,7 +36,7 @@ class TableModel:
     ) -> None:
         self.size, self.optimizer = size, optimizer
         self.threshold, self.seed = embedx_threshold, seed
-        self.rows: dict[int, Row] = {}
+        self.rows: dict[int, ModelRow] = {}
 
     def pull(self, keys: Sequence[int]) -> np.ndarray:
         out = np.zeros((len(keys), self.size))
@@ -52,7 +52,9 @@ class TableModel:
             merged[key] = merged.get(key, 0) + grad
         merged.pop(0, None)
         for key, grad in merged.items():
-            row = self.rows.setdefault(key, Row(np.float32(0), np.float32(0), Block(np.zeros(1))))
+            row = self.rows.setdefault(
+                key, ModelRow(np.float32(0), np.float32(0), RowBlock(np.zeros(1)))
+            )
             if grad[0] <= 0 or not np.isfinite(grad).all():
                 continue
             row.show, row.click = row.show + np.float32(grad[0]), row.click + np.float32(grad[1])
@@ -66,9 +68,9 @@ class TableModel:
                     [references.philox(self.seed, at, np.array([key], "u8")) for at in blocks]
                 )
                 fractions = ((words[: self.size - 3] >> np.uint64(8)) + 1) / 2**24
-                row.embedx = Block(fractions * self.optimizer.mf_initial_range)
+                row.embedx = RowBlock(fractions * self.optimizer.mf_initial_range)
 
-    def _step(self, block: Block, v: np.ndarray, prefix: str) -> None:
+    def _step(self, block: RowBlock, v: np.ndarray, prefix: str) -> None:
         settings = vars(self.optimizer)
         if "beta1" in settings:
             b1, b2 = settings["beta1"], settings["beta2"]
@@ -85,7 +87,7 @@ class TableModel:
         block.weights = moved.clip(settings[f"{prefix}min_bound"], settings[f"{prefix}max_bound"])
 
     @staticmethod
-    def _score(row: Row) -> float:
+    def _score(row: ModelRow) -> float:
         return 0.1 * (float(row.show) - float(row.click)) + float(row.click)
 
     def shrink(self, decay: float, delete_threshold: float) -> None:

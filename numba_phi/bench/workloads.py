@@ -59,7 +59,7 @@ def _polygamma(dtype: npt.DTypeLike, n: int, m: Machine, size: int = 1 << 26) ->
     return cases.polygamma(_random(m, (size,), dtype, -1, 2, True), n)
 
 
-class Values(NamedTuple):
+class Filler(NamedTuple):
     """The values are normal numbers times `scale`, or unless `signed` their sizes plus `shift`.
 
     One in each `period` is then multiplied by `odd`, which may be -1, 0, inf or NaN.
@@ -86,7 +86,7 @@ def _fill_normal(
     out[i] = (value if signed else abs(value) + shift) * (1.0 if i % period else odd)
 
 
-def _special(values: Values, dtype: npt.DTypeLike, n: int, m: Machine) -> Case:
+def _special(values: Filler, dtype: npt.DTypeLike, n: int, m: Machine) -> Case:
     return cases.polygamma(values.array(m, m.shrunk((1 << 26,)), dtype), n)
 
 
@@ -147,7 +147,7 @@ def _alone(workload: Workload) -> Workload:
     return case
 
 
-_SIGNED = Values(signed=True)
+_SIGNED = Filler(signed=True)
 _DETECTORS = {
     "rfcn_coco": ((1, 3969, 50, 84), 300, 1 / 16),
     "rfcn_train": ((8, 1029, 38, 63), 512, 1 / 16),
@@ -182,10 +182,10 @@ WORKLOADS: dict[str, Workload] = {
     "polygamma_grad_f32_n1": _polygamma_grad,
     **{f"special_signed_f32_n{n}": partial(_special, _SIGNED, f32, n) for n in (0, 1, 3)},
     **{f"special_signed_f64_n{n}": partial(_special, _SIGNED, f64, n) for n in (0, 1)},
-    "special_few_negative_n1": partial(_special, Values(period=1000, odd=-1.0), f32, 1),
-    "special_holes_n1": partial(_special, Values(period=3, odd=math.nan), f32, 1),
-    "special_positive_f64_n0": partial(_special, Values(), f64, 0),
-    "special_positive_f32_n30": partial(_special, Values(shift=5.0), f32, 30),
+    "special_few_negative_n1": partial(_special, Filler(period=1000, odd=-1.0), f32, 1),
+    "special_holes_n1": partial(_special, Filler(period=3, odd=math.nan), f32, 1),
+    "special_positive_f64_n0": partial(_special, Filler(), f64, 0),
+    "special_positive_f32_n30": partial(_special, Filler(shift=5.0), f32, 30),
     **{f"poisson_{rate}": partial(_poisson, (rate, rate)) for rate in (1, 8, 16, 50, 1000, 100000)},
     "poisson_mixed": partial(_poisson, (-2, 4, True)),
     "reduce_all": partial(_squared_error, (1 << 27,), (0,), f32),

@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -24,9 +24,6 @@ from numba.core.typing.templates import Signature as Declared
 from numba.np.ufunc.dufunc import DUFunc
 
 from .aliases import NumbaType, Signature
-
-if TYPE_CHECKING:
-    from ..backends.gpu.pool import Allocation
 
 Dispatcher: TypeAlias = Any  # what `njit` or `cuda.jit` returns
 DeviceArray: TypeAlias = Any  # a Numba device array, or its stand-in in the simulator
@@ -233,7 +230,7 @@ def watched_pointer_type() -> Any:
     class WatchedPointer(driver.MemoryPointer):  # type: ignore[name-defined]
         is_managed, refct = False, 1
 
-        def __init__(self, context: object, address: int, size: int, owner: "Allocation") -> None:
+        def __init__(self, context: object, address: int, size: int, owner: Any) -> None:
             self.context, self.address, self._owner = context, address, owner
             self.size = self._cuda_memsize_ = size
             self.stream = owner.stream_owner

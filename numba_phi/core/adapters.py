@@ -16,10 +16,10 @@ from .dispatch import Binding, Redispatch, hooks, is_compiling
 from .tensor import Array, Meta, Shape, contiguous_strides
 
 Spec = tuple[Any, ...]  # an adapter, and then all that a plan depends on, in its library's terms
-Device = int | str  # a GPU's ordinal, or one of the two names below
+Place = int | str  # a GPU's ordinal, or one of the two names below
 Allocator = Callable[[Array], tuple[Array, int]]
-Layout = tuple[Shape, Shape] | None  # the shape and the strides of a view, if there is one
-ViewRule = Callable[[Shape, Shape], Layout]
+ViewLayout = tuple[Shape, Shape] | None  # the shape and the strides of a view, if there is one
+ViewRule = Callable[[Shape, Shape], ViewLayout]
 
 HOST, SIMULATED_DEVICE = "the host", "the simulator's device"
 MAX_RANK = 32
@@ -31,7 +31,7 @@ class ArrayInfo(NamedTuple):
     shape: Shape
     strides: Shape  # in bytes
     dtype: np.dtype
-    device: Device
+    device: Place
     address_mod_16: int
     writable: bool = True
     backend: Any = None  # for a host array, the backend chosen when it was described
@@ -51,14 +51,14 @@ class Adapter:
         """Translate a spec."""
         return ArrayInfo(*spec[1:])
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         """Return a function from an array to a new one beside it, and the new one's address.
 
         The strides are dense, and count elements.
         """
         raise NotImplementedError
 
-    def stream(self, device: Device) -> Callable[[Array], int]:
+    def stream(self, device: Place) -> Callable[[Array], int]:
         """Return a function from an array to the handle of the stream that it works on."""
         return lambda x: 0
 
@@ -92,7 +92,7 @@ class Adapter:
     def with_shape(self, x: Array, shape: Shape) -> Array:
         """View `x` with more axes of length 1."""
 
-        def rule(own: Shape, strides: Shape) -> Layout:
+        def rule(own: Shape, strides: Shape) -> ViewLayout:
             moving = iter([stride for n, stride in zip(own, strides, strict=True) if n != 1])
             return shape, tuple(strides[-1] if n == 1 else next(moving) for n in shape)
 
@@ -124,7 +124,7 @@ class NumpyAdapter(Adapter):
         spec = self, x.shape, x.strides, x.dtype, HOST, address & 15, writable, chosen.get()
         return spec, address
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         steps = [stride * dtype.itemsize for stride in strides]
 
         def allocate(beside: Array) -> tuple[Array, int]:
@@ -165,11 +165,11 @@ class NumbaAdapter(Adapter):
         device = numba_arrays.device_of(x, address)
         return (self, x.shape, x.strides, x.dtype, device, address & 15), address
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         steps = tuple(stride * dtype.itemsize for stride in strides)
         return numba_arrays.allocator(gpu.gpu(device), shape, steps, dtype)
 
-    def stream(self, device: Device) -> Callable[[Array], int]:
+    def stream(self, device: Place) -> Callable[[Array], int]:
         return numba_arrays.stream_of
 
     def reshaped(self, x: Array, shape: Shape, strides: Shape) -> Array:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.gpu import driver
+from ..backends.gpu.device import Device
 from ..backends.gpu.pool import Allocation
 from ..backends.gpu.target import Gpu
 from ..backends.simulator.target import SIMULATOR
@@ -79,7 +80,7 @@ class DeviceContext:
 
     def pinned(self, size: int) -> tuple[DenseTensor, np.ndarray]:
         """Allocate int64 zeros that kernels can write, and that the host reads without waiting."""
-        values = self.gpu.pinned(8 * size).view(INT64) if self.gpu else np.empty(size, INT64)
+        values = self.gpu.pool.pinned(8 * size).view(INT64) if self.gpu else np.empty(size, INT64)
         values[:] = 0
         return vector_at(values.ctypes.data, size, INT64, values), values
 
@@ -188,34 +189,32 @@ def _prepacked(target: Gpu, launch: Launch, values: list[Number]) -> tuple[Launc
 _prepare_once = functools.lru_cache(maxsize=256)(_prepare)
 
 
-def _allocate(gpu: driver.Device | None, size: int, stream: int | None) -> tuple[object, int]:
+def _allocate(gpu: Device | None, size: int, stream: int | None) -> tuple[object, int]:
     if gpu:
-        allocation = Allocation(gpu, size, stream)
+        allocation = Allocation(gpu.pool, size, stream)
         return allocation, allocation.address
     array = np.empty(size, np.uint8)
     return array, array.ctypes.data
 
 
-def _clear(gpu: driver.Device | None, address: int, size: int, stream: int) -> None:
+def _clear(gpu: Device | None, address: int, size: int, stream: int) -> None:
     if size:
         gpu.clear(address, size, stream) if gpu else ctypes.memset(address, 0, size)
 
 
-def _copy(gpu: driver.Device | None, target: int, source: int, size: int, stream: int) -> None:
+def _copy(gpu: Device | None, target: int, source: int, size: int, stream: int) -> None:
     if size:
         gpu.copy(target, source, size, stream) if gpu else ctypes.memmove(target, source, size)
 
 
-def _upload(
-    gpu: driver.Device | None, to: int, values: Array, dtype: np.dtype, stream: int
-) -> None:
+def _upload(gpu: Device | None, to: int, values: Array, dtype: np.dtype, stream: int) -> None:
     packed = np.asarray(values, dtype, "C")
     if packed.size:
         args = to, packed.ctypes.data, packed.nbytes
         gpu.upload(*args, stream) if gpu else ctypes.memmove(*args)
 
 
-def _download(gpu: driver.Device | None, to: Array, at: int, dtype: np.dtype, stream: int) -> None:
+def _download(gpu: Device | None, to: Array, at: int, dtype: np.dtype, stream: int) -> None:
     packed = to if to.flags.c_contiguous and to.dtype == dtype else np.empty(to.shape, dtype)
     if packed.size:
         args = packed.ctypes.data, at, packed.nbytes

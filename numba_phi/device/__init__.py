@@ -8,6 +8,7 @@ They also run as plain Python, which is how Numba's simulator calls them.
 
 from ..compiler.aliases import Float, Int
 from ..compiler.jit import checked_device_function, double_precision
+from ..core.saved import publish as _publish
 from . import _philox
 from ._poisson import poisson_quantile
 from ._polygamma import polygamma
@@ -44,3 +45,6 @@ def uniform(seed: int, index: int, offset: int) -> Float:
     if offset % 4:
         raise ValueError("uniform: offset must be a multiple of 4, so give 4 * k for draw k")
     return _uniform(seed, index, offset)
+
+
+_publish(globals())

@@ -10,7 +10,7 @@ from ..compiler.primitives.control import by_precision
 from ..compiler.primitives.floats import as_float, like
 from ..compiler.primitives.integers import order
 from ..compiler.rules import scalars
-from ..compiler.rules.chain_rule import OWN_RULES, PARTIALS, Term, apply
+from ..compiler.rules.chain_rule import OWN_RULES, PARTIALS, Summand, apply
 from ..compiler.rules.rules import Rule
 from ._digamma import digamma
 from ._polygamma_double import double_polygamma
@@ -52,8 +52,8 @@ def _rule(x: scalars.Scalar, n: scalars.Scalar) -> scalars.Scalar:
     return scalars.library(_in_a_tuple, x, n)[0]
 
 
-def _digamma_of(x: Term) -> Term:
-    return apply(polygamma, x, Term(scalars.constant(0, scalars.INT64)))
+def _digamma_of(x: Summand) -> Summand:
+    return apply(polygamma, x, Summand(scalars.constant(0, scalars.INT64)))
 
 
 OWN_RULES[polygamma] = Rule(_rule)

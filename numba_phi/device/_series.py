@@ -20,7 +20,7 @@ from ..compiler.primitives.floats import Floats, float64_from_bits, products, sh
 ORDERS = 1024  # one more than the highest order
 
 
-class Step(NamedTuple):
+class SeriesStep(NamedTuple):
     """What leads from coefficient j - 1 of zeta's series to coefficient j."""
 
     shift: float  # 2j - 2
@@ -28,8 +28,10 @@ class Step(NamedTuple):
     is_minor: bool  # whether the term is so small that 21 bits will do for its coefficient
 
 
-def _steps(first_minor: int, *ratios: float) -> tuple[Step, ...]:
-    return tuple(Step(2.0 * j - 2, ratio, j >= first_minor) for j, ratio in enumerate(ratios, 1))
+def _steps(first_minor: int, *ratios: float) -> tuple[SeriesStep, ...]:
+    return tuple(
+        SeriesStep(2.0 * j - 2, ratio, j >= first_minor) for j, ratio in enumerate(ratios, 1)
+    )
 
 
 # These come from Remez's algorithm. The bounds are 4e-8 with 2 direct terms, and 5e-17 with 7.
@@ -44,7 +46,7 @@ DOUBLE_TERMS, DOUBLE_STEPS = 7, _steps(
 
 
 @jitable
-def next_coefficient(previous: Float, step: Step, n: Float, scale: Float) -> Float:
+def next_coefficient(previous: Float, step: SeriesStep, n: Float, scale: Float) -> Float:
     """Return the next coefficient of zeta's series in powers of `1 / (scale * z**2)`.
 
     With a constant n, the compiler works all the coefficients out.

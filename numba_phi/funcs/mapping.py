@@ -67,7 +67,7 @@ def _has_one_edge(item: Tree) -> bool:
     return isinstance(item, Masked) and item.condition.limit is None
 
 
-def _tile_counts(axes: Axes, tile: variants.Tile, lanes: int) -> tuple[int, int, int]:
+def _tile_counts(axes: Axes, tile: variants.MapTile, lanes: int) -> tuple[int, int, int]:
     """Return the length of a row, the width of a tile, and the tiles across a row."""
     row_length = math.prod(axes.lengths[: min(tile.order)])
     width = lanes * tile.vectors * tile.steps
@@ -100,7 +100,7 @@ def _loop(planner: Planner, is_plain_copy: bool) -> tuple[Body, tuple[Tree, ...]
     return vectors.run_in_order, ()
 
 
-def _tiles(planner: Planner, tile: variants.Tile) -> vectors.Tiles:
+def _tiles(planner: Planner, tile: variants.MapTile) -> vectors.Tiles:
     lengths = planner.axes.lengths
     row_length, width, across = _tile_counts(planner.axes, tile, planner.variant.lanes)
     starts = Index(tuple(math.prod(lengths[:axis]) for axis in range(len(lengths))))

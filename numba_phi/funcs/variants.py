@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     address_mod_16: int  # of the first element
 
 
-class Tile(NamedTuple):
+class MapTile(NamedTuple):
     """Threads go down `rows` rows, `vectors` wide, and each takes `steps` such strips across."""
 
     order: tuple[int, ...]  # of the axes that count the rows, quickest first. The rest are a row.
@@ -69,7 +69,7 @@ class Variant(NamedTuple):
     tail_width: int = 1  # the lanes of the slow path
     unroll: int = 1
     mode: OffsetMode = OffsetMode.ROW
-    tile: Tile | None = None
+    tile: MapTile | None = None
     registers: int | None = None  # the most that a GPU thread may use
     evict_first: bool = False  # whether gathered inputs should leave the cache first
     piece: int = 0  # if not 0, a thread loops over the rows of this many elements, with no vectors
@@ -150,7 +150,7 @@ def _fewer_lanes(
 
 
 def _piece(
-    target: Target, lengths: Sequence[int], gathered: int, tile: Tile | None, has_fast_path: bool
+    target: Target, lengths: Sequence[int], gathered: int, tile: MapTile | None, has_fast_path: bool
 ) -> int:
     """Choose how many elements a CPU's thread takes in plain loops, or 0 for vectors."""
     if target.is_cuda:
@@ -198,7 +198,7 @@ def is_transposed(operand: Layout, axis: int) -> bool:
 
 def _tile(
     target: Target, lengths: Sequence[int], inputs: Sequence[Layout], lanes: int, scatters: bool
-) -> Tile | None:
+) -> MapTile | None:
     """Choose a tile if some input is dense along an outer axis, which the plain order wastes.
 
     That order suits short rows, since a warp then spans many. Where many inputs leave a thread one
@@ -223,7 +223,7 @@ def _band(limit: int, lengths: Sequence[int], strides: Sequence[int]) -> int:
 
 def _tile_shape(
     target: Target, lengths: Sequence[int], x: Layout, axis: int, lanes: int, scatters: bool
-) -> Tile:
+) -> MapTile:
     """Take the rows in the input's order, in strips that are two sectors wide.
 
     Scattered stores are dearer than those reads, and get a wide strip. The reads of many inputs
@@ -234,13 +234,13 @@ def _tile_shape(
     down = [lengths[k] for k in order], [strides[k] for k in order]
     step = strides[order[0]]
     if not target.is_cuda:
-        return Tile(order, _band(128, *down), 1, 1, lanes)
+        return MapTile(order, _band(128, *down), 1, 1, lanes)
     rows = _band(maximum(_BAND // (step * x.itemsize), 128), *down)
     per_sector = min(max(_SECTOR // (lanes * x.itemsize), 1), 4 if lanes > 1 or scatters else 2)
     vectors = 16 if scatters else per_sector * (2 if lanes > 1 else 1)
     is_regular = x.itemsize >= 4 and math.prod(lengths[:axis]) * x.itemsize % _SECTOR == 0
     steps = 1 if is_regular or lanes == 1 else _steps(rows)
-    return Tile(order, rows, vectors, steps, lanes * per_sector)
+    return MapTile(order, rows, vectors, steps, lanes * per_sector)
 
 
 @unguarded

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from ..backends.gpu import target as gpu
-from ..core.adapters import Adapter, Allocator, Device, Spec
+from ..core.adapters import Adapter, Allocator, Place, Spec
 from ..core.tensor import Array, Shape, contiguous_strides
 
 
@@ -18,7 +18,7 @@ class CupyAdapter(Adapter):
         address = memory.ptr
         return (self, x.shape, x.strides, x.dtype, memory.device_id, address & 15), address
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         current_device = cupy.cuda.runtime.getDevice
         is_row_major = strides == contiguous_strides(shape)
         has_neighbours = cupy.cuda.runtime.getDeviceCount() > 1
@@ -38,7 +38,7 @@ class CupyAdapter(Adapter):
 
         return allocate
 
-    def stream(self, device: Device) -> Callable[[Array], int]:
+    def stream(self, device: Place) -> Callable[[Array], int]:
         current_stream = cupy.cuda.get_current_stream
         return lambda x: current_stream(device).ptr
 

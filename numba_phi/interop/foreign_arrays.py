@@ -15,7 +15,7 @@ from ..backends.gpu import driver, numba_arrays
 from ..backends.gpu import target as gpu
 from ..backends.gpu.pool import Allocation
 from ..core import adapters
-from ..core.adapters import HOST, Adapter, Allocator, Device, RedispatchAdapter, Spec, ViewRule
+from ..core.adapters import HOST, Adapter, Allocator, Place, RedispatchAdapter, Spec, ViewRule
 from ..core.backend import chosen
 from ..core.tensor import Array, Shape, contiguous_strides
 from ..ops.op import Args, Op, Result, as_list
@@ -66,7 +66,7 @@ class BorrowedAdapter(Adapter):
         backend = chosen.get() if device == HOST else None
         return (self, *layout, device, address & 15, writable, backend), address
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         size, steps = math.prod(shape) * dtype.itemsize, tuple(s * dtype.itemsize for s in strides)
 
         def allocate(beside: Borrowed) -> tuple[Any, int]:
@@ -75,7 +75,7 @@ class BorrowedAdapter(Adapter):
                 owner = np.empty(size + ALIGNMENT, np.uint8)
                 address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
             else:
-                owner = Allocation(gpu.gpu(device).device, size, 0)
+                owner = Allocation(gpu.gpu(device).device.pool, size, 0)
                 address = owner.address
             memory = Memory(address, shape, steps, dtype, device, True, owner)
             return Borrowed(memory, beside.importer), address

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backends.gpu import driver, numba_arrays
 from ..backends.gpu import target as gpu
+from ..backends.gpu.device import Device
 from ..core import adapters
 from ..core.adapters import NUMPY, Adapter, RedispatchAdapter, ViewRule
 from ..core.tensor import Array
@@ -43,7 +44,7 @@ def _on_host(x: Array) -> np.ndarray:
     return np.asarray(x)
 
 
-def _viewed(x: Array, devices: set[driver.Device] | None) -> Array:
+def _viewed(x: Array, devices: set[Device] | None) -> Array:
     """View managed arrays on their GPUs, which are added to the set, or with None on the host."""
     if type(x) in (list, tuple):
         return type(x)(_viewed(each, devices) for each in x)
@@ -60,7 +61,7 @@ def _viewed(x: Array, devices: set[driver.Device] | None) -> Array:
 class _ManagedAdapter(RedispatchAdapter):
     @staticmethod
     def binding(op: Op, args: Args, out: Array) -> Result:
-        devices = set[driver.Device]() if _is_on_gpu([op.arrays_in(args), out]) else None
+        devices = set[Device]() if _is_on_gpu([op.arrays_in(args), out]) else None
         result = op(
             *op.map_arrays(lambda _, x: _viewed(x, devices), args), out=_viewed(out, devices)
         )

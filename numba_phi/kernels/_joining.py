@@ -34,7 +34,7 @@ _LOADS = 16  # a thread keeps this many in flight
 _LONG_PART = 16  # from this many columns on, aligned parts are as quick to write directly
 
 
-class Cut(NamedTuple):
+class JoinCut(NamedTuple):
     """The size of a tile in one part, and where its elements lie in shared memory."""
 
     height: Int
@@ -66,7 +66,7 @@ class Join(NamedTuple):
     skew: Int  # the elements by which the target's address is past a vector's start
     rows: Int
     columns: Int  # of one part
-    cut: Cut
+    cut: JoinCut
     across: Divisor  # the tiles side by side
     quickest: Divisor  # the side of a tile along which neighbouring threads read
     row_runs: Divisor  # the runs in a row of a tile
@@ -162,7 +162,7 @@ def _join_tile(block: Int, thread: Int, threads: Int, shared: Ptr, join: Join) -
 
 
 @unguarded
-def _cut(shape: Shape, parts: int, pitch: int, room: int, least: int, lanes: int) -> Cut:
+def _cut(shape: Shape, parts: int, pitch: int, room: int, least: int, lanes: int) -> JoinCut:
     """Fill `room` elements with whole rows if `least` of them fit, and else with that many rows."""
     rows, columns = shape
 
@@ -177,7 +177,7 @@ def _cut(shape: Shape, parts: int, pitch: int, room: int, least: int, lanes: int
     row_step, is_whole = padded(parts * part_step), width == columns
     is_dense = is_whole and row_step == pitch == parts * columns
     run = parts if is_whole else 1, height if is_dense else 1
-    return Cut(height, width, row_step, part_step, *run)
+    return JoinCut(height, width, row_step, part_step, *run)
 
 
 @unguarded
@@ -199,7 +199,7 @@ def _launch(
     x, parts, size = sources[0], len(sources), target.dtype.itemsize
     lanes, pitch = VECTOR_BYTES // size, target.strides[0]
     sizes = _cut(x.shape, parts, pitch, _room(dev_ctx, least, size), least, lanes)
-    s = Cut._make(sizes[k] for k in range(len(Cut._fields)))
+    s = JoinCut._make(sizes[k] for k in range(len(JoinCut._fields)))
     ends = [each.offset + end for each in (x, target) for end in reach(each.shape, each.strides)]
     bits = variants.index_width(dev_ctx.target, *ends, *x.strides)
 
@@ -216,7 +216,7 @@ def _launch(
             target,
             Matrix(*indices(target.offset, *target.strides)),
             *indices(target.address_mod_16 // size, *x.shape),
-            Cut(*indices(*s)),
+            JoinCut(*indices(*s)),
             *(divisor(count, bits) for count in counts),
             *constants(least > 1, lanes, ceil_div(_LOADS, parts)),
         )

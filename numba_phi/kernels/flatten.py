@@ -3,7 +3,7 @@
 import math
 
 from ..core import adapters, checks
-from ..core.adapters import Layout
+from ..core.adapters import ViewLayout
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape, view_strides
 from ..funcs.copy import copy as copy_tensor
@@ -106,7 +106,7 @@ def flatten(
     )
     copy = None if copy is None else checks.flag(op, "copy", copy)
 
-    def layout(shape: Shape, strides: Shape) -> Layout:
+    def layout(shape: Shape, strides: Shape) -> ViewLayout:
         merged, start, stop = _merged(op, shape, *axes)
         steps = view_strides(shape or (1,), strides or (1,), start, stop)
         return steps and (merged, steps)  # type: ignore[return-value]

@@ -15,20 +15,20 @@ from ..core.tensor import Array, DenseTensor, Meta
 from ..funcs.copy import copy
 from ..ops.op import Blocks, Op
 
-Axes = tuple[int, ...]
+AxisOrAxes = tuple[int, ...]
 
 
-def flip_infer_meta(op: str, x: Meta, axis: Axes) -> Meta:
+def flip_infer_meta(op: str, x: Meta, axis: AxisOrAxes) -> Meta:
     if len({checks.axis(op, "axis", each, x.ndim) for each in axis}) < len(axis):
         raise ValueError(f"{op}: axis must name each axis once, got {list(axis)}")
     return x
 
 
-def flip_kernel(dev_ctx: DeviceContext, x: DenseTensor, axis: Axes, out: DenseTensor) -> None:
+def flip_kernel(dev_ctx: DeviceContext, x: DenseTensor, axis: AxisOrAxes, out: DenseTensor) -> None:
     copy(dev_ctx, x.flipped([each % x.ndim for each in axis]), out)
 
 
-def _chunks(blocks: Blocks, x: Array, axis: Axes) -> Array:
+def _chunks(blocks: Blocks, x: Array, axis: AxisOrAxes) -> Array:
     return blocks.map(functools.partial(flip, axis=()), blocks.reverse(x, axis))
 
 
@@ -44,7 +44,7 @@ FLIP = Op(
 FLIP_GRAD = FLIP.alias("flip_grad")
 
 
-def _as_axes(op: str, axis: Array) -> Axes:
+def _as_axes(op: str, axis: Array) -> AxisOrAxes:
     if type(axis) is not tuple:
         axis = axis.tolist() if isinstance(axis, np.ndarray) else axis
         axis = tuple(axis) if isinstance(axis, list | tuple | range) else (axis,)

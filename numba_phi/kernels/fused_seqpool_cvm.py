@@ -32,7 +32,7 @@ from ._window import as_list
 # A slot has six int64 in the table: its matrix's address and row stride, its offsets' address and
 # stride, its number of rows, and the number of rows in earlier slots.
 _MATRIX, _OFFSETS, _ROWS, _EARLIER_ROWS, _FIELDS = 0, 2, 4, 5, 6
-Offsets = Sequence[DenseTensor | HostArray | None]
+SlotOffsets = Sequence[DenseTensor | HostArray | None]
 
 
 def _check_slots(
@@ -140,7 +140,7 @@ def _seqpool_cvm_grad(
 def _table_and_output(
     dev_ctx: DeviceContext,
     matrices: list[DenseTensor],
-    offsets: Offsets,
+    offsets: SlotOffsets,
     rows: Sequence[int],
     out: DenseTensor,
 ) -> Iterator[tuple[DenseTensor, DenseTensor]]:
@@ -172,7 +172,7 @@ def _table_and_output(
 def fused_seqpool_cvm_kernel(
     dev_ctx: DeviceContext,
     input: list[DenseTensor],
-    offsets: Offsets,
+    offsets: SlotOffsets,
     cvm: None,
     pad_value: float,
     use_cvm: bool,
@@ -193,7 +193,7 @@ def fused_seqpool_cvm_kernel(
 def fused_seqpool_cvm_grad_kernel(
     dev_ctx: DeviceContext,
     out_grad: list[DenseTensor],
-    offsets: Offsets,
+    offsets: SlotOffsets,
     cvm: DenseTensor,
     rows: Shape,
     columns: int,

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backends.simulator.target import array_at
 from ..compiler.aliases import Float
+from ..compiler.binding import array_at
 from ..compiler.jit import jitable
 from ..core import checks
 from ..core.context import DeviceContext

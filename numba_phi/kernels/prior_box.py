@@ -25,7 +25,7 @@ MAX_PRIORS = 1024
 _TABLE_SIZES = 8, 64  # priors whose extents travel as kernel arguments; more take more launches
 
 
-class Attrs(NamedTuple):
+class PriorAttrs(NamedTuple):
     min_sizes: Reals
     max_sizes: Reals
     aspect_ratios: Reals
@@ -37,11 +37,11 @@ class Attrs(NamedTuple):
     min_max_aspect_ratios_order: bool
 
 
-def _checked(op: str, attrs: Attrs) -> Attrs:
+def _checked(op: str, attrs: PriorAttrs) -> PriorAttrs:
     """Round every number to float32, as Paddle holds them, and check the values."""
     with np.errstate(over="ignore"):
         lists = [tuple(np.array(values, np.float32).tolist()) for values in attrs[:5]]
-        attrs = Attrs(*lists, float(np.float32(attrs.offset)), *attrs[6:])  # type: ignore
+        attrs = PriorAttrs(*lists, float(np.float32(attrs.offset)), *attrs[6:])  # type: ignore
     low, high = attrs.min_sizes, attrs.max_sizes
     rules = [
         ("min_sizes", "one or more positive numbers", low and min(low) > 0),
@@ -63,7 +63,7 @@ def _checked(op: str, attrs: Attrs) -> Attrs:
     return attrs
 
 
-def _half_extents(attrs: Attrs) -> list[tuple[float, float]]:
+def _half_extents(attrs: PriorAttrs) -> list[tuple[float, float]]:
     """Return half the width and half the height of each prior."""
     ratios = [1.0]
     for ratio in attrs.aspect_ratios:
@@ -100,7 +100,9 @@ def prior_box_infer_meta(
     checks.dtype(op, "input", input.dtype, FLOATS)
     checks.shape(op, "input", input.shape, "NCHW")
     checks.shape(op, "image", image, "NCHW")
-    attrs = Attrs(min_sizes, max_sizes, aspect_ratios, variance, steps, offset, flip, clip, order)
+    attrs = PriorAttrs(
+        min_sizes, max_sizes, aspect_ratios, variance, steps, offset, flip, clip, order
+    )
     boxes = Meta((*input.shape[2:], len(_half_extents(_checked(op, attrs))), 4), input.dtype)
     return boxes, boxes
 
@@ -140,7 +142,7 @@ def prior_box_kernel(
     dev_ctx: DeviceContext,
     input: DenseTensor,
     image: Shape,
-    attrs: Attrs,
+    attrs: PriorAttrs,
     out: Sequence[DenseTensor],
 ) -> None:
     if 0 in input.shape + image:
@@ -172,7 +174,7 @@ def prior_box_kernel(
 PRIOR_BOX = Op(
     "prior_box",
     prior_box_infer_meta,
-    lambda ctx, x, image, *rest: prior_box_kernel(ctx, x, image, Attrs(*rest[:-1]), rest[-1]),
+    lambda ctx, x, image, *rest: prior_box_kernel(ctx, x, image, PriorAttrs(*rest[:-1]), rest[-1]),
     stops_gradient=True,
     batch=lambda size, input, *attrs: (input[0], *attrs),
     autocast="always",

@@ -15,7 +15,7 @@ from ..sparse.box.box_sparse import PULL, PUSH
 from ..sparse.box.optimizers import EMBED_W, Batch
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.slots import MAX_POSITIONS
-from .keyed import Call, Keyed, Pull
+from .keyed import Keyed, LayerCall, Pull
 from .lookup import final
 from .memory import TorchContext, dense, device_of, one_slot
 from .weight import Weight
@@ -117,7 +117,7 @@ def pull_for_training(
             spread = torch.cat([counts.repeat_interleave(n // max(samples, 1), 0) for n in lengths])
         else:
             spread = _for_each_id(counts, bounds, lengths)
-        call = Call(ids, spread, samples)
+        call = LayerCall(ids, spread, samples)
     return _pull_rows(weight, ids, call, lengths, slots[0].device)
 
 

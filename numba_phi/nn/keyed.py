@@ -39,7 +39,7 @@ def merge_on_owners(table: Any, bags: TensorBags, grad: Tensor, divisor: float) 
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class LayerCall:
     """What a `SparseEmbedding` was given."""
 
     ids: Tensor
@@ -49,9 +49,9 @@ class Call:
 
 
 class Pull(NamedTuple):
-    """What one backward pass brought for a `Call`."""
+    """What one backward pass brought for a `LayerCall`."""
 
-    call: Call
+    call: LayerCall
     task: int  # which names the backward pass
     grad: Tensor | None  # for each id, until it has moved into the terms
 
@@ -98,10 +98,10 @@ class Keyed(NamedTuple):
 
     def samples(self, over_ranks: bool = False) -> int:
         """Count the samples of the pulls. The calls of one backward pass have the same ones."""
-        passes: dict[int, set[Call]] = {}
+        passes: dict[int, set[LayerCall]] = {}
         for call, task, _ in self.pulls:
             passes.setdefault(task, set()).add(call)
-        total, seen = 0, set[Call]()
+        total, seen = 0, set[LayerCall]()
         for calls in passes.values():
             if len(sizes := {call.samples for call in calls}) > 1:
                 raise ValueError(

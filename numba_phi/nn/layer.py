@@ -79,7 +79,7 @@ class TableLayer(torch.nn.Module):
         """Return the bytes of the file that `save` would write."""
         states.extend_planner()
         content = self.table._content("state_dict")
-        state = torch.frombuffer(content, dtype=torch.uint8).as_subclass(states.State)
+        state = torch.frombuffer(content, dtype=torch.uint8).as_subclass(states.TableState)
         state.table = weakref.ref(self.table)
         return state
 

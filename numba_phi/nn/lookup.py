@@ -122,7 +122,7 @@ def look_up(
 
 
 def prepare_step(
-    content: Keyed, rule: int, numbers: updates.Step, state: dict[str, int]
+    content: Keyed, rule: int, numbers: updates.StepNumbers, state: dict[str, int]
 ) -> Callable[[], None]:
     """Check an optimizer's state for a table, and return what then takes the step."""
 
@@ -130,7 +130,7 @@ def prepare_step(
         ctx, (keys, values) = TorchContext(table._target), content.merged().terms[0]
         if missing := padded(table._dim) - values.shape[1]:
             values = torch.nn.functional.pad(values, (0, missing))
-        gradient = updates.Gradient(keys.for_kernels(), dense(values))
+        gradient = updates.KeyedGradient(keys.for_kernels(), dense(values))
         table._guard.run("step", table._step, ctx, gradient, rule, numbers, state["step"])
         if rule != updates.SGD:
             state["moments"] = table._moments_name

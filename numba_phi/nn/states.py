@@ -21,7 +21,7 @@ def load(table: Any, state: Tensor) -> None:
     table._guard.run(op, table._from_bytes, op, state.cpu().contiguous().numpy().data)
 
 
-class State(Tensor):
+class TableState(Tensor):
     """A table's file as bytes, which `torch.distributed.checkpoint` takes for an object.
 
     It would load a tensor only into one of the same size.
@@ -38,12 +38,12 @@ class State(Tensor):
     def __reduce_ex__(self, protocol: object) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "State":
-        return self.clone().as_subclass(State)
+    def __deepcopy__(self, memo: dict[int, object]) -> "TableState":
+        return self.clone().as_subclass(TableState)
 
-    def new_empty(self, *args: Any, **options: Any) -> "State":
+    def new_empty(self, *args: Any, **options: Any) -> "TableState":
         """Keep the class in the copy that `async_save` makes."""
-        return super().new_empty(*args, **options).as_subclass(State)
+        return super().new_empty(*args, **options).as_subclass(TableState)
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def extend_planner() -> None:
     @functools.wraps(replace := Planner.load_bytes)
     def load_bytes(self: Any, read_item: Any, value: io.BytesIO) -> None:
         state = self.state_dict.get(key := read_item.dest_index.fqn)
-        if isinstance(state, State) and (table := state.table()) is not None:
+        if isinstance(state, TableState) and (table := state.table()) is not None:
             load(table, torch.load(value, weights_only=True))
             value.seek(0)
         elif key.endswith(".params") and isinstance(state, list):  # an optimizer's group

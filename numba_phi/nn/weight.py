@@ -13,6 +13,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from ..core.saved import restore
 from ..interop.torch.torch_private import no_torch_function, without_memory
 from .keyed import Keyed, width_of
 from .memory import device_of
@@ -68,7 +69,8 @@ class Weight(_StandIn):
         Tensor.data.__set__(self, value)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return restored, (self.table, torch.empty(0, device=self.device), self.requires_grad)
+        beside = torch.empty(0, device=self.device)
+        return restore, ("weight", self.table, beside, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Weight":
         weight = weight_of(copy.deepcopy(self.table, memo), self.device)

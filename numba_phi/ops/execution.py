@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..backends.gpu import driver
 from ..backends.gpu import target as gpu
-from ..backends.simulator.target import SIMULATOR, array_at
+from ..backends.gpu.device import Device
+from ..backends.simulator.target import SIMULATOR
+from ..compiler.binding import array_at
 from ..compiler.launch import Target
 from ..core import checks
-from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, ArrayInfo, Device
+from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, ArrayInfo, Place
 from ..core.backend import host_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import UINT8, native
@@ -45,7 +46,7 @@ class Aliasing(NamedTuple):
     distances: tuple[int, ...]  # for each pair, the address of k less that of j
 
 
-class Operand(NamedTuple):
+class CallArray(NamedTuple):
     """An array of a call, without its address."""
 
     adapter: Adapter
@@ -56,7 +57,7 @@ class Operand(NamedTuple):
     tensor: Callable[[int], DenseTensor]  # views it at an address
 
     @classmethod
-    def of(cls, adapter: Adapter, info: ArrayInfo) -> "Operand":
+    def of(cls, adapter: Adapter, info: ArrayInfo) -> "CallArray":
         shape, size = info.shape, info.dtype.itemsize
         strides = [stride if n > 1 else 0 for n, stride in zip(shape, info.strides, strict=True)]
         low, high = (0, -size) if 0 in shape else reach(shape, strides)
@@ -101,7 +102,7 @@ class Execution:
     def __init__(
         self,
         op: "Op",
-        operands: Sequence[Operand],
+        operands: Sequence[CallArray],
         aliasing: Aliasing | None,
         arrays: Term,
         addresses: Term,
@@ -113,7 +114,7 @@ class Execution:
         self.inputs = len(operands) - outs
         self.distances = dict(zip(pairs, distances, strict=True))
         self.adapter, self.device = operands[0].adapter, operands[0].info.device
-        self.staged: list[tuple[DenseTensor, Operand, int]] = []  # to be copied back
+        self.staged: list[tuple[DenseTensor, CallArray, int]] = []  # to be copied back
 
     def run(self, attrs: tuple[Hashable, ...], scalars: Term) -> Term:
         """Run the operator on attributes from `Op.run`, and return its results."""
@@ -234,10 +235,10 @@ class Execution:
                     self.staged.append((tensors[k], operand, self.addresses[k]))
         return tensors
 
-    def _is_direct(self, operand: Operand) -> bool:
+    def _is_direct(self, operand: CallArray) -> bool:
         return operand.is_addressable and not self.is_remote
 
-    def _staged(self, operand: Operand, address: int) -> DenseTensor:
+    def _staged(self, operand: CallArray, address: int) -> DenseTensor:
         dev_ctx, info = self.dev_ctx, operand.info
         if self._is_direct(operand):
             tensor = operand.tensor(address)
@@ -252,9 +253,9 @@ class Execution:
     def _bytes(self, scratch: DenseTensor) -> DenseTensor:
         strides = contiguous_strides(scratch.shape, scratch.dtype.itemsize)
         info = ArrayInfo(scratch.shape, strides, scratch.dtype, self.device, 0)
-        return Operand.of(self.adapter, info).bytes(scratch.address)
+        return CallArray.of(self.adapter, info).bytes(scratch.address)
 
-    def _copy_back(self, tensor: DenseTensor, operand: Operand, address: int) -> None:
+    def _copy_back(self, tensor: DenseTensor, operand: CallArray, address: int) -> None:
         dev_ctx, info = self.dev_ctx, operand.info
         if self._is_direct(operand):
             copy(dev_ctx, tensor, operand.tensor(address))
@@ -297,7 +298,7 @@ class Execution:
         high = max(distance + operands[k].span[1] for k, distance in group.items())
         mod_16 = (info.address_mod_16 + low) % 16
         span = ArrayInfo(((high - low) // size,), (size,), info.dtype, info.device, mod_16)
-        whole = self._staged(Operand.of(self.adapter, span), self.addresses[first] + low)
+        whole = self._staged(CallArray.of(self.adapter, span), self.addresses[first] + low)
         for k, distance in group.items():
             own = operands[k].info
             view = whole.view(own.shape, [n // size for n in own.strides], (distance - low) // size)
@@ -330,7 +331,7 @@ class Execution:
                 tensor = DenseTensor(shape, dtype, strides, address, (0, meta.size))
                 if self.is_remote:
                     info = ArrayInfo(shape, contiguous_strides(shape, size), dtype, HOST, 0)
-                    operand, tensor = Operand.of(self.adapter, info), None
+                    operand, tensor = CallArray.of(self.adapter, info), None
             if tensor is None:
                 tensor = self.dev_ctx.empty(meta.shape, meta.dtype)
                 self.staged.append((tensor, operand, address))
@@ -357,7 +358,7 @@ class Execution:
         )
 
 
-def _device_name(device: Device) -> str:
+def _device_name(device: Place) -> str:
     return device if isinstance(device, str) else f"cuda:{device}"
 
 
@@ -377,13 +378,13 @@ def _share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int
         return True
 
 
-def _wait(device: driver.Device, own: int, getters: Sequence[Any], arrays: Term) -> set[int]:
+def _wait(device: Device, own: int, getters: Sequence[Any], arrays: Term) -> set[int]:
     others = {stream_of(arrays[k]) for stream_of, places in getters for k in places} - {own}
     for other in others:
         device.order(other, own)
     return others
 
 
-def _signal(device: driver.Device, own: int, others: set[int]) -> None:
+def _signal(device: Device, own: int, others: set[int]) -> None:
     for other in others:
         device.order(own, other)

@@ -13,7 +13,7 @@ from ..core import adapters
 from ..core.adapters import Spec
 from ..core.symbols import Symbol, Tape
 from ..core.tensor import Array, Real, Shape, Size
-from .execution import Aliasing, Execution, Operand
+from .execution import Aliasing, CallArray, Execution
 
 if TYPE_CHECKING:
     from .op import Op
@@ -85,7 +85,7 @@ class Recorder:
         for spec in specs:
             info = adapters.read_spec(op.name, spec)
             layout = {name: _like(getattr(info, name), sizes) for name in _SIZES}
-            operands.append(Operand.of(spec[0], info._replace(**layout)))
+            operands.append(CallArray.of(spec[0], info._replace(**layout)))
         if aliasing:
             aliasing = aliasing._replace(distances=_like(aliasing.distances, sizes))
         execution = Execution(op, operands, aliasing, tape.arrays, tape.addresses, tape)
@@ -103,8 +103,8 @@ def _like(sizes: object, symbols: Iterator[Symbol]) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _operand(op: str, spec: Spec) -> Operand:
-    return Operand.of(spec[0], adapters.read_spec(op, spec))
+def _operand(op: str, spec: Spec) -> CallArray:
+    return CallArray.of(spec[0], adapters.read_spec(op, spec))
 
 
 def direct(op: "Op", attrs: Attrs, aliasing: Aliasing | None, *specs: Spec) -> Plan:

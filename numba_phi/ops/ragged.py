@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core import adapters
-from ..core.adapters import HOST, Adapter, Device, Spec
+from ..core.adapters import HOST, Adapter, Place, Spec
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor, Meta, view_strides
 from ..funcs.copy import convert
@@ -29,7 +29,7 @@ class _OperandAdapter(Adapter):
         layout = tensor.shape, strides, tensor.dtype, device, address & 15
         return (self, *layout, True, dev_ctx.target), address
 
-    def stream(self, device: Device) -> Callable[[_Operand], int]:
+    def stream(self, device: Place) -> Callable[[_Operand], int]:
         return lambda x: x.dev_ctx.stream
 
 

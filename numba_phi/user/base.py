@@ -20,13 +20,14 @@ from ..backends.gpu.gpu_compiler import PtxTarget
 from ..compiler import compile_errors, pickles
 from ..compiler.aliases import Number
 from ..compiler.body.composed import Stage
-from ..compiler.body.entry import Absent, Body, Entry
+from ..compiler.body.entry import Absent, Entry, UserFunction
 from ..compiler.body.snapshot import Snapshot
 from ..compiler.kernel_cache import compiling
 from ..compiler.launch import Launch, Launcher, Target, scalar_type
 from ..core import adapters, checks, dtypes
 from ..core.adapters import HOST, NUMPY, ArrayInfo
 from ..core.context import DeviceContext
+from ..core.saved import restore
 from ..core.tensor import Argument, Array, DenseTensor, Meta
 from ..ops.op import Args, Op, Result
 from ..ops.plans import Attrs, Recorder
@@ -110,7 +111,9 @@ class UserKernel:
         self._pickled = b""  # of a frozen kernel
         self._options: dict[str, Any] = {}
         self._orders: dict[tuple[object, ...], list[str]] = {}
-        self._latest: dict[FunctionType, Body] = {}  # for the function, and any that combines
+        self._latest: dict[
+            FunctionType, UserFunction
+        ] = {}  # for the function, and any that combines
         self._tests: Sequence[Callable[[], bool]] = ()  # those of their snapshots
 
     def _maker(self) -> Callable[..., "UserKernel"]:
@@ -120,7 +123,8 @@ class UserKernel:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle by value, so that a kernel from a notebook cell can travel to a worker."""
         if self._frozen is not self:
-            return _unpickled, (pickles.dumps((self._maker(), self._function, self._options)),)
+            parts = self._maker(), self._function, self._options
+            return restore, ("kernel", pickles.dumps(parts))
         self._pickled = self._pickled or pickles.dumps(self._frozen_parts())
         return _thawed, (self._pickled,)
 
@@ -154,13 +158,13 @@ class UserKernel:
         options = "".join(f", {k}={_shown(x)}" for k, x in self._options.items() if x is not None)
         return f"<{type(self).__name__} {signature_of(self._function)}{options}>"
 
-    def _body(self, function: FunctionType | None = None) -> Body:
+    def _body(self, function: FunctionType | None = None) -> UserFunction:
         """Return a function with all that it reads, as the first call since a change saw it."""
         function = function or self._function
         with compiling():  # so that all threads get one body
             if function not in self._latest:
                 is_own = function is self._function
-                self._latest[function] = Body(
+                self._latest[function] = UserFunction(
                     Snapshot(function, self._gradient if is_own else None, stands_in=True)
                 )
             if self._frozen is not self:
@@ -336,11 +340,11 @@ def _from_parts(
     make: Callable[..., UserKernel], options: dict[str, Any], snapshots: list[Snapshot]
 ) -> UserKernel:
     kernel = make(snapshots[0].root.clone, **options)
-    kernel._frozen, kernel._latest = kernel, {x.root.clone: Body(x) for x in snapshots}
+    kernel._frozen, kernel._latest = kernel, {x.root.clone: UserFunction(x) for x in snapshots}
     return kernel
 
 
-def _tables_on(target: Target, body: Body) -> object:
+def _tables_on(target: Target, body: UserFunction) -> object:
     """Return a tensor of the body's large tables, which are copied to a target once."""
     with compiling():
         if target not in body.tables:

@@ -29,7 +29,7 @@ from .promotion import ARRAY, WEAK, ZERO_D, ArrayKind
 from .pullback import Pullback, Tally
 from .scalar_kernel import ScalarKernel
 
-Rule = Callable[..., Any]
+Method = Callable[..., Any]
 
 
 class Arguments(NamedTuple):
@@ -46,7 +46,7 @@ class DifferentiableKernel(ScalarKernel):
 
     _earlier_bodies: dict[Any, Any]  # during a refresh, `_latest` as it was before
 
-    def _make_op(self, infer_meta: Rule, kernel: Rule, **options: Any) -> None:
+    def _make_op(self, infer_meta: Method, kernel: Method, **options: Any) -> None:
         name = self._function.__name__
         operator = functools.partial(Op, batch=self._batch, owner=self)
         self._op = operator(name, infer_meta, kernel, broadcasts=True, key="_op", **options)

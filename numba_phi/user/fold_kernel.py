@@ -18,8 +18,9 @@ from ..core import adapters, dtypes
 from ..core.backend import current_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
+from ..core.saved import restore
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
-from ..funcs.fold.folding import Source
+from ..funcs.fold.folding import FoldSource
 from ..funcs.fold.monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit, summed
 from ..funcs.fold.reduce import reduce_elements
 from ..ops.op import Op, Result
@@ -140,7 +141,7 @@ class FoldKernel(DifferentiableKernel):
         return inspect.Signature([*own.values(), *options])
 
     def _maker(self) -> Callable[..., "FoldKernel"]:
-        return functools.partial(_made, type(self))
+        return functools.partial(restore, "fold kernel", type(self))
 
     def _functions(self) -> dict[str, FunctionType]:
         return {} if self._name else {"combine": self._combine}
@@ -252,7 +253,9 @@ class FoldKernel(DifferentiableKernel):
             )
 
     @contextlib.contextmanager
-    def _source(self, dev_ctx: DeviceContext, *args: Any) -> Iterator[tuple[Source, Accumulator]]:
+    def _source(
+        self, dev_ctx: DeviceContext, *args: Any
+    ) -> Iterator[tuple[FoldSource, Accumulator]]:
         """Yield what a loop folds, given the tensors, types, sizes and scalars of a call."""
         tensors, types, sizes, scalars = args
         with using(dev_ctx.target):
@@ -268,7 +271,7 @@ class FoldKernel(DifferentiableKernel):
                 dev_ctx, entry, (tensors, types, sizes, scalars), folded.results
             ) as inputs,
         ):
-            yield Source(entry, inputs, values.shape), accumulator
+            yield FoldSource(entry, inputs, values.shape), accumulator
 
     # ---- The states of chunks ----
 
@@ -289,7 +292,7 @@ class FoldKernel(DifferentiableKernel):
         out: tuple[DenseTensor, ...],
     ) -> None:
         with self._accumulator(dev_ctx, folded) as accumulator:
-            source = Source(None, states, states[0].shape)
+            source = FoldSource(None, states, states[0].shape)
             reduce_elements(dev_ctx, source, axes, accumulator, out, count or None, "merge")
 
     def _merged(

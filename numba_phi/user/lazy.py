@@ -26,6 +26,7 @@ from ..core import checks
 from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import INT64, UINT64
 from ..core.generator import AnyGenerator, Drawn, Key, State, Undrawn, draw_or_wait
+from ..core.saved import restore
 from ..core.tensor import Array, DenseTensor, Shape, contiguous_strides, scalar
 from ..device import _samples
 from ..funcs.operands import Cast, Computed, Index
@@ -74,7 +75,7 @@ class Lazy:
     def __reduce__(self) -> tuple[Any, ...]:
         """Draw first, so that a pickle has the same samples."""
         lazy = self.beside()
-        return Lazy, (lazy.type, lazy.sizes, lazy.state, lazy.key)
+        return restore, ("lazy operand", tuple(lazy.type), lazy.sizes, lazy.state, lazy.key)
 
     def __repr__(self) -> str:
         rank = self.type.rank
@@ -180,7 +181,7 @@ def in_window(
 # ---- In a kernel ----
 
 
-class Reader(NamedTuple):
+class LazyReader(NamedTuple):
     """What computes a lazy operand's lanes, in traced code."""
 
     offsets: Offsets
@@ -231,13 +232,17 @@ def operand(kind: str, dtype: np.dtype, at: Index, state: Sequence[int | DenseTe
     """Return an input for a loop, given its positions, its seed and offset, and any key."""
     words = () if kind == "index" else tuple(scalar(word, UINT64) for word in state[:2])
     key = tuple(Cast(word, UINT64) for word in state[2:])  # type: ignore[arg-type]
-    return Computed(at, Reader, (*constants(kind, dtype), words), key)
+    return Computed(at, LazyReader, (*constants(kind, dtype), words), key)
 
 
 def values(x: Lazy, dtype: np.dtype, at: Index, shape: Shape) -> Iterator[Number]:
     """Compute an operand's elements in Python, in row-major order."""
     x = x.beside()
     state = (int(x.key[0]) << 32 | int(x.key[1]), 0) if x.key else x.state
-    reader = Reader(Offsets(0), False, (), x.type.kind, dtype, tuple(map(np.uint64, state)))
+    reader = LazyReader(Offsets(0), False, (), x.type.kind, dtype, tuple(map(np.uint64, state)))
     for place in np.ndindex(shape):
         yield reader.value(np.int64(sum(map(operator.mul, place, at.strides), at.offset)))
+
+
+def unpickled(fields: tuple[Any, ...], *others: Any) -> Lazy:
+    return Lazy(LazyType(*fields), *others)

@@ -8,6 +8,7 @@ from ..backends.gpu import arguments, driver
 from ..backends.gpu import target as gpu
 from ..backends.gpu.arguments import Config
 from ..backends.gpu.compiled import Loaded
+from ..backends.gpu.device import Device
 from ..backends.gpu.target import Gpu
 from ..backends.simulator.simulated import Simulated
 from ..compiler import compat, pickles
@@ -20,9 +21,10 @@ from ..core.adapters import Spec, by_type
 from ..core.backend import using
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, hooks, is_compiling
+from ..core.saved import restore
 from ..core.symbols import Term, unguarded
 from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
-from ..ops.execution import Operand
+from ..ops.execution import CallArray
 from ..ops.op import Args, Op, PerCall
 from ..ops.plans import Plan
 from ..ops.replay import MAX_PLANS
@@ -70,7 +72,7 @@ class Kernel:
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (pickles.dumps(self._kernel),)
+        return restore, ("plain kernel", pickles.dumps(self._kernel))
 
     def __repr__(self) -> str:
         return f"<Kernel {signature_of(self._kernel.py_func)}>"
@@ -132,7 +134,7 @@ class Kernel:
 
     def _plan_if_direct(self, attrs: tuple[Hashable, ...], *specs: Spec) -> Plan | None:
         """Return the plan for arrays that a GPU takes where they lie, however they overlap."""
-        operands = [Operand.of(spec[0], adapters.read_spec(self._name, spec)) for spec in specs]
+        operands = [CallArray.of(spec[0], adapters.read_spec(self._name, spec)) for spec in specs]
         if specs and all(x.is_addressable and isinstance(x.info.device, int) for x in operands):
             return self._op.plans((range(len(specs)), *attrs), None, *specs)
         return None
@@ -247,9 +249,7 @@ def _launch(launch: Launcher, values: tuple[Number, ...], *last: int) -> None:
     launch(values[: len(values) - len(last)] + last)
 
 
-def _launch_beside(
-    op: str, device: driver.Device, own: int, launch: Launcher, values: Args
-) -> None:
+def _launch_beside(op: str, device: Device, own: int, launch: Launcher, values: Args) -> None:
     """Launch on the stream in the values, in order with the work on the arrays' own stream."""
     stream = values[7]
     if own == device.own_stream:

@@ -14,42 +14,42 @@ import numpy as np
 
 from ..compiler.body.composed import Root, Stage
 from ..compiler.rules import duals
-from ..compiler.rules.chain_rule import Term, apply, term, times
+from ..compiler.rules.chain_rule import Summand, apply, term, times
 from ..compiler.rules.derivatives import exp, is_same, where
 from ..compiler.rules.scalars import Scalar, Scalars, constant, require
 from ..core.dtypes import compute_dtype
 from ..funcs.fold.monoids import exponent_of
-from .seeding import Weight, gradients
+from .seeding import SeedWeight, gradients
 
 Body = Callable[..., Scalars]
 _CONJUGATE = functools.partial(apply, np.conjugate)
 
 
-def _one(x: Term) -> Term:
-    return Term(constant(1, x.value.dtype))
+def _one(x: Summand) -> Summand:
+    return Summand(constant(1, x.value.dtype))
 
 
-def _rounded(x: Term, dtype: np.dtype) -> Term:
+def _rounded(x: Summand, dtype: np.dtype) -> Summand:
     """Return a value as a result of this dtype holds it."""
     return term(apply(dtype.type, x).value, x.value.dtype)
 
 
-def _share(name: str, value: Term, result: Term, dtype: np.dtype) -> Term:
+def _share(name: str, value: Summand, result: Summand, dtype: np.dtype) -> Summand:
     """Return a value's part in a maximum, a minimum or a logsumexp, before it is normalised."""
     if name != "logsumexp":
         return where(is_same(_rounded(value, dtype), result), _one(value), 0)
     return where(value == -math.inf, 0, exp(where(value == math.inf, 0, value - result)))
 
 
-def _scaled(x: Term, exponent: Term) -> Term:
+def _scaled(x: Summand, exponent: Summand) -> Summand:
     if not x.is_complex:
         return apply(np.ldexp, x, exponent)
     return apply(complex, *(_scaled(apply(part, x), exponent) for part in (np.real, np.imag)))
 
 
-def _split(x: Term) -> tuple[Term, Term]:
+def _split(x: Summand) -> tuple[Summand, Summand]:
     """Return a number near 1, and the exponent of the power of two that scales it to `x`."""
-    exponent = Term(exponent_of(duals.without_duals(x.value)))
+    exponent = Summand(exponent_of(duals.without_duals(x.value)))
     return _scaled(x, -exponent), exponent
 
 
@@ -58,13 +58,13 @@ def _order(x: Scalar) -> int:
     return 1 + _order(x.primal) if duals.level_of(x) else 0
 
 
-def _of_zeros(value: Term) -> list[Term]:
+def _of_zeros(value: Summand) -> list[Summand]:
     """Return a value's part in the zeros' count, in their sum, and in that of their squares."""
     zero = where(value == 0, value, 0)
     return [where(value == 0, _one(value), 0), zero, zero * zero]
 
 
-def _others(value: Term, product: Term, exponent: Term, *tallies: Term) -> Term:
+def _others(value: Summand, product: Summand, exponent: Summand, *tallies: Summand) -> Summand:
     """Return the product of the other factors, from that of all those that are not zero.
 
     The sums give the product of one or two zeros among the others, with its derivatives.
@@ -80,7 +80,9 @@ def _others(value: Term, product: Term, exponent: Term, *tallies: Term) -> Term:
     return _scaled(rest, exponent.given + more - less)
 
 
-def _weighted(name: str, dtype: np.dtype, value: Term, grad: Term, *known: Term) -> Term:
+def _weighted(
+    name: str, dtype: np.dtype, value: Summand, grad: Summand, *known: Summand
+) -> Summand:
     """Return the gradient of a body's value, from that of the result that a fold made of it."""
     if name == "prod":
         return times(grad, _CONJUGATE(_others(value, *known)))
@@ -103,7 +105,7 @@ class Pullback(Stage):
     fold: str = "sum"
     dtypes: tuple[np.dtype, ...] = ()  # of the fold's results
 
-    def _weights(self, values: Callable[[], Scalars], added: Scalars) -> dict[int, Weight]:
+    def _weights(self, values: Callable[[], Scalars], added: Scalars) -> dict[int, SeedWeight]:
         size, found = len(added) // len(self.results), {}
         for k, j in enumerate(self.results):
             own = added[k * size : (k + 1) * size]
@@ -114,7 +116,7 @@ class Pullback(Stage):
             elif self.fold != "sum":
                 terms = [term(x, compute_dtype(self.dtypes[k])) for x in (values()[j], *own)]
                 grad = _weighted(self.fold, self.dtypes[k], *terms).value
-            found[j] = Weight(grad, own[0] if self.fold == "logsumexp" else grad)
+            found[j] = SeedWeight(grad, own[0] if self.fold == "logsumexp" else grad)
         return found
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
@@ -151,7 +153,7 @@ class Tally(Stage):
         return tuple(self.arity + k // each for k in range(each * len(self.results)))
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
-        ys, found = body(*args[: self.arity]), list[Term]()
+        ys, found = body(*args[: self.arity]), list[Summand]()
         for j, result, dtype in zip(self.results, args[self.arity :], self.dtypes, strict=True):
             value, folded = (term(x, compute_dtype(dtype)) for x in (ys[j], result))
             if self.fold == "prod":
@@ -174,4 +176,4 @@ class Nonzero(Stage):
     """Gives the body's values, with 1 in place of 0. Their product keeps its exponent apart."""
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
-        return tuple(where(Term(y) == 0, 1, Term(y)).value for y in body(*args))
+        return tuple(where(Summand(y) == 0, 1, Summand(y)).value for y in body(*args))

@@ -27,17 +27,17 @@ _NEED_ELEMENTS = "max", "min", "argmax", "argmin"
 _MERGED = 16  # chunks at a time
 
 
-class How(NamedTuple):
+class ReduceOptions(NamedTuple):
     axis: tuple[int, ...] | None
     keepdims: bool
     is_chunk: bool = False  # it gives states, and its sizes end with its positions' layout
 
-    def in_batch(self, rank: int) -> "How":
+    def in_batch(self, rank: int) -> "ReduceOptions":
         axes = range(rank) if self.axis is None else self.axis
         return self._replace(axis=tuple(axis % rank + 1 for axis in axes))
 
 
-_WHOLE = How(None, False)
+_WHOLE = ReduceOptions(None, False)
 
 
 class ReduceKernel(FoldKernel):
@@ -100,14 +100,14 @@ class ReduceKernel(FoldKernel):
         """
         return self._listing(args, named, self._how(axis, keepdims))
 
-    def _how(self, axis: Axis, keepdims: bool) -> How:
+    def _how(self, axis: Axis, keepdims: bool) -> ReduceOptions:
         if axis is None and keepdims is False:
             return _WHOLE
         op, axes = self._op.name, axis if isinstance(axis, tuple | list) else [axis]
         checked = None if axis is None else tuple([checks.integer(op, "axis", k) for k in axes])
-        return How(checked, checks.flag(op, "keepdims", keepdims))
+        return ReduceOptions(checked, checks.flag(op, "keepdims", keepdims))
 
-    def _axes(self, how: How, rank: int) -> list[int]:
+    def _axes(self, how: ReduceOptions, rank: int) -> list[int]:
         if how.axis is None:
             return list(range(rank))
         axes = sorted(checks.axis(self._op.name, "axis", k, rank) for k in how.axis)
@@ -124,7 +124,7 @@ class ReduceKernel(FoldKernel):
         arrays: list[Meta],
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ReduceOptions,
         scalars: PerCall,
     ) -> Meta | tuple[Meta, ...]:
         values = self._values(arrays, types, sizes)
@@ -152,7 +152,7 @@ class ReduceKernel(FoldKernel):
         tensors: list[DenseTensor],
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ReduceOptions,
         scalars: PerCall,
         out: DenseTensor | tuple[DenseTensor, ...],
     ) -> None:
@@ -177,7 +177,7 @@ class ReduceKernel(FoldKernel):
         arrays: Args,
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ReduceOptions,
         scalars: Args,
     ) -> Result:
         """Tell `Pullback` what it needs to share each result's gradient out among its values."""
@@ -225,7 +225,7 @@ class ReduceKernel(FoldKernel):
         arrays: Args,
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ReduceOptions,
         scalars: Args,
     ) -> Result:
         """Reduce each chunk to states, and merge those in a tree, from the last axis on."""
@@ -234,7 +234,12 @@ class ReduceKernel(FoldKernel):
         axes, positions = self._axes(how, len(shape)), lazy.positions("", types, sizes, shape)
         if count := math.prod(shape[axis] for axis in axes):
             first = tuple(axes if self._name else axes[-1:])  # a chunk's rows are not adjacent
-            call = types, [*positions, _position(shape, axes)], How(first, True, True), scalars
+            call = (
+                types,
+                [*positions, _position(shape, axes)],
+                ReduceOptions(first, True, True),
+                scalars,
+            )
             of_window = functools.partial(self._of_window, call)
             states = blocks.windows(of_window, arrays, shape, first, folded.states)
             for axis in reversed(axes):
@@ -246,7 +251,7 @@ class ReduceKernel(FoldKernel):
             finished = functools.partial(self._merged, (), folded, count)
             results = blocks.windows(finished, states, states[0].shape)
         else:
-            call = types, positions, How(tuple(axes), True), scalars
+            call = types, positions, ReduceOptions(tuple(axes), True), scalars
             results = blocks.windows(functools.partial(self._of_window, call), arrays, shape, axes)
         firsts = [slice(1) if how.keepdims else 0] * len(shape)
         index = tuple(firsts[k] if k in axes else slice(None) for k in range(len(shape)))

@@ -23,13 +23,13 @@ from .fold_kernel import Folded, FoldKernel
 from .pullback import Tally, Unrounded
 
 
-class How(NamedTuple):
+class ScanOptions(NamedTuple):
     axis: int
     reverse: bool
     exclusive: bool
     gives: str = "results"  # or for a chunk, its "states" or their "totals"
 
-    def in_batch(self, rank: int) -> "How":
+    def in_batch(self, rank: int) -> "ScanOptions":
         return self._replace(axis=self.axis % rank + 1)
 
     def backwards(self, exclusive: bool = False) -> dict[str, Any]:
@@ -114,10 +114,10 @@ class ScanKernel(FoldKernel):
         """
         return self._listing(args, named, self._how(axis, reverse, exclusive))
 
-    def _how(self, axis: int, reverse: bool, exclusive: bool) -> How:
+    def _how(self, axis: int, reverse: bool, exclusive: bool) -> ScanOptions:
         op = self._op.name
         flags = checks.flag(op, "reverse", reverse), checks.flag(op, "exclusive", exclusive)
-        return How(checks.integer(op, "axis", axis), *flags)
+        return ScanOptions(checks.integer(op, "axis", axis), *flags)
 
     def _steps(self, rank: int, *args: object) -> list[int]:
         return [1] * rank
@@ -128,7 +128,7 @@ class ScanKernel(FoldKernel):
         arrays: list[Meta],
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ScanOptions,
         scalars: PerCall,
     ) -> Meta | tuple[Meta, ...]:
         values = self._values(arrays, types, sizes)
@@ -148,7 +148,7 @@ class ScanKernel(FoldKernel):
         tensors: list[DenseTensor],
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ScanOptions,
         scalars: PerCall,
         out: DenseTensor | tuple[DenseTensor, ...],
     ) -> None:
@@ -174,7 +174,7 @@ class ScanKernel(FoldKernel):
         arrays: Args,
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ScanOptions,
         scalars: Args,
     ) -> Result:
         """A value's gradient is a scan of the results' gradients, which runs the other way."""
@@ -207,7 +207,7 @@ class ScanKernel(FoldKernel):
         arrays: Args,
         types: ArgumentTypes,
         sizes: Shape,
-        how: How,
+        how: ScanOptions,
         scalars: Args,
     ) -> Result:
         """Reduce each chunk, scan those totals, and then scan each chunk from the one before it."""
@@ -231,7 +231,9 @@ class ScanKernel(FoldKernel):
         pairs = [np.stack(np.broadcast_arrays(*pair)) for pair in zip(first, second, strict=True)]
         return [x[0] for x in self._merge(pairs, (0,), folded, count)]
 
-    def _totals_before(self, folded: Folded, how: How, origin: Shape, *totals: Array) -> Result:
+    def _totals_before(
+        self, folded: Folded, how: ScanOptions, origin: Shape, *totals: Array
+    ) -> Result:
         """Give each chunk but the first the total of those before it, by doubling."""
         states, step = [how.in_order(x).copy() for x in totals], 1
         while step < len(states[0]):
@@ -274,7 +276,7 @@ class _Decayed(ScanKernel):
     def _refusal(self) -> str:
         return ""
 
-    def _vjp(self, grad: Result, arrays: Args, how: How, scalars: Args) -> Result:  # type: ignore[override]
+    def _vjp(self, grad: Result, arrays: Args, how: ScanOptions, scalars: Args) -> Result:  # type: ignore[override]
         if grad[0] is None:
             return []
         (x, y), [sign], options = arrays, scalars, how._replace(reverse=not how.reverse).backwards()
@@ -290,7 +292,7 @@ class _Shift(ScanKernel):
     def _refusal(self) -> str:
         return ""
 
-    def _vjp(self, grad: Result, how: How) -> Result:  # type: ignore[override]
+    def _vjp(self, grad: Result, how: ScanOptions) -> Result:  # type: ignore[override]
         return [] if grad[0] is None else [[self(grad[0], **how.backwards(True))]]
 
 

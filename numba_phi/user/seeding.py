@@ -15,7 +15,7 @@ import numpy as np
 
 from ..compiler.body.composed import afresh, repeat
 from ..compiler.rules import duals
-from ..compiler.rules.chain_rule import CAREFUL, MARK, QUICK, Term, apply, term, times
+from ..compiler.rules.chain_rule import CAREFUL, MARK, QUICK, Summand, apply, term, times
 from ..compiler.rules.derivatives import where
 from ..compiler.rules.duals import ONE, Dual
 from ..compiler.rules.scalars import BOOL, Scalar, Scalars, cast, constant, reinterpret, select
@@ -26,7 +26,7 @@ _FIRST, _DONE = -4, -1
 _finite = functools.partial(apply, np.isfinite)
 
 
-class Weight(NamedTuple):
+class SeedWeight(NamedTuple):
     grad: Scalar  # of one of the body's values
     use: Scalar  # which is 0 only where nothing depends on the value, and not from a limit
 
@@ -54,13 +54,13 @@ class _Pass:
             first = ONE if exponent is None else cast(_power_of_two(exponent, x.dtype), x.dtype)
             tangents = {kind + 2 * k: first}
             if x.dtype.kind == "c":
-                tangents[kind + 2 * k + 1] = (Term(duals.explicit(first, x.dtype)) * 1j).value
+                tangents[kind + 2 * k + 1] = (Summand(duals.explicit(first, x.dtype)) * 1j).value
             seeded[k] = Dual(call.level, x, tangents)
         ys = call.body(*seeded)
         self.weights = call.weigh(duals.primal_of(ys, call.level))
         self.tangents = {j: duals.tangents_of(ys[j], call.level) for j in self.weights}
 
-    def _part(self, j: int, direction: int, dtype: np.dtype) -> Term:
+    def _part(self, j: int, direction: int, dtype: np.dtype) -> Summand:
         weight, tangents = self.weights[j], self.tangents[j]
         g = apply(np.conjugate, term(weight.grad, dtype))
         if (tangent := tangents[direction]) is ONE:
@@ -69,24 +69,24 @@ class _Pass:
         if self._kind == QUICK:
             return g * t
         if (mark := tangents.get(MARK + direction)) is not None:
-            is_singular = Term(mark) != 0
-            is_lost = _finite(t) | (g == 0) & (Term(weight.use) != 0)
-            t = t * where(is_singular & is_lost, math.nan, Term(constant(1, t.value.dtype)))
+            is_singular = Summand(mark) != 0
+            is_lost = _finite(t) | (g == 0) & (Summand(weight.use) != 0)
+            t = t * where(is_singular & is_lost, math.nan, Summand(constant(1, t.value.dtype)))
             g = where(is_singular & (g == 0), term(weight.use, dtype), g)
         if self._exponent is None:
             return times(g, t)
-        inverse = Term(_power_of_two(-self._exponent, dtype))
+        inverse = Summand(_power_of_two(-self._exponent, dtype))
         size = apply(abs, t * inverse)
         fits = (size > float(np.finfo(dtype).tiny)) & (size < math.inf)
         return where(fits, times(g, t * inverse), times(g, t) * inverse)
 
-    def _along(self, direction: int, dtype: np.dtype) -> Term:
+    def _along(self, direction: int, dtype: np.dtype) -> Summand:
         used = [j for j, each in self.tangents.items() if direction in each]
         parts = [apply(np.real, self._part(j, direction, dtype)) for j in used]
-        zero = Term(constant(0, np.finfo(dtype).dtype))
+        zero = Summand(constant(0, np.finfo(dtype).dtype))
         return functools.reduce(operator.add, parts) if parts else zero
 
-    def gradients(self) -> list[Term]:
+    def gradients(self) -> list[Summand]:
         found = []
         for k in self._call.targets:
             dtype, first = self._call.args[k].dtype, self._kind + 2 * k
@@ -100,10 +100,10 @@ class _Call(NamedTuple):
     args: Scalars
     targets: Sequence[int]
     level: int
-    weigh: Callable[[Scalars], Mapping[int, Weight]]
+    weigh: Callable[[Scalars], Mapping[int, SeedWeight]]
 
 
-def _all(conditions: Sequence[Term]) -> Scalar:
+def _all(conditions: Sequence[Summand]) -> Scalar:
     return functools.reduce(operator.and_, (x.value for x in conditions), constant(True, BOOL))
 
 
@@ -111,9 +111,9 @@ def _again(call: _Call, exponent: Scalar, *so_far: Scalar) -> Scalars:
     """Take a careful pass. One with a seed other than 1 mends only what it can."""
     again = _Pass(call._replace(args=tuple(map(afresh, call.args))), CAREFUL, exponent)
     kept = []
-    for old, new in zip(map(Term, so_far), again.gradients(), strict=True):
-        mends = _finite(new) & (Term(exponent > 0) | ~_finite(old))
-        kept.append(where(Term(exponent == 0) | mends, new, old))
+    for old, new in zip(map(Summand, so_far), again.gradients(), strict=True):
+        mends = _finite(new) & (Summand(exponent > 0) | ~_finite(old))
+        kept.append(where(Summand(exponent == 0) | mends, new, old))
     is_last = (exponent > 0) | (exponent <= -max(_reach(x.dtype) for x in so_far))
     following = select(exponent == 0, _FIRST, exponent + exponent)
     following = select(is_last | _all(list(map(_finite, kept))), _DONE, following)
@@ -125,7 +125,7 @@ def gradients(
     args: Scalars,
     targets: Sequence[int],
     level: int,
-    weigh: Callable[[Scalars], Mapping[int, Weight]],
+    weigh: Callable[[Scalars], Mapping[int, SeedWeight]],
 ) -> Scalars:
     """Return the gradients of some arguments. `weigh` gives those of the body's values.
 

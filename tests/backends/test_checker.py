@@ -18,7 +18,7 @@ import gallery
 import numba_phi as phi
 from gallery_faults import FAULTS, GLOBAL, MISSED, SHARED, UNWRITTEN, planted, symbol
 from numba_phi.backends.gpu import compiled
-from numba_phi.backends.simulator.races import Access
+from numba_phi.backends.simulator.races import MemoryAccess
 from numba_phi.testing import KernelError, check
 from support import SCRIPTS
 
@@ -210,7 +210,9 @@ def test_a_count_that_all_threads_read_takes_linear_time():
         cuda.syncthreads()
         out[cuda.threadIdx.x] = total[0]
 
-    with mock.patch.object(Access, "precedes", autospec=True, side_effect=Access.precedes) as spy:
+    with mock.patch.object(
+        MemoryAccess, "precedes", autospec=True, side_effect=MemoryAccess.precedes
+    ) as spy:
         assert not verdict(count, (1, 64), np.zeros(1, "i4"), np.zeros(64))
     assert spy.call_count == 64
 

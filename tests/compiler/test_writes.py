@@ -8,7 +8,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.backends.cpu.target import CPU
-from numba_phi.compiler.body.entry import ArgumentType, Body, Entry
+from numba_phi.compiler.body.entry import ArgumentType, Entry, UserFunction
 from numba_phi.compiler.body.snapshot import Snapshot
 from numba_phi.compiler.compilers import cuda
 
@@ -72,7 +72,7 @@ def atomic(i, m, x, out, scale):
 )
 def test_it_is_exact_for_ordinary_bodies(body, written):
     args = [ArgumentType(np.dtype("f4"), ndim) for ndim in (2, 1, 1, None)]
-    entry = Entry(Body(Snapshot(body)), CPU, [ArgumentType(np.dtype("i8")), *args])
+    entry = Entry(UserFunction(Snapshot(body)), CPU, [ArgumentType(np.dtype("i8")), *args])
     assert {position - 1 for position in entry.summary.written} == written
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import threading
 
-from numba_phi.backends.gpu import driver
+from numba_phi.backends.gpu.device import Device
 from numba_phi.core.context import DeviceContext
 
 
@@ -13,7 +13,7 @@ def install():
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     if importlib.util.find_spec("cupy"):
         importlib.import_module("cupy").cuda.set_allocator(None)
-    driver.Device.has_pools = property(lambda device: False, lambda device, value: None)
+    Device.has_pools = property(lambda device: False, lambda device, value: None)
     carve, clear = DeviceContext.carve, DeviceContext.clear
 
     def carve_apart(dev_ctx, *wanted):
@@ -30,7 +30,7 @@ def install():
 
 def _keep_launches_trackable():
     """racecheck loses a launch that is tried without a context, or beside another thread's call."""
-    current, call, lock = driver.Device.current, driver.Device.call, threading.RLock()
+    current, call, lock = Device.current, Device.call, threading.RLock()
 
     @contextlib.contextmanager
     def current_alone(device):
@@ -43,5 +43,5 @@ def _keep_launches_trackable():
 
     if importlib.util.find_spec("torch"):  # whose backward passes have a thread of their own
         importlib.import_module("torch").autograd.set_multithreading_enabled(False)
-    driver.Device.current, driver.Device.call = current_alone, call_alone
-    driver.Device.is_alone = property(lambda device: False, lambda device, value: None)
+    Device.current, Device.call = current_alone, call_alone
+    Device.is_alone = property(lambda device: False, lambda device, value: None)

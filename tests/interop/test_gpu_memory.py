@@ -150,7 +150,7 @@ def test_a_result_may_be_collected_while_its_own_stream_is_captured():
 def overwrite_what_is_free(pool):
     pool.release_idle_memory()
     sizes = [1 << 20, 1 << 17, 1 << 12] * 8
-    litter = [Allocation(pool._device, 8 * n, None) for n in sizes]
+    litter = [Allocation(pool, 8 * n, None) for n in sizes]
     for block in litter:
         pool._device.clear(block.address, block.size, 0)
     return litter, [phi.to_device(np.full(n, -7.0)) for n in sizes]
@@ -274,7 +274,7 @@ def test_idle_memory_is_given_up_before_an_allocation_fails(cupy, pool, holder, 
     elif holder == "cupy":
         cupy.empty(size, "u1")
     else:
-        Allocation(gpu.gpu(0).device, size, 0).is_shared = holder != "our pool"
+        Allocation(gpu.gpu(0).device.pool, size, 0).is_shared = holder != "our pool"
     assert held() > limit
     monkeypatch.setattr(pool, "_allocate", allocate_if_room)
     phi.push_box_sparse(table, np.arange(1, 1001), grads, batch_size=1)

@@ -196,7 +196,7 @@ def check_a_new_stream_gets_no_block_of_a_destroyed_one_with_the_same_handle():
 def check_the_spare_blocks_of_many_streams_are_bounded():
     before = len(fake.memory)
     for stream in range(0x9000, 0x9000 + 1000):
-        Allocation(DEVICE, 100, stream)
+        Allocation(DEVICE.pool, 100, stream)
     finish_background_work()
     DEVICE.pool.reclaim()
     assert len(fake.memory) <= before + 128
@@ -409,7 +409,7 @@ def check_an_upload_neither_waits_nor_reuses_a_buffer_that_is_still_to_be_read()
         assert (phi.to_numpy(phi.to_device(values)) == values).all()
     huge = np.arange(1 << 23, dtype="f4")
     for fake.is_busy in True, False:
-        memory = Allocation(DEVICE, huge.nbytes, 0)
+        memory = Allocation(DEVICE.pool, huge.nbytes, 0)
         fake.calls.clear()
         DEVICE.upload(memory.address, huge.ctypes.data, huge.nbytes, 0)
         assert bool(fake.names(*WAITS)) != fake.is_busy
@@ -441,15 +441,15 @@ def check_the_bindings_get_the_legacy_stream_by_its_own_handle():
 def check_idle_memory_is_given_up_before_an_allocation_fails():
     used = sum(map(len, fake.memory.values()))
     with mock.patch.object(fake, "capacity", used + (10 << 20)):
-        cached = [Allocation(DEVICE, 3 << 20, None) for _ in range(2)]
-        Allocation(DEVICE, 3 << 20, 0).is_shared = True
+        cached = [Allocation(DEVICE.pool, 3 << 20, None) for _ in range(2)]
+        Allocation(DEVICE.pool, 3 << 20, 0).is_shared = True
         torch, cupy = mock.Mock(), mock.Mock()
         torch.cuda.empty_cache = cupy.get_default_memory_pool().free_all_blocks = cached.pop
         with mock.patch.dict(sys.modules, torch=torch, cupy=cupy):
-            assert Allocation(DEVICE, 9 << 20, None).address
+            assert Allocation(DEVICE.pool, 9 << 20, None).address
         assert fake.names("cuMemPoolTrimTo")
         with pytest.raises(MemoryError):
-            Allocation(DEVICE, 11 << 20, 0)
+            Allocation(DEVICE.pool, 11 << 20, 0)
 
 
 def check_managed_memory_is_used_in_place_beside_a_device_array():

@@ -11,6 +11,7 @@ from numba import cloudpickle
 
 from ...compiler import compat, compile_errors, disk_cache
 from ...compiler.aliases import Number
+from ...compiler.binding import bind
 from ...compiler.compat import Dispatcher
 from ...compiler.compilers import bindings, cuda
 from ...compiler.kernel_cache import compiling
@@ -22,9 +23,9 @@ from ...compiler.launch import (
     map_leaves,
     parameter_layout,
 )
-from ..simulator.target import bind
 from . import driver, gpu_compiler, numba_arrays, offline
 from .arguments import Config, Types, check_shared, signature
+from .device import Device
 from .target import Gpu, capability_for_ptx
 
 
@@ -85,7 +86,7 @@ class Loaded:
         return numba_arrays.over(self._target, *leaf.layout(values), leaf.dtype, None)
 
 
-def _keeping(device: driver.Device, code: object, launch: Launcher) -> Launcher:
+def _keeping(device: Device, code: object, launch: Launcher) -> Launcher:
     """Make a graph that captures the launch hold its code, and the device arrays that it names."""
 
     def run(values: Sequence[Number]) -> None:

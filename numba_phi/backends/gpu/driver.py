@@ -11,28 +11,20 @@ mistake, and spoils the capture. Ours are no part of that graph, so we make them
 capture mode, which allows them.
 """
 
-import atexit
 import contextlib
 import ctypes
 import functools
 import queue
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-import numpy as np
-
 from ...compiler.compilers import bindings
-from .graphs import Graphs
-from .pool import Pool
-from .uploads import Uploader
 
 LEGACY_STREAM = 1
-_SWEEP_SECONDS = 1  # how soon what a destroyed graph has held is dropped
 
 
 class DriverError(RuntimeError):
@@ -130,8 +122,8 @@ class _Room(threading.local):
 _room = _Room()
 
 
-class Device:
-    """One GPU, through the primary context that Numba, PyTorch and CuPy all use."""
+class PrimaryContext:
+    """The context of one GPU that Numba, PyTorch and CuPy all use."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -142,27 +134,8 @@ class Device:
         self._relaxed = bindings.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         self.total_bytes = call("cuDeviceTotalMem", self._handle)
         self.has_pools = attribute(ordinal, "MEMORY_POOLS_SUPPORTED")
-        self.graphs = Graphs(self)
-        self.pool, self._uploader = Pool(self, self._library), Uploader(self)
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self.in_background = self._jobs.put  # which is safe in a destructor
-        keeper = threading.Thread(target=self._do_jobs, name="numba_phi_keeper", daemon=True)
-        keeper.start()
-        atexit.register(keeper.join)  # so that it is out of the driver before that shuts down
-        atexit.register(self._jobs.put, None)  # which runs first
-
-    def _do_jobs(self) -> None:
-        next_sweep = 0.0
-        while True:
-            # The next launch reports the driver's errors.
-            with contextlib.suppress(queue.Empty, DriverError, MemoryError):
-                if not (job := self._jobs.get(timeout=_SWEEP_SECONDS if self.graphs else None)):
-                    return
-                job()
-            job = None
-            if time.monotonic() >= next_sweep:
-                self.graphs.sweep()
-                next_sweep = time.monotonic() + _SWEEP_SECONDS
 
     @functools.cached_property
     def own_stream(self) -> int:
@@ -217,16 +190,6 @@ class Device:
         with self.current():
             return call(name, *args)
 
-    def keep_for_graph(self, stream: int, owner: object) -> None:
-        """If the stream is in a capture, hold a reference for as long as that graph can run."""
-        if is_capturing(stream):
-            self.graphs.current(stream).keep(owner)
-
-    def upload(self, address: int, source: int, size: int, stream: int) -> None:
-        """Queue a copy from host memory, which is free to change once this returns."""
-        upload = self._uploader.upload_in_graph if is_capturing(stream) else self._uploader.upload
-        upload(address, source, size, stream)
-
     def download(self, target: int, address: int, size: int, stream: int) -> None:
         """Copy to the host after the stream's work so far, and wait for that."""
         self.cold_call("cuMemcpyDtoHAsync", target, address, size, stream or LEGACY_STREAM)
@@ -246,14 +209,6 @@ class Device:
 
     def clear(self, address: int, size: int, stream: int) -> None:
         self.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), c_void_p(stream))
-
-    def pinned(self, size: int) -> np.ndarray:
-        """Allocate bytes on the host that kernels reach at the same address."""
-        flags = bindings.CU_MEMHOSTALLOC_PORTABLE | bindings.CU_MEMHOSTALLOC_DEVICEMAP
-        address = int(self.cold_call("cuMemHostAlloc", size, flags))
-        memory: Any = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(memory, self.pool.retire, address, size, "cuMemFreeHost").atexit = False
-        return np.frombuffer(memory, np.uint8)
 
     def event(self) -> "Event":
         return Event(self)
@@ -282,7 +237,7 @@ class Device:
 class Event:
     """A point in a stream's work. While a graph is captured, `external` ties its replays to it."""
 
-    def __init__(self, device: Device, sleeps: bool = False) -> None:
+    def __init__(self, device: PrimaryContext, sleeps: bool = False) -> None:
         """Make an event. With `sleeps`, a thread that waits for it does not spin."""
         self._device, self.handle, flags = device, c_void_p(), bindings.CUevent_flags
         options = flags.CU_EVENT_DISABLE_TIMING | sleeps * flags.CU_EVENT_BLOCKING_SYNC

@@ -8,12 +8,10 @@ the destructor is a C function that only opens a lock, and `sweep` later looks f
 import ctypes
 import threading
 from ctypes import PYFUNCTYPE, c_int, c_void_p, pythonapi
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...compiler.compilers import bindings
-
-if TYPE_CHECKING:
-    from .driver import Device
+from .driver import PrimaryContext
 
 _new_lock = PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", pythonapi))
 _acquire = PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", pythonapi))
@@ -38,7 +36,7 @@ class Graph:
 class Graphs:
     """The living graphs on one GPU that hold anything of ours."""
 
-    def __init__(self, device: "Device") -> None:
+    def __init__(self, device: PrimaryContext) -> None:
         self._device, self._changing = device, threading.RLock()
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the capture's number and the handle
 

@@ -55,7 +55,7 @@ def allocator(
 
     def allocate(beside: DeviceArray) -> tuple[Any, int]:
         stream: Any = 0 if beside is None else beside.stream
-        owner = Allocation(device, size, stream and int(stream.handle), stream)
+        owner = Allocation(device.pool, size, stream and int(stream.handle), stream)
         return make(_WatchedPointer(context, owner.address, size, owner), stream), owner.address
 
     return allocate

@@ -16,14 +16,14 @@ import sys
 import threading
 import weakref
 from collections import deque
-from ctypes import CDLL, byref, c_int, c_size_t, c_uint64, c_void_p
-from typing import TYPE_CHECKING, NamedTuple
+from ctypes import byref, c_char, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...compiler.compilers import bindings, cuda
-
-if TYPE_CHECKING:
-    from .driver import Device
-    from .graphs import Graph
+from .driver import PrimaryContext, library
+from .graphs import Graph, Graphs
 
 _PER_THREAD_STREAM = 2
 _MAX_SPARE_BYTES, _MAX_SPARE_LISTS, _MAX_SPARES_IN_LIST = 1 << 20, 128, 8
@@ -53,12 +53,12 @@ class Allocation:
     )
 
     def __init__(
-        self, device: "Device", size: int, stream: int | None, stream_owner: object = None
+        self, pool: "Pool", size: int, stream: int | None, stream_owner: object = None
     ) -> None:
         self.address = 0
         self.backing: _Backing | None = None  # which is set if the block is a graph's
         self.key: _SpareKey | None = None  # which is set if the block may become a spare
-        self.pool, self.size, self.is_shared = device.pool, size, False
+        self.pool, self.size, self.is_shared = pool, size, False
         self.stream, self.stream_owner, self.thread = stream, stream_owner, threading.get_ident()
         if size:
             self.pool.allocate(self)
@@ -85,8 +85,9 @@ class _Retired(NamedTuple):
 class Pool:
     """Allocates and frees on one GPU. It keeps up to an eighth of the memory when idle."""
 
-    def __init__(self, device: "Device", library: CDLL) -> None:
-        self._device, self._is_capturing = device, library.cuStreamIsCapturing
+    def __init__(self, device: PrimaryContext, graphs: Graphs) -> None:
+        self._device, self._graphs = device, graphs
+        self._is_capturing = library().cuStreamIsCapturing
         self.ordinal = device.ordinal
         self.handle = self._create() if device.has_pools else None
         self._spares: dict[_SpareKey, list[int]] = {}
@@ -94,6 +95,14 @@ class Pool:
         self._retired_bytes, self.max_retired_bytes = 0, device.total_bytes // 32
         self._reclaiming = threading.RLock()
         self._token = device.cold_call("cuMemAlloc", 1)  # see `reclaim`
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Allocate bytes on the host that kernels reach at the same address."""
+        flags = bindings.CU_MEMHOSTALLOC_PORTABLE | bindings.CU_MEMHOSTALLOC_DEVICEMAP
+        address = int(self._device.cold_call("cuMemHostAlloc", size, flags))
+        memory: Any = (c_char * size).from_address(address)
+        weakref.finalize(memory, self.retire, address, size, "cuMemFreeHost").atexit = False
+        return np.frombuffer(memory, np.uint8)
 
     def _create(self) -> c_void_p:
         properties = bindings.CUmemPoolProps()
@@ -149,11 +158,11 @@ class Pool:
 
     def _allocate_for_graph(self, block: Allocation, stream: int) -> None:
         """Give a block memory that outlives a replay, which memory from the pool would not."""
-        graph = self._device.graphs.current(stream)
+        graph = self._graphs.current(stream)
         if spares := graph.spares.get((stream, block.size)):
             memory = spares.pop()
         else:  # with no `release_idle_memory` on failure, which would spoil the capture
-            memory = Allocation(self._device, 0, None)
+            memory = Allocation(self, 0, None)
             memory.address, memory.size = self._allocate(block.size, None), block.size
             memory.is_shared = True
             graph.keep(memory)
@@ -170,7 +179,7 @@ class Pool:
     def release_idle_memory(self) -> None:
         """Give the driver all that lies unused, in our pool and in the libraries' caches."""
         gc.collect()
-        self._device.graphs.sweep()
+        self._graphs.sweep()
         with self._device.current():
             if (torch := sys.modules.get("torch")) is not None:
                 torch.cuda.empty_cache()

@@ -15,6 +15,7 @@ from ...compiler.aliases import Number
 from ...compiler.kernel_cache import KernelCache, compiling
 from ...compiler.launch import Grid, Launch, Launcher, parameter_layout
 from . import driver, gpu_compiler
+from .device import Device
 
 _MAX_BLOCKS = 2**31 - 1
 _MAX_PARAMETER_BYTES = 32764
@@ -42,7 +43,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.name = f"cuda:{ordinal}"
-        self.device = driver.Device(ordinal)
+        self.device = Device(ordinal)
         self.shared_bytes = driver.attribute(ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.capability = driver.capability(ordinal)
         self.cache = KernelCache(self._build)

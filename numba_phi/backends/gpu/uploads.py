@@ -9,12 +9,13 @@ import threading
 from collections import defaultdict, deque
 from ctypes import c_size_t, c_uint64, c_void_p
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from .driver import Device, Event
+from .driver import Event, PrimaryContext
+from .graphs import Graphs
+from .pool import Pool
 
 _MAX_DIRECT_BYTES, _MAX_BUFFER_BYTES, _HUGE_BYTES = 16 << 10, 1 << 20, 32 << 20
 _MAX_PINNED_BYTES = 512 << 20  # a host that is this far ahead of the GPU waits
@@ -23,12 +24,12 @@ _BATCH_SIZE, _MAX_BATCHES = 256, 128
 
 class _Buffer(NamedTuple):
     memory: np.ndarray
-    last_read: "Event"
+    last_read: Event
 
 
 class Uploader:
-    def __init__(self, device: "Device") -> None:
-        self._device, self._pinned_bytes = device, 0
+    def __init__(self, device: PrimaryContext, pool: Pool, graphs: Graphs) -> None:
+        self._device, self._pool, self._graphs, self._pinned_bytes = device, pool, graphs, 0
         self._buffers: defaultdict[int, deque[_Buffer]] = defaultdict(deque)  # by size
         self._sources: dict[tuple[int, int], list[bytes]] = {}  # by stream and thread
 
@@ -49,7 +50,7 @@ class Uploader:
 
     def upload_in_graph(self, address: int, source: int, size: int, stream: int) -> None:
         """Copy from memory that lasts as long as the graph being captured, which rereads it."""
-        self._device.keep_for_graph(stream, copy := ctypes.string_at(source, size))
+        self._graphs.current(stream).keep(copy := ctypes.string_at(source, size))
         self._copy(address, copy, size, stream)
 
     def _upload_small(self, address: int, copy: bytes, stream: int) -> None:
@@ -57,7 +58,7 @@ class Uploader:
         key = stream, threading.get_ident()  # the per-thread stream has one handle in all threads
         if key not in self._sources and len(self._sources) >= _MAX_BATCHES:
             batches, self._sources = self._sources, {}  # most are of streams that have gone
-            self._device.in_background(partial(lambda kept: self._device.pool.reclaim(), batches))
+            self._device.in_background(partial(lambda kept: self._pool.reclaim(), batches))
         self._copy(address, copy, len(copy), stream)
         (batch := self._sources.setdefault(key, [])).append(copy)
         if len(batch) >= _BATCH_SIZE:
@@ -82,4 +83,4 @@ class Uploader:
                 return oldest
             buffers.append(oldest)  # at the back, so that one slow stream holds up no other
         self._pinned_bytes += size
-        return _Buffer(self._device.pinned(size), self._device.event())
+        return _Buffer(self._pool.pinned(size), self._device.event())

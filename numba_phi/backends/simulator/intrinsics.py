@@ -19,7 +19,7 @@ from numba.core.typing.npydecl import parse_dtype, parse_shape
 from numba.np.numpy_support import as_dtype
 
 from ...compiler.aliases import NumbaType
-from ...compiler.body.calls import Call, Callee, dtype_of
+from ...compiler.body.calls import Callee, TypedCall, dtype_of
 from ...compiler.body.cuda_calls import NAMESPACES
 from ...compiler.compilers import cuda
 from ...compiler.rules.scalars import Interpreted
@@ -50,7 +50,7 @@ class Intrinsic(Callee):
         self.name, self.run, self.waits, self.needs_site = "cuda", run, waits, needs_site
         self._result, self._writes = result, writes
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         try:
             inspect.signature(self.run).bind(*[None] * self.needs_site, *args, **keywords)
             is_fixed = isinstance(self._result, types.Type)
@@ -61,7 +61,7 @@ class Intrinsic(Callee):
             name = self.name.removeprefix("simulated ")
             raise TypeError(f"Numba has no {name} for the types ({', '.join(map(str, args))})")
         kinds = [*args, *keywords.values()]
-        return Call(kinds, types.unliteral(result), self.run, self.run, is_atomic=self._writes)
+        return TypedCall(kinds, types.unliteral(result), self.run, self.run, is_atomic=self._writes)
 
 
 def _namespace(name: str, **members: object) -> ModuleType:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...compiler.faults import KernelError
 from ...compiler.rules.scalars import Interpreted
-from .races import ATOMIC, Access, Clock, History, elements
+from .races import ATOMIC, Clock, History, MemoryAccess, elements
 from .threads import Thread, joined, running
 
 FILLER = 0xFF  # for bytes that CUDA leaves open. It shows, as NaN in a float and -1 in an integer.
@@ -71,7 +71,7 @@ class Checker:
         whole = array.base if isinstance(array, np.flatiter) else array
         if not (isinstance(whole, np.ndarray) and whole.flags.writeable):
             return
-        access = Access(thread, thread.block.grid.time, *what)
+        access = MemoryAccess(thread, thread.block.grid.time, *what)
         for address, element in elements(array, index):
             if address % element.dtype.alignment:
                 raise KernelError(f"an address is misaligned for {element.dtype}\n{access}")
@@ -82,7 +82,7 @@ class Checker:
             else:
                 self._global.note(access, address, element, is_last)
 
-    def _check_written(self, access: Access, region: Region, start: int, size: int) -> None:
+    def _check_written(self, access: MemoryAccess, region: Region, start: int, size: int) -> None:
         if access.verb in ("writes", "exchanges"):
             region.is_written[start : start + size] = b"\1" * size
         elif 0 in region.is_written[start : start + size] and not self.unwritten:

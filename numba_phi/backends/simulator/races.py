@@ -26,7 +26,7 @@ class Accessor:
         self.clock: Clock = {}
 
 
-class Access(NamedTuple):
+class MemoryAccess(NamedTuple):
     by: Accessor
     time: int
     verb: str  # "reads", "writes", one of `ATOMIC`, or "guesses", a read that a swap will verify
@@ -54,16 +54,16 @@ def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.n
             yield from elements(element[name], ...)
 
 
-class _Latest(dict[Accessor, Access]):
+class _Latest(dict[Accessor, MemoryAccess]):
     """Each thread's last access of one kind."""
 
     # They all precede this clock. A barrier gives its threads one, so only the first has to look.
     _done: Clock | None = None
 
-    def add(self, access: Access) -> None:
+    def add(self, access: MemoryAccess) -> None:
         self[access.by], self._done = access, None
 
-    def unordered(self, by: Accessor) -> Access | None:
+    def unordered(self, by: Accessor) -> MemoryAccess | None:
         """Return an access that need not come before this thread's next one, if there is any."""
         if by.clock is self._done:
             return None
@@ -84,7 +84,9 @@ class History:
         self._complaint = complaint
         self._words: dict[int, dict[_Kind, _Latest]] = {}
 
-    def note(self, access: Access, start: int, element: np.ndarray, is_last: bool = False) -> None:
+    def note(
+        self, access: MemoryAccess, start: int, element: np.ndarray, is_last: bool = False
+    ) -> None:
         """Check an access and keep it. If it `is_last`, it follows all others of its kind."""
         end = start + element.itemsize
         verb = "updates" if access.verb in ATOMIC else access.verb
@@ -127,7 +129,7 @@ def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
         whole = array.base if isinstance(array, np.flatiter) else array
         if whole.flags.writeable and not isinstance(whole, Local):
             for address, element in elements(array, index):
-                history.note(Access(current, 0, verb, label), address, element)
+                history.note(MemoryAccess(current, 0, verb, label), address, element)
 
     if not typed.has_arrays:
         return

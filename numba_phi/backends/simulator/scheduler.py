@@ -100,7 +100,7 @@ def _share_fences(threads: Sequence[Thread]) -> None:
         each.released = released
 
 
-def _meet_at_barrier(threads: Sequence[Thread], group: "Block | Grid") -> None:
+def _meet_at_barrier(threads: Sequence[Thread], group: "Block | ThreadGrid") -> None:
     """Release all the live threads of a block or a grid, which all wait at some barrier."""
     live = [each for each in threads if each.steps]
     where = _where(live[0])
@@ -155,7 +155,7 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
 
 
 class Block:
-    def __init__(self, grid: "Grid", number: int, start: Callable[[], Steps]) -> None:
+    def __init__(self, grid: "ThreadGrid", number: int, start: Callable[[], Steps]) -> None:
         self.grid, self.index = grid, position(number, grid.grid_dim)
         self.name = f"block {describe(number, grid.grid_dim)}"
         self.dynamic = allocate("shared", grid.dynamic_bytes)
@@ -195,7 +195,7 @@ def _stuck(live: Sequence[Thread]) -> KernelError:
     return _missed(first, _doing(other))
 
 
-class Grid:
+class ThreadGrid:
     """One launch. A block starts when the one before it has ended, or has had its turns."""
 
     def __init__(

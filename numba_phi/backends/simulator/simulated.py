@@ -16,8 +16,9 @@ import numpy as np
 from numba.core import types
 
 from ...compiler.aliases import NumbaType, Number
+from ...compiler.binding import bind
 from ...compiler.body import calls, refusals
-from ...compiler.body.calls import Call, Function
+from ...compiler.body.calls import Function, TypedCall
 from ...compiler.body.interpreter import converter
 from ...compiler.body.pipeline import Node, Pipeline
 from ...compiler.body.snapshot import Snapshot
@@ -29,9 +30,8 @@ from ..gpu.arguments import Config, Types, check_shared
 from .intrinsics import replacements, returning
 from .memory import Checker
 from .races import watch_only
-from .scheduler import SHARED_BYTES, Grid
+from .scheduler import SHARED_BYTES, ThreadGrid
 from .source import ThreadSource
-from .target import bind
 from .threads import Steps
 
 _checked: ContextVar[list[Tree] | None] = ContextVar("numba_phi_checked", default=None)
@@ -74,7 +74,7 @@ class _Typed:
     """The kernel, or a device function, with the types of its arguments and variables."""
 
     def __init__(self, program: "Simulated", function: Function, args: Types, result: Any) -> None:
-        self.program, self.function, self.calls = program, function, list[Call]()
+        self.program, self.function, self.calls = program, function, list[TypedCall]()
         self.pipeline = pipeline = Pipeline(function.clone, args, None)
         pipeline.state.locals, pipeline.state.return_type = function.pinned, result
         calls.typing_stack.append(self)
@@ -107,7 +107,7 @@ class Simulated:
         last = function.__code__.co_argcount  # the position of any `*rest`
         self.written = [min(k, last) in self._call.function.written for k in range(len(args))]
 
-    def call(self, function: Function, args: Sequence[NumbaType], keywords: Mapping) -> Call:
+    def call(self, function: Function, args: Sequence[NumbaType], keywords: Mapping) -> TypedCall:
         """Return the call of a function with arguments of these types."""
         refusals.check_code(function.original)
         parameters, result = inspect.signature(function.clone), None
@@ -125,7 +125,7 @@ class Simulated:
             with located(function.original):
                 self._typed[function, kinds] = _Typed(self, function, kinds, result)
         typed = self._typed[function, kinds]
-        return Call(kinds, typed.result, typed.start, typed.start, parameters, function=typed)
+        return TypedCall(kinds, typed.result, typed.start, typed.start, parameters, function=typed)
 
     def check(self, config: Config) -> None:
         check_shared(self._name, 0, config[6], "the simulator", SHARED_BYTES)
@@ -143,7 +143,9 @@ class Simulated:
         converted = [converter(kind)(value) for kind, value in pairs]
 
         def run(checker: Checker | None) -> None:
-            Grid(self._name, config, written, checker).run(lambda: self._call.interpret(*converted))
+            ThreadGrid(self._name, config, written, checker).run(
+                lambda: self._call.interpret(*converted)
+            )
 
         if (checked := _checked.get()) is None:
             return run(None)

@@ -12,7 +12,7 @@ from numba import literal_unroll
 from numba.core import analysis, types
 
 from ...compiler.aliases import NumbaType, Signature
-from ...compiler.body.calls import Call, call_of, callee_of, dtype_of
+from ...compiler.body.calls import TypedCall, call_of, callee_of, dtype_of
 from ...compiler.body.interpreter import Accesses, Source, Step, converter
 from ...compiler.body.pipeline import Node, Pipeline
 from ...compiler.body.writes import updated_array
@@ -63,7 +63,7 @@ def _field(label: str, name: str, record: np.void, *value: Interpreted) -> Inter
     return view[()]
 
 
-def _entering(call: Call) -> Step:
+def _entering(call: TypedCall) -> Step:
     """Return what starts a device function's generator, from its caller's path and arguments."""
     start, parameters = _converting(call.interpret, call.args), call.parameters
     assert parameters is not None

@@ -5,25 +5,21 @@ check bounds and alignment.
 """
 
 import contextlib
-import ctypes
 import operator
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...compiler import interrupts
 from ...compiler.aliases import Number
+from ...compiler.binding import bind
 from ...compiler.compilers import cuda
 from ...compiler.launch import (
-    ArrayType,
-    Constant,
     Grid,
     Launch,
     Launcher,
-    PointerType,
     Tree,
     map_leaves,
 )
@@ -38,34 +34,6 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_one_at_a_time.release,
         after_in_child=_one_at_a_time.release,
     )
-
-
-def array_at(
-    address: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype
-) -> np.ndarray:
-    """Return a NumPy array over host memory that something else keeps alive."""
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
-    low = sum(reach for reach in reaches if reach < 0)
-    size = sum(map(abs, reaches)) + dtype.itemsize
-    memory: Any = (ctypes.c_char * size).from_address(address + low)
-    return np.ndarray(shape, dtype, memory, -low, strides)
-
-
-def bind(leaf: Tree, values: Iterator[Number]) -> object:
-    """Make the Python object that stands for an argument of compiled code, from its values."""
-    if isinstance(leaf, Constant):
-        return leaf.value
-    if isinstance(leaf, PointerType):
-        return CheckedPointer(next(values), leaf.dtype, next(values), next(values))
-    if isinstance(leaf, ArrayType):
-        array = array_at(*leaf.layout(values), leaf.dtype)
-        array.flags.writeable = leaf.writable
-        return array
-    if leaf.dtype.kind == "c":
-        return leaf.dtype.type(complex(next(values), next(values)))
-    return (int if leaf.is_index else leaf.dtype.type)(next(values))
 
 
 def _run(launch: Launch, count: int, args: Tree) -> None:

@@ -5,14 +5,11 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .races import Accessor, Clock
-
-if TYPE_CHECKING:
-    from .scheduler import Block
 
 WARP_SIZE = 32
 Lanes = dict[int, Any]  # a value for each lane that takes part
@@ -54,7 +51,8 @@ def joined(clocks: Iterable[Clock]) -> dict[object, int]:
 
 
 class Thread(Accessor):
-    def __init__(self, block: "Block", number: int, steps: Steps) -> None:
+    def __init__(self, block: Any, number: int, steps: Steps) -> None:
+        """Make a thread of one of the scheduler's blocks."""
         sizes = block.grid.block_dim
         super().__init__(f"thread {describe(number, sizes)} of {block.name}", (block, block.grid))
         self.block, self.number, self.lane = block, number, number % WARP_SIZE

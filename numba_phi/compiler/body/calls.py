@@ -43,7 +43,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class TypedCall:
     """One call with its types decided, in the form that each kind of target needs."""
 
     args: Sequence[NumbaType]
@@ -63,7 +63,9 @@ class Callee:
 
     name: str
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
+    def resolve(
+        self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
+    ) -> TypedCall | None:
         raise NotImplementedError
 
     @functools.cached_property
@@ -76,9 +78,9 @@ class Callee:
 
 
 class _CalleeType(types.Callable, types.Opaque):
-    """The type of a `Callee`. With a `Call` in its place, it is a signature's receiver."""
+    """The type of a `Callee`. With a `TypedCall` in its place, it is a signature's receiver."""
 
-    def __init__(self, target: Callee | Call, name: str) -> None:
+    def __init__(self, target: Callee | TypedCall, name: str) -> None:
         # Numba keeps the types that it has seen, and they must not keep a dropped kernel alive.
         self._target, self._serial = weakref.ref(target), next(_serials)
         super().__init__(name)
@@ -104,7 +106,7 @@ class _CalleeType(types.Callable, types.Opaque):
         return _lower
 
 
-def signature_of(call: Call, on_gpu: bool) -> Signature:
+def signature_of(call: TypedCall, on_gpu: bool) -> Signature:
     """Return a signature that leads back to the call, which the function being typed keeps."""
     if typing_stack:
         typing_stack[-1].calls.append(call)
@@ -112,7 +114,7 @@ def signature_of(call: Call, on_gpu: bool) -> Signature:
     return COMPILERS[on_gpu].templates.Signature(call.result, call.args, receiver, call.parameters)
 
 
-def call_of(signature: Signature) -> Call | None:
+def call_of(signature: Signature) -> TypedCall | None:
     receiver = getattr(signature, "recvr", None)
     return receiver.target if isinstance(receiver, _CalleeType) else None
 
@@ -144,9 +146,9 @@ class Emitted(Callee):
     def __init__(
         self, signature: Signature, emit: Callable[[Emitter, Sequence[Typed]], IRValue]
     ) -> None:
-        self._call = Call(signature.args, signature.return_type, emit, emit)
+        self._call = TypedCall(signature.args, signature.return_type, emit, emit)
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         return self._call
 
 
@@ -171,7 +173,10 @@ def is_rest(kind: NumbaType) -> bool:
 
 
 def bound(
-    call: Call, given: Sequence[Any], missing: Callable[..., object], pack: Callable[..., object]
+    call: TypedCall,
+    given: Sequence[Any],
+    missing: Callable[..., object],
+    pack: Callable[..., object],
 ) -> list[Any]:
     """Return one value for each parameter, from the values of the arguments that are given."""
     values, found = iter(given), []
@@ -338,7 +343,9 @@ class RuleCall(Callee):
             args = tuple(scalars.cast(x, INT64) if x.dtype == UINT64 else x for x in args)
         return rounded.applied(self.original, self._rule.function, *args)
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
+    def resolve(
+        self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
+    ) -> TypedCall | None:
         caller, parameters = typing_stack[-1], None
         kinds = [
             types.unliteral(getattr(x, "type", x) if isinstance(x, types.Optional) else x)
@@ -382,11 +389,11 @@ class RuleCall(Callee):
                 raise
 
         failures = {code_of(error): Failure(error, owner.original, line) for error in errors}
-        return Call(kinds, result, emit, interpret, parameters, failures)
+        return TypedCall(kinds, result, emit, interpret, parameters, failures)
 
     def _left_to_numba(
         self, typing: NumbaContext, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
-    ) -> Call | None:
+    ) -> TypedCall | None:
         if not (rule_of(self.original) or own_rule_of(self.original)) or keywords:
             return None
         kind = typing.resolve_value_type(self.original)
@@ -396,7 +403,7 @@ class RuleCall(Callee):
             result = e.context.get_function(kind, signature)(e.builder, [x.value for x in values])
             return e.context.get_dummy_value() if result is None else result
 
-        return signature and Call(
+        return signature and TypedCall(
             signature.args, signature.return_type, emit, self.original, numbas=kind
         )
 
@@ -423,5 +430,7 @@ class Function(Callee):
         is_ours = is_library_function(self.original)
         return {**super().__getstate__(), "original": self.original if is_ours else self.clone}
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
+    def resolve(
+        self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
+    ) -> TypedCall | None:
         return typing_stack[-1].program.call(self, args, keywords)

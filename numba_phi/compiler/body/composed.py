@@ -8,7 +8,7 @@ import hashlib
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from llvmlite import ir
@@ -17,13 +17,11 @@ from numba.core import types
 from ..aliases import IRValue, NumbaType
 from ..jit import Emitter, Typed
 from ..rules import chain_rule, duals, linearity, scalars
-from ..rules.chain_rule import Partial, Tangent, Term, apply
+from ..rules.chain_rule import Partial, Summand, Tangent, apply
 from ..rules.scalars import Error, Raised, Scalar, Scalars, Symbol, constant
 from . import calls, interpreter
-from .calls import FIRST_CODE, Call, Callee, Failure, Function
-
-if TYPE_CHECKING:
-    from .program import Program
+from .calls import FIRST_CODE, Callee, Failure, Function, TypedCall
+from .snapshot import Snapshot
 
 # Calls a function from a rule. An argument that keeps its default is a `types.Omitted`.
 Caller = Callable[..., Any]
@@ -65,11 +63,21 @@ def _kind(x: Scalar) -> NumbaType:
     return x if isinstance(x, types.Omitted) else calls.type_of(x)
 
 
-def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[NumbaType]) -> Call:
-    """Return the call of `rule(caller, *args)`."""
-    made: dict[tuple[object, ...], Call] = {}
+class Typer(Protocol):
+    """What a rule needs of the program that it is part of."""
 
-    def run(make: Callable[[Call, list[Scalar]], Any], values: Sequence[Scalar]) -> Any:
+    snapshot: Snapshot
+
+    def call(
+        self, function: Function, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
+    ) -> Any: ...
+
+
+def composed(program: Typer, rule: Callable[..., Any], kinds: Sequence[NumbaType]) -> TypedCall:
+    """Return the call of `rule(caller, *args)`."""
+    made: dict[tuple[object, ...], TypedCall] = {}
+
+    def run(make: Callable[[TypedCall, list[Scalar]], Any], values: Sequence[Scalar]) -> Any:
         def caller(function: Function, *args: Scalar) -> Any:
             if (key := (function, *map(_kind, args))) not in made:
                 made[key] = program.call(function, key[1:], {})
@@ -81,7 +89,7 @@ def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[Numba
         return rule(caller, *args)
 
     def emit(e: Emitter, values: Sequence[Typed]) -> IRValue:
-        def emitted(call: Call, args: list[Scalar]) -> Any:
+        def emitted(call: TypedCall, args: list[Scalar]) -> Any:
             given = [calls.from_symbols(e, x) for x in args]
             bound = calls.bound(call, given, e.context.get_constant_null, e.tuple)
             result = call.emit(e, list(map(Typed, call.args, bound)))
@@ -90,7 +98,7 @@ def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[Numba
         with scalars.emitting(e, _code_of), _setting(_emitter, e):
             return calls.from_symbols(e, run(emitted, [calls.to_symbols(e, x) for x in values]))
 
-    def interpreted(call: Call, args: list[Scalar]) -> Any:
+    def interpreted(call: TypedCall, args: list[Scalar]) -> Any:
         bound = calls.bound(call, args, lambda kind: kind.value, lambda rest, kind: rest)
         pairs = zip(call.args, bound, strict=True)
         return call.interpret(*(interpreter.converter(kind)(x) for kind, x in pairs))
@@ -111,7 +119,7 @@ def composed(program: "Program", rule: Callable[..., Any], kinds: Sequence[Numba
     root = program.snapshot.root.original
     failures |= {_code_of(x): Failure(x, root, root.__code__.co_firstlineno) for x in errors}
     function = min((call.function for call in made.values()), key=lambda f: f.is_portable)
-    return Call(kinds, calls.type_of(example), emit, interpret, None, failures, function)
+    return TypedCall(kinds, calls.type_of(example), emit, interpret, None, failures, function)
 
 
 def _as_tuple(values: Scalar) -> Scalars:
@@ -145,7 +153,7 @@ def _partial(dtype: np.dtype, *grads: Scalar) -> Partial:
     if grads[0] is None:
         return 0
 
-    def along(t: Tangent, grad: Scalar) -> Term:
+    def along(t: Tangent, grad: Scalar) -> Summand:
         factor = apply(np.conjugate, chain_rule.term(grad, dtype))
         return apply(np.real, apply(np.where, factor == 0, 0, t.times(factor)))
 
@@ -227,7 +235,7 @@ class _Staged(Callee):
     def __init__(self, stages: Sequence[Stage], omitted: Mapping[int, NumbaType]) -> None:
         self._stages, self._omitted = stages, omitted
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         program = calls.typing_stack[-1].program
 
         def rule(caller: Caller, *values: Scalar) -> Scalars:

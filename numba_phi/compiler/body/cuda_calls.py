@@ -19,7 +19,7 @@ from ..primitives.halves import Half
 from ..rules import scalars
 from ..rules.arithmetic import convert, largest, smallest
 from ..rules.scalars import Interpreted, Scalar, Symbol, select, select_exactly
-from .calls import Call, Callee, dtype_of, fold, to_symbols
+from .calls import Callee, TypedCall, dtype_of, fold, to_symbols
 from .typing_context import for_numba
 
 MAX_LOCAL_BYTES = 256 << 10  # half of what a GPU's thread may have
@@ -123,7 +123,7 @@ class Atomic(Callee):
             return args[0], args[1], args[2:]
         return args[0], first, args[1:]
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         kinds = fold(self._parameters, args, keywords)
         array, index, operands = self._split(kinds, types.int64)
         self._check(array, list(index) if isinstance(index, types.BaseTuple) else [index], operands)
@@ -146,7 +146,7 @@ class Atomic(Callee):
                 whole[at] = update.rule(old, *(convert(x, dtype) for x in given))
             return old
 
-        return Call(kinds, array.dtype, emit, interpret, self._parameters, is_atomic=True)
+        return TypedCall(kinds, array.dtype, emit, interpret, self._parameters, is_atomic=True)
 
     def _check(
         self, array: NumbaType, indices: Sequence[NumbaType], operands: Sequence[NumbaType]
@@ -180,7 +180,7 @@ class LocalArray(Callee):
     def __init__(self, shape: object = None) -> None:
         self._shape: Any = shape if isinstance(shape, tuple) else (shape,)
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         kinds = fold(self.parameters, args, keywords)
         if not all(isinstance(n, int | np.integer) and n >= 0 for n in self._shape):
             raise TypeError(f"{self.name} needs a constant shape: a count, or a tuple of counts")
@@ -208,7 +208,7 @@ class LocalArray(Callee):
         def interpret(*values: Interpreted) -> Local:
             return np.zeros(shape, dtype).view(Local)
 
-        return Call(kinds, kind, emit, interpret, self.parameters, is_local=True)
+        return TypedCall(kinds, kind, emit, interpret, self.parameters, is_local=True)
 
 
 def _namespace(name: str, members: Mapping[str, Callee]) -> ModuleType:

@@ -1,4 +1,4 @@
-"""`Body`: a user's function as a kernel sees it, and its `Entry` for some argument types."""
+"""A user's function as a kernel sees it, and its `Entry` for some argument types."""
 
 import ctypes
 import enum
@@ -21,7 +21,7 @@ from ..primitives.halves import HALF_TYPES
 from ..rules.rules import Draws
 from ..rules.scalars import FLOAT32, RAISE_MARK, Interpreted, Raised
 from . import calls, interpreter, origins
-from .calls import FIRST_CODE, Call, Callee
+from .calls import FIRST_CODE, Callee, TypedCall
 from .composed import Stage
 from .program import Program, TypedFunction, converting, result_types
 from .rounded import RoundedType
@@ -60,7 +60,7 @@ class Summary(NamedTuple):
     origins: Sequence[tuple[Sequence[int], int, int, bool]]
 
 
-class Body:
+class UserFunction:
     """A function's latest snapshot, and all that was made from snapshots of that content."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -106,7 +106,7 @@ class Entry(Callee):
 
     def __init__(
         self,
-        body: Body,
+        body: UserFunction,
         target: Target,
         args: Sequence[ArgumentType | Absent],
         narrows: bool = False,
@@ -128,8 +128,8 @@ class Entry(Callee):
         self.summary = body.summary(self)
         self.is_portable = body.snapshot.is_portable and self.summary.is_portable
         self._extras = bool(body.snapshot.offsets) + self.summary.can_raise
-        self._interpreted: tuple[Call, list[interpreter.Step]] | None = None
-        self._calls: list[Call] = []
+        self._interpreted: tuple[TypedCall, list[interpreter.Step]] | None = None
+        self._calls: list[TypedCall] = []
 
     def _numba_type(self, arg: ArgumentType) -> NumbaType:
         if arg.members:
@@ -138,7 +138,7 @@ class Entry(Callee):
             return from_dtype(FLOAT32 if arg.dtype in HALF_TYPES else arg.dtype)
         return types.Array(HALF_TYPES.get(arg.dtype) or from_dtype(arg.dtype), arg.ndim, "C")
 
-    def _call(self, given: Sequence[NumbaType] | None = None) -> Call:
+    def _call(self, given: Sequence[NumbaType] | None = None) -> TypedCall:
         """Type the function for the arguments that are given, by default those described."""
         program = self.body.program(self.target, *self._mode)
         root = program.snapshot.root
@@ -207,7 +207,7 @@ class Entry(Callee):
             (kind, args), function, line = self.typed().failures[code]
             raise_at(kind(*args), function, line)
 
-    def _storing(self, call: Call) -> Call:
+    def _storing(self, call: TypedCall) -> TypedCall:
         """Add the conversions between floats and integers that a plain store would not make."""
         dtypes: list[Any] = [np.dtype(x) for x in self.summary.own if self.summary.kinds]
         for k, (kind, to) in enumerate(zip(result_types(call), self._results, strict=False)):
@@ -220,7 +220,7 @@ class Entry(Callee):
 
     # ---- For the compilers ----
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         count = len(args) - self._extras
         inner = self._call(args[:count])
         typed: TypedFunction = inner.function
@@ -240,7 +240,7 @@ class Entry(Callee):
             typed.pipeline.propagate(e, status, is_lost)
             return result
 
-        self._calls.append(self._storing(Call(args, typed.result, catching, typed.interpret)))
+        self._calls.append(self._storing(TypedCall(args, typed.result, catching, typed.interpret)))
         return self._calls[-1]
 
     # ---- For the simulator ----

@@ -10,12 +10,14 @@ from ..aliases import IRValue, NumbaType
 from ..jit import Emitter, Typed
 from ..rules import arithmetic
 from ..rules.scalars import BOOL, INT64, Scalar, Scalars, constant, require
-from .calls import Call, Callee, call_of
+from .calls import Callee, TypedCall, call_of
 from .pipeline import Node, Pipeline
 from .refusals import origin
 from .typing_context import for_numba
 
-Guard = tuple[Callable[..., None], list[Node]]  # a rule, and the variables whose facts it takes
+Precondition = tuple[
+    Callable[..., None], list[Node]
+]  # a rule, and the variables whose facts it takes
 
 _NEED_ELEMENTS = {"argmin", "argmax", "min", "max", "mean", "var", "std"}
 _TAKE_NONE = "cast", "phi", "build_tuple", "pair_first"
@@ -26,7 +28,7 @@ class Fact(Callee):
 
     name = "fact"
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         [kind] = args
         is_array = isinstance(kind, types.Array)
 
@@ -35,8 +37,8 @@ class Fact(Callee):
             return fields.shape if is_array else fields.valid
 
         if is_array:
-            return Call(args, types.UniTuple(types.int64, kind.ndim), emit, lambda x: x.shape)
-        return Call(args, types.boolean, emit, lambda x: x is not None)
+            return TypedCall(args, types.UniTuple(types.int64, kind.ndim), emit, lambda x: x.shape)
+        return TypedCall(args, types.boolean, emit, lambda x: x is not None)
 
 
 def _is_integer(kind: NumbaType) -> bool:
@@ -78,7 +80,9 @@ def _is_in_tuple(length: int, index: Scalar) -> None:
     require(is_inside, IndexError, "tuple index out of range")
 
 
-def guards(pipeline: Pipeline, statement: Node, definitions: Mapping[str, Node]) -> Iterator[Guard]:
+def guards(
+    pipeline: Pipeline, statement: Node, definitions: Mapping[str, Node]
+) -> Iterator[Precondition]:
     """Yield the checks that must come before a statement of a typed function."""
     ir, type_of = pipeline.ir, pipeline.type_of
     node = statement.value if isinstance(statement, ir.Assign) else statement

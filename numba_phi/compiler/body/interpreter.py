@@ -22,7 +22,7 @@ from ..faults import OutOfBounds
 from ..primitives.halves import HALF_TYPES
 from ..rules.duals import Dual, DualType
 from ..rules.scalars import Interpreted, Rounded, on_the_cpu
-from .calls import Call, call_of, callee_of, conform, dtype_of, example_of
+from .calls import TypedCall, call_of, callee_of, conform, dtype_of, example_of
 from .pipeline import Node, Pipeline
 from .refusals import origin
 from .rounded import RoundedType
@@ -124,7 +124,7 @@ def unpacked(items: Interpreted, count: int) -> tuple[Any, ...]:
     return items
 
 
-def _calling(call: Call, *first: Step) -> Step:
+def _calling(call: TypedCall, *first: Step) -> Step:
     converters, parameters = list(map(converter, call.args)), call.parameters
 
     def step(*args: Interpreted, **keywords: Interpreted) -> Any:

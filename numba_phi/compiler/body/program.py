@@ -21,7 +21,7 @@ from ..launch import is_library_function
 from ..rules import duals, scalars
 from ..rules.duals import DualType, has_duals
 from . import array_functions, calls, composed, interpreter, origins, refusals, unbound
-from .calls import Call, Failure, Function, call_of, dtype_of
+from .calls import Failure, Function, TypedCall, call_of, dtype_of
 from .pipeline import Capability, Pipeline
 from .rewrite import Rewrite
 from .snapshot import Snapshot
@@ -65,7 +65,7 @@ class Program:
                 self._typed[key] = TypedFunction(self, function, args)
         return self._typed[key]
 
-    def call(self, function: Function, args: Sequence[NumbaType], keywords: Mapping) -> Call:
+    def call(self, function: Function, args: Sequence[NumbaType], keywords: Mapping) -> TypedCall:
         """Return the call of a function with arguments of these types."""
         refusals.check_code(function.original)
         parameters = inspect.signature(function.clone)
@@ -97,14 +97,14 @@ class Program:
                 map(dtype_of, returned if isinstance(returned, types.BaseTuple) else [returned])
             )
         typed = self.typed(function, kinds)
-        call = Call(
+        call = TypedCall(
             kinds, typed.result, typed.emit, typed.interpret, parameters, typed.failures, typed
         )
         if function.gradient:
             results = self._carrying(function, call, results)
         return call if not results or any(x is None for x in results) else converting(call, results)
 
-    def carried(self, function: Function, call: Call) -> list[np.dtype | None]:
+    def carried(self, function: Function, call: TypedCall) -> list[np.dtype | None]:
         """For each result whose gradient `grad=` reads, return a float dtype that can carry it."""
         args = [x for kind in call.args for x in (kind if calls.is_rest(kind) else [kind])]
         floats = [
@@ -121,7 +121,9 @@ class Program:
         read = origins.any_of([gradient.function.flow.result(given)]).reads
         return [real if x.reads & read else None for x in list(origins.leaves(given))[-count:]]
 
-    def _carrying(self, function: Function, call: Call, results: Sequence[Any]) -> Sequence[Any]:
+    def _carrying(
+        self, function: Function, call: TypedCall, results: Sequence[Any]
+    ) -> Sequence[Any]:
         """Return the results' dtypes. No integer or bool could carry a gradient that is given."""
         own: list[Any] = list(map(dtype_of, result_types(call)))
         if any(x is None for x in own) or all(x.kind not in "biu" for x in results or own):
@@ -132,7 +134,7 @@ class Program:
         return results or [x if real is None or x.kind in "fc" else real for x, real in pairs]
 
 
-def result_types(call: Call) -> list[NumbaType]:
+def result_types(call: TypedCall) -> list[NumbaType]:
     return list(call.result) if isinstance(call.result, types.BaseTuple) else [call.result]
 
 
@@ -154,7 +156,7 @@ def _as_declared(kind: NumbaType, declared: NumbaType) -> NumbaType:
     return calls.type_of(duals.as_dtype(calls.example_of(kind), dtype))
 
 
-def converting(call: Call, dtypes: Sequence[np.dtype]) -> Call:
+def converting(call: TypedCall, dtypes: Sequence[np.dtype]) -> TypedCall:
     """Return the same call with its results converted."""
 
     def emit(e: Emitter, args: Sequence[Typed]) -> IRValue:
@@ -166,7 +168,9 @@ def converting(call: Call, dtypes: Sequence[np.dtype]) -> Call:
         return calls.converted(call.interpret(*args), dtypes)
 
     result = calls.type_of(calls.converted(calls.example_of(call.result), dtypes))
-    return Call(call.args, result, emit, interpret, call.parameters, call.failures, call.function)
+    return TypedCall(
+        call.args, result, emit, interpret, call.parameters, call.failures, call.function
+    )
 
 
 class TypedFunction:
@@ -174,7 +178,7 @@ class TypedFunction:
 
     def __init__(self, program: Program, function: Function, args: Sequence[NumbaType]) -> None:
         self.program, self.function, self._lowered = program, function, None
-        self.calls: list[Call] = []
+        self.calls: list[TypedCall] = []
         self.pipeline = pipeline = Pipeline(self._named_clone(), args, program.gpu)
         state, typing = pipeline.state, pipeline.state.typingctx
         state.locals, state.flags.forceinline = (

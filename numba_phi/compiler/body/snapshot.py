@@ -26,7 +26,7 @@ from ..jit import IS_DOUBLE, REGISTERED, SCALAR_FORM, ScalarForm
 from ..primitives.conversion import BFLOAT16, FLOAT16
 from .calls import Function, RuleCall, rule_of
 from .constants import PROPERTIES
-from .stand_ins import Attributes, Dictionary, Partial
+from .stand_ins import Attributes, Dictionary, PartialStandIn
 
 Named: TypeAlias = Any  # anything that a function may name
 
@@ -222,7 +222,7 @@ class Snapshot:
             [function], args = adopted([item.func]), adopted(item.args)
             keywords = dict(zip(item.keywords, adopted(item.keywords.values()), strict=True))
             function = function.original if isinstance(function, RuleCall) else function
-            return Partial(function, args, keywords, self._hash.hexdigest()[:8], narrows)
+            return PartialStandIn(function, args, keywords, self._hash.hexdigest()[:8], narrows)
         if not _is_object(item, attributes):
             return None
         if (key := (id(item), narrows)) not in self._copies:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ..aliases import NumbaType, Number
-from .calls import Call, Callee, Function
+from .calls import Callee, Function, TypedCall
 
 
 @dataclass(eq=False)
-class Partial(Callee):
+class PartialStandIn(Callee):
     """A function with some of its arguments given: a `functools.partial`, or a method."""
 
     function: object
@@ -28,7 +28,9 @@ class Partial(Callee):
     def _callers(self) -> dict[str, Function]:
         return {}
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call | None:
+    def resolve(
+        self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
+    ) -> TypedCall | None:
         """Write out a function that takes these arguments, and passes them on with the others."""
         taken = [f"_taken{k}" for k in range(len(args))]
         scope: dict[str, Any] = {f"_given{k}": x for k, x in enumerate(self.args)}
@@ -87,9 +89,9 @@ class Dictionary(Attributes):
         super().__init__("dictionary")
         self.items, keys, values = items, tuple(items), tuple(items.values())
 
-        def method(name: str, function: Any, *args: object) -> Partial:
+        def method(name: str, function: Any, *args: object) -> PartialStandIn:
             own = Function(function, function, function.__name__, narrows=False)
-            return Partial(own, args, {}, f"{number}_{name}", narrows=False)
+            return PartialStandIn(own, args, {}, f"{number}_{name}", narrows=False)
 
         self.subscript = method("subscript", _subscript, keys, values)
         self.attributes = {

@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from ..aliases import IRValue, NumbaType, Signature
 from ..jit import Emitter, Typed
 from ..rules.scalars import Scalar, require
-from .calls import Call, Callee
+from .calls import Callee, TypedCall
 
 
 class LargeConstant(Callee):
@@ -23,9 +23,9 @@ class LargeConstant(Callee):
     def __init__(self, value: object, kind: NumbaType, offsets: Mapping[int, int]) -> None:
         self._value, self._kind, self._offsets = value, kind, offsets
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         emit = lambda e, args: self._emit(e, self._value, self._kind)  # noqa: E731
-        return Call((), self._kind, emit, lambda: self._value)
+        return TypedCall((), self._kind, emit, lambda: self._value)
 
     def _emit(self, e: Emitter, value: Any, kind: NumbaType) -> IRValue:
         context, builder = e.context, e.builder
@@ -81,9 +81,9 @@ class IsInside(Callee):
     def __init__(self, index: NumbaType, is_flat: bool) -> None:
         self._index, self._is_flat = index, is_flat
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         emit = lambda e, xs: _is_inside(e, xs[0], xs[1], self._is_flat)  # noqa: E731
-        return Call([args[0], self._index], types.boolean, emit, lambda *_: True)
+        return TypedCall([args[0], self._index], types.boolean, emit, lambda *_: True)
 
 
 def must_be_inside(is_inside: Scalar) -> None:
@@ -98,7 +98,7 @@ class ReadOrNan(Callee):
     def __init__(self, getitem: NumbaType, signature: Signature) -> None:
         self._getitem, self._signature = getitem, signature
 
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> Call:
+    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         signature, kind = self._signature, self._signature.return_type
 
         def emit(e: Emitter, values: Sequence[Typed]) -> IRValue:
@@ -108,4 +108,4 @@ class ReadOrNan(Callee):
                 b.store(e.context.get_function(self._getitem, signature)(b, operands), result)
             return b.load(result)
 
-        return Call([types.boolean, *signature.args], kind, emit, emit)
+        return TypedCall([types.boolean, *signature.args], kind, emit, emit)

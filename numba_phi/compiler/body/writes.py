@@ -9,7 +9,7 @@ from numba.core import types
 
 from ..aliases import NumbaType
 from ..compile_errors import Refusal
-from .calls import Call, call_of
+from .calls import TypedCall, call_of
 from .pipeline import Node, Pipeline
 from .refusals import READERS, origin
 
@@ -28,7 +28,7 @@ def updated_array(expression: Node) -> Node:
     return dict(expression.kws).get("ary", *expression.args[:1]) or expression.vararg
 
 
-def _passed(call: Call, expression: Node, positions: Iterable[int]) -> list[Node]:
+def _passed(call: TypedCall, expression: Node, positions: Iterable[int]) -> list[Node]:
     """Return the variables that a call gives for the parameters at some positions."""
     if expression.vararg or not call.parameters:
         return expression.list_vars() if positions else []
@@ -38,7 +38,7 @@ def _passed(call: Call, expression: Node, positions: Iterable[int]) -> list[Node
     return [x for each in found for x in (each if isinstance(each, tuple) else [each])]
 
 
-def _updated_by(call: Call | None, expression: Node) -> list[Node]:
+def _updated_by(call: TypedCall | None, expression: Node) -> list[Node]:
     if call and call.function:
         return _passed(call, expression, call.function.updated)
     return [updated_array(expression)] if call and call.is_atomic else []

@@ -10,7 +10,7 @@ from ..aliases import Float, IRValue, NumbaContext, NumbaType
 from ..jit import Emitter, Typed, primitive, result_of
 from .floats import is_single
 
-Argument: TypeAlias = Any  # whatever the function that is passed with it takes
+AnyArgument: TypeAlias = Any  # whatever the function that is passed with it takes
 T = TypeVar("T")
 
 
@@ -30,7 +30,7 @@ def _emit_rare_call(e: Emitter, function: Typed, *args: Typed) -> IRValue:
 
 
 @primitive(lambda typing, function, *args: result_of(typing, function, args), _emit_rare_call)
-def call_rarely(function: Callable[..., T], *args: Argument) -> T:
+def call_rarely(function: Callable[..., T], *args: AnyArgument) -> T:
     """Call a `subroutine` out of line, which keeps a slow path out of the hot code."""
     return function(*args)
 
@@ -64,7 +64,7 @@ def _emit_by_precision(e: Emitter, single: Typed, double: Typed, *args: Typed) -
 
 @primitive(_type_by_precision, _emit_by_precision)
 def by_precision(
-    single: Callable[..., T], double: Callable[..., T], x: Float, *args: Argument
+    single: Callable[..., T], double: Callable[..., T], x: Float, *args: AnyArgument
 ) -> T:
     """Call `single(x, *args)` for a float32 and else `double`. Only that one is compiled."""
     return (single if is_single(x) else double)(x, *args)
@@ -88,7 +88,9 @@ def _type_fold(
 
 
 @primitive(_type_fold, lambda e, *args: _emit_totals(e, *args)[-1].value)
-def fold(function: Callable[..., T], total: T, items: tuple[Argument, ...], *args: Argument) -> T:
+def fold(
+    function: Callable[..., T], total: T, items: tuple[AnyArgument, ...], *args: AnyArgument
+) -> T:
     """Set `total = function(total, item, *args)` for each item in order, always unrolled."""
     return accumulate(function, total, items, *args)[-1]
 
@@ -98,7 +100,7 @@ def fold(function: Callable[..., T], total: T, items: tuple[Argument, ...], *arg
     lambda e, *args: e.tuple([each.value for each in _emit_totals(e, *args)], e.result_type),
 )
 def accumulate(
-    function: Callable[..., T], total: T, items: tuple[Argument, ...], *args: Argument
+    function: Callable[..., T], total: T, items: tuple[AnyArgument, ...], *args: AnyArgument
 ) -> tuple[T, ...]:
     """Run `fold`, and return the first total and every later one, which must share a type."""
     totals = [total]
@@ -132,8 +134,8 @@ def fold_while(
     test: Callable[[T], bool],
     function: Callable[..., T],
     total: T,
-    items: tuple[Argument, ...],
-    *args: Argument,
+    items: tuple[AnyArgument, ...],
+    *args: AnyArgument,
 ) -> T:
     """Run `fold`, but stop as soon as `test(total)` fails."""
     for item in items:

@@ -27,7 +27,7 @@ from .scalars import COMPLEX64, Scalar, Scalars, constant, select
 
 CAREFUL, MARK, QUICK = 0, 1000, 2000  # the first direction of each kind
 
-# A partial derivative is a `Term`, a Python number, or a linear function of a `Tangent`.
+# A partial derivative is a `Summand`, a Python number, or a linear function of a `Tangent`.
 Partial = Any
 
 # For each function, what gives the partials from the result and the arguments. There is one for
@@ -35,7 +35,7 @@ Partial = Any
 PARTIALS: dict[object, Callable[..., Any]] = {}
 OWN_RULES: dict[object, Rule] = {}  # for what the rules only take over where there are duals
 # For a function with singular points: which argument has them, and a test of the arguments.
-POLES: dict[object, tuple[int, Callable[..., "Term"]]] = {}
+POLES: dict[object, tuple[int, Callable[..., "Summand"]]] = {}
 # For a product or a quotient: for an argument, the other one that masks it by being zero.
 MASKS: dict[object, Mapping[int, int]] = {}
 
@@ -44,7 +44,7 @@ def _operator(function: object, is_reflected: bool = False) -> Callable[..., Any
     return lambda *xs: apply(function, *(xs[::-1] if is_reflected else xs))
 
 
-class Term:
+class Summand:
     """A number or a dual with Python's operators, in which partial derivatives are written."""
 
     __array_ufunc__ = None
@@ -54,9 +54,9 @@ class Term:
         self._given = value if given is None else given
 
     @property
-    def given(self) -> "Term":
+    def given(self) -> "Summand":
         """An argument before it was converted to the result's precision."""
-        return Term(self._given)
+        return Summand(self._given)
 
     @property
     def is_complex(self) -> bool:
@@ -77,19 +77,19 @@ def _in_precision(dtype: np.dtype, is_complex: bool) -> np.dtype:
     return np.result_type(real, COMPLEX64) if is_complex else real
 
 
-def apply(function: object, *args: Term | complex) -> Term:
+def apply(function: object, *args: Summand | complex) -> Summand:
     """Call a function that has a rule. Python's numbers take the precision of the terms."""
-    dtypes = [x.value.dtype for x in args if isinstance(x, Term)]
+    dtypes = [x.value.dtype for x in args if isinstance(x, Summand)]
     inexact = [dtype for dtype in dtypes if dtype.kind in "fc"]
 
-    def value(x: Term | complex) -> Scalar:
-        if isinstance(x, Term):
+    def value(x: Summand | complex) -> Scalar:
+        if isinstance(x, Summand):
             return x.value
         own = _in_precision(inexact[0], isinstance(x, complex)) if inexact else dtypes[0]
         return constant(x, own)
 
     rule = RULES.get(function) or OWN_RULES[function]
-    return Term(differentiated(function, rule.function, tuple(map(value, args))))
+    return Summand(differentiated(function, rule.function, tuple(map(value, args))))
 
 
 def _product(a: Scalar, b: Scalar) -> Scalar:
@@ -108,7 +108,7 @@ OWN_RULES[_product], PARTIALS[_product] = Rule(_product), lambda y, a, b: (b, a)
 OWN_RULES[_ratio], MASKS[_product], MASKS[_ratio] = Rule(_ratio), {0: 1, 1: 0}, {1: 0}
 
 
-def by_quotient(y: Term, a: Term, b: Term) -> Partial:
+def by_quotient(y: Summand, a: Summand, b: Summand) -> Partial:
     """`t / b` is a relative change, which is in range where `y / b` is not, as in a sigmoid."""
     return lambda t: t.over(b), lambda t: t.over(b).times(-y)
 
@@ -116,22 +116,22 @@ def by_quotient(y: Term, a: Term, b: Term) -> Partial:
 PARTIALS[_ratio] = by_quotient
 
 
-def times(a: Term, b: Term) -> Term:
+def times(a: Summand, b: Summand) -> Summand:
     """Multiply two factors of the chain rule, with care."""
     return apply(_product, a, b)
 
 
-class Tangent(Term):
+class Tangent(Summand):
     """A derivative in some kind of direction, on its way through a rule."""
 
     def __init__(self, value: Scalar, kind: int, is_one: bool = False) -> None:
         super().__init__(value)
         self._kind, self._is_one = kind, is_one
 
-    def like(self, x: Term) -> "Tangent":
+    def like(self, x: Summand) -> "Tangent":
         return Tangent(x.value, self._kind)
 
-    def times(self, factor: Term) -> "Tangent":
+    def times(self, factor: Summand) -> "Tangent":
         if self._kind == MARK:
             return self
         if self._is_one:
@@ -139,13 +139,13 @@ class Tangent(Term):
         product = self * factor if self._kind == QUICK else times(self, factor)
         return Tangent(product.value, self._kind)
 
-    def over(self, divisor: Term) -> "Tangent":
+    def over(self, divisor: Summand) -> "Tangent":
         """Quick directions share one reciprocal, and careful ones cannot let it overflow."""
         if self._kind == CAREFUL:
             return Tangent(apply(_ratio, self, divisor).value, CAREFUL)
         return self.times(1 / divisor)
 
-    def over_unbounded(self, divisor: Term) -> "Tangent":
+    def over_unbounded(self, divisor: Summand) -> "Tangent":
         """Divide for a function that never levels off. Two overflows then give NaN, and not 0."""
         if self._kind != CAREFUL:
             return self.over(divisor)
@@ -156,7 +156,7 @@ def term(x: Scalar, dtype: np.dtype) -> Any:
     """Make a term in the precision of a dtype. What is not a scalar stays as it is."""
     if not hasattr(x, "dtype"):
         return x
-    return Term(as_dtype(x, _in_precision(dtype, x.dtype.kind == "c")), x)
+    return Summand(as_dtype(x, _in_precision(dtype, x.dtype.kind == "c")), x)
 
 
 def _is_inexact(y: Scalar) -> bool:
@@ -164,7 +164,7 @@ def _is_inexact(y: Scalar) -> bool:
 
 
 def _total(dtype: np.dtype, a: Scalar, b: Scalar) -> Scalar:
-    return (Term(explicit(a, dtype)) + Term(explicit(b, dtype))).value
+    return (Summand(explicit(a, dtype)) + Summand(explicit(b, dtype))).value
 
 
 def chained(level: int, y: Scalar, args: Scalars, partials: Partial) -> Scalar:
@@ -182,7 +182,7 @@ def chained(level: int, y: Scalar, args: Scalars, partials: Partial) -> Scalar:
             if is_number:
                 part = tangent if partial == 1 else (t * partial).value
             else:
-                part = (t.times(partial) if isinstance(partial, Term) else partial(t)).value
+                part = (t.times(partial) if isinstance(partial, Summand) else partial(t)).value
             found.setdefault(k, []).append(as_dtype(part, y.dtype))
     total = functools.partial(_total, y.dtype)
     return dual(level, y, {k: functools.reduce(total, parts) for k, parts in found.items()})
@@ -192,19 +192,19 @@ def _masked(level: int, x: Scalar, mask: Scalar) -> Scalar:
     """Drop the marks of a number where its factor is zero, unless that is singular too."""
     own, others, kept = tangents_of(x, level), tangents_of(mask, level), {}
     for k in (k for k in own if MARK <= k < QUICK):
-        is_masked = Term(mask) == 0
-        is_masked = is_masked & (Term(others[k]) == 0) if k in others else is_masked
-        kept[k] = apply(np.where, is_masked, 0, Term(own[k])).value
+        is_masked = Summand(mask) == 0
+        is_masked = is_masked & (Summand(others[k]) == 0) if k in others else is_masked
+        kept[k] = apply(np.where, is_masked, 0, Summand(own[k])).value
     return Dual(level, x.primal, own | kept) if kept else x
 
 
-def _marked(level: int, y: Scalar, x: Scalar, is_pole: Callable[[], Term]) -> Scalar:
+def _marked(level: int, y: Scalar, x: Scalar, is_pole: Callable[[], Summand]) -> Scalar:
     """Mark a result where it is singular, in the careful directions in which `x` moves."""
     tangents = dict(tangents_of(y, level))
     for k, tangent in tangents_of(x, level).items():
         if k < MARK:
-            moves = Term(explicit(tangent, x.dtype)) != 0
-            mark = Term(explicit(tangents.get(MARK + k), y.dtype))
+            moves = Summand(explicit(tangent, x.dtype)) != 0
+            mark = Summand(explicit(tangents.get(MARK + k), y.dtype))
             tangents[MARK + k] = apply(np.where, is_pole() & moves, math.nan, mark).value
     return dual(level, primal_of(y, level), tangents)
 
@@ -228,9 +228,9 @@ def differentiated(function: object, plain: Callable[..., Any], args: Scalars) -
         for k, x in enumerate(numbers_in(args))
     )
     if isinstance(y, tuple):
-        rows = PARTIALS[function](tuple(map(Term, y)), *terms)
+        rows = PARTIALS[function](tuple(map(Summand, y)), *terms)
         return tuple(chained(level, each, numbers, row) for each, row in zip(y, rows, strict=True))
-    y = chained(level, y, numbers, PARTIALS[function](Term(y), *terms))
+    y = chained(level, y, numbers, PARTIALS[function](Summand(y), *terms))
     if function not in POLES:
         return y
     place, test = POLES[function]

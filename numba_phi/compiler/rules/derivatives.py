@@ -23,8 +23,8 @@ from .chain_rule import (
     PARTIALS,
     POLES,
     Partial,
+    Summand,
     Tangent,
-    Term,
     apply,
     by_quotient,
     times,
@@ -56,16 +56,16 @@ def _partials(names: str) -> Callable[[Callable[..., Any]], None]:
 sqrt, exp, log, where = (functools.partial(apply, f) for f in (np.sqrt, np.exp, np.log, np.where))
 
 
-def only(condition: Term) -> Partial:
+def only(condition: Summand) -> Partial:
     """Return the partial that is 1 where a condition holds, and else 0."""
     return lambda t: where(condition, t, 0)
 
 
-def is_same(x: Term, y: Term) -> Term:
+def is_same(x: Summand, y: Summand) -> Summand:
     return (x == y) | (x != x) & (y != y)
 
 
-def _is_normal(x: Term) -> Term:
+def _is_normal(x: Summand) -> Summand:
     size = apply(abs, x)
     return (size > float(np.finfo(x.value.dtype).tiny)) & (size < math.inf)
 
@@ -89,7 +89,7 @@ _define("modf", lambda y, x: (1, 0))
 _define("copysign", lambda y, a, b: apply(np.sign, a) * apply(np.copysign, 1, b))
 
 
-def _remainder(y: Term, a: Term, b: Term) -> Partial:
+def _remainder(y: Summand, a: Summand, b: Summand) -> Partial:
     return 1, apply(np.rint, y / b - a / b)
 
 
@@ -98,14 +98,14 @@ _define("divmod", lambda y, a, b: (0, _remainder(y[1], a, b)))
 
 
 @_partials("pow power float_power")
-def _power(y: Term, a: Term, b: Term) -> Partial:
+def _power(y: Summand, a: Summand, b: Summand) -> Partial:
     """An integer exponent stays one, and a constant stays constant, so that both multiply."""
 
-    def by_base(t: Tangent) -> Term:
+    def by_base(t: Tangent) -> Summand:
         n = b.given.value
         if arithmetic.is_integer(n):
             known = literal(n)
-            less = Term(cast(n, INT64) - 1 if known is None else constant(known - 1, INT64))
+            less = Summand(cast(n, INT64) - 1 if known is None else constant(known - 1, INT64))
             plain = t.times(times(b, apply(operator.pow, a, less)))
             if known is not None and known >= 0:
                 return plain
@@ -117,7 +117,7 @@ def _power(y: Term, a: Term, b: Term) -> Partial:
             is_relative = (apply(np.real, b) < 0) & _is_normal(a)
         return where(is_relative & _is_normal(b * y), t.over(a).times(b * y), plain)
 
-    def by_exponent(t: Tangent) -> Term:
+    def by_exponent(t: Tangent) -> Summand:
         base = where((a == 0) & (b == 0), 1, a)  # so that `0 ** 0` has 0, as in the frameworks
         return t.times(times(y, log(apply(complex, base) if y.is_complex else base)))
 
@@ -131,8 +131,8 @@ _define("heaviside", lambda y, x, at_zero: (0, only(x.given == 0)))
 
 
 @_partials("clip")
-def _first_that_is_chosen(y: Term, *xs: Term | None) -> Partial:
-    partials, is_open = list[Partial](), Term(constant(True, BOOL))
+def _first_that_is_chosen(y: Summand, *xs: Summand | None) -> Partial:
+    partials, is_open = list[Partial](), Summand(constant(True, BOOL))
     for x in xs:
         partials.append(0 if x is None else only(is_open & is_same(x, y)))
         is_open = is_open if x is None else is_open & ~is_same(x, y)
@@ -140,10 +140,10 @@ def _first_that_is_chosen(y: Term, *xs: Term | None) -> Partial:
 
 
 @_partials("max min maximum minimum fmax fmin")
-def _shared_in_a_tie(y: Term, *xs: Term) -> Partial:
+def _shared_in_a_tie(y: Summand, *xs: Summand) -> Partial:
     """With 0 for `abs`, this makes `max(x, 0) + log1p(exp(-abs(x)))` right at 0."""
 
-    def share(t: Term) -> Term:
+    def share(t: Summand) -> Summand:
         if len(xs) == 2:
             return where(xs[0] == xs[1], t * 0.5, t)
         return t / functools.reduce(operator.add, (where(is_same(x, y), 1, 0) for x in xs))
@@ -152,21 +152,21 @@ def _shared_in_a_tie(y: Term, *xs: Term) -> Partial:
 
 
 @_partials("nan_to_num")
-def _nan_to_num(y: Term, x: Term, *others: Term) -> Partial:
+def _nan_to_num(y: Summand, x: Summand, *others: Summand) -> Partial:
     return only(apply(np.isfinite, x)), only(x != x), only(x == math.inf), only(x == -math.inf)
 
 
 # ---- Functions of the C library, and their complex forms ----
 
 
-def _side(function: object, y: Term, a: Term, b: Term) -> Term:
+def _side(function: object, y: Summand, a: Summand, b: Summand) -> Summand:
     """Return `sqrt(a * b)`, which a function of a complex result gives on the right branch."""
     return apply(function, y) if y.is_complex else sqrt(a) * sqrt(b)
 
 
-def _polar(y: Term, a: Term, b: Term) -> tuple[Term, Term, Term, Term]:
+def _polar(y: Summand, a: Summand, b: Summand) -> tuple[Summand, Summand, Summand, Summand]:
     """Return `a / y`, `b / y`, the length `y` scaled into the normal range, and that scale."""
-    shift, one = 2.0 ** (np.finfo(y.value.dtype).maxexp // 2), Term(constant(1, y.value.dtype))
+    shift, one = 2.0 ** (np.finfo(y.value.dtype).maxexp // 2), Summand(constant(1, y.value.dtype))
     scale = where(y < 1 / shift, shift, where(y > shift, 1 / shift, one))
     scale = where(apply(np.isinf, a) | apply(np.isinf, b), 0, scale)
     a, b = (where(apply(np.isinf, x), apply(np.sign, x), x * scale) for x in (a, b))
@@ -174,7 +174,7 @@ def _polar(y: Term, a: Term, b: Term) -> tuple[Term, Term, Term, Term]:
     return where(length == 0, 0, a / length), where(length == 0, 0, b / length), length, scale
 
 
-def _tanh(x: Term) -> Partial:
+def _tanh(x: Summand) -> Partial:
     """`1 - y * y` would cancel. The complex `cosh` has no usable overflow."""
     if not x.is_complex:
         cosh = apply(np.cosh, x)
@@ -183,22 +183,22 @@ def _tanh(x: Term) -> Partial:
     return 4 * decay / ((1 + decay) * (1 + decay))
 
 
-def _bell(x: Term) -> Term:
+def _bell(x: Summand) -> Summand:
     """Return `exp(-x * x)`, and make up for the rounding of the square."""
     bare, limits = without_duals(x.value), np.finfo(x.value.dtype)
     bits, dropped = np.dtype(f"u{limits.bits // 8}"), limits.nmant // 2 + 1
     high = reinterpret(reinterpret(bare, bits) & (1 << limits.bits) - (1 << dropped), bare.dtype)
     lost = (high * high - bare * bare) + (bare - high) * (bare + high)
-    return exp(-(x * x)) * (1 - Term(select(abs(lost) < 1, lost, 0)))
+    return exp(-(x * x)) * (1 - Summand(select(abs(lost) < 1, lost, 0)))
 
 
-def _shares(function: object, log_of_base: float, y: Term, a: Term, b: Term) -> Partial:
+def _shares(function: object, log_of_base: float, y: Summand, a: Summand, b: Summand) -> Partial:
     """Share a derivative between the terms of a sum of two powers. One of -inf has no share."""
     first, second = without_duals((a.value, b.value))
     taken = first - (first - second)  # Knuth's two-sum gives what the difference lost
     lost = (first - ((first - second) + taken)) + (taken - second)
     gap = where(apply(np.isinf, a) & (a == b), 0, a - b)
-    is_first, mend = gap > 0, Term(select(abs(lost) < 1, lost, 0)) * log_of_base
+    is_first, mend = gap > 0, Summand(select(abs(lost) < 1, lost, 0)) * log_of_base
     ratio = apply(function, where(is_first, -gap, gap)) * where(is_first, 1 - mend, 1 + mend)
     larger = where(y == -math.inf, 0, 1 / (1 + ratio))
     return where(is_first, larger, ratio * larger), where(is_first, ratio * larger, larger)
@@ -230,13 +230,13 @@ _define("erfc", lambda y, x: _bell(x) * (-2 / math.sqrt(math.pi)))
 
 
 @_partials("asinh")
-def _asinh(y: Term, x: Term) -> Partial:
+def _asinh(y: Summand, x: Summand) -> Partial:
     cosh = apply(np.cosh, y) if y.is_complex else apply(np.hypot, 1, x)
     return lambda t: t.over_unbounded(cosh)
 
 
 @_partials("atan")
-def _atan(y: Term, x: Term) -> Partial:
+def _atan(y: Summand, x: Summand) -> Partial:
     """Divide by `1 + x * x` in two steps, since it may overflow."""
     if x.is_complex:
         return lambda t: t.over(1 + x * 1j).over(1 - x * 1j)
@@ -245,17 +245,17 @@ def _atan(y: Term, x: Term) -> Partial:
 
 
 @_partials("log")
-def _log(y: Term, x: Term, base: Term | None = None) -> Partial:
+def _log(y: Summand, x: Summand, base: Summand | None = None) -> Partial:
     if base is None:
         return lambda t: t.over_unbounded(x)
     scale = 1 / log(apply(complex, base) if y.is_complex else base)
     return lambda t: t.over_unbounded(x).times(scale), lambda t: t.over(base).times(-y * scale)
 
 
-def _angle(y: Term, a: Term, b: Term) -> Partial:
+def _angle(y: Summand, a: Summand, b: Summand) -> Partial:
     sine, cosine, length, scale = _polar(apply(np.hypot, a, b), a, b)
 
-    def along(x: Term, part: Term, t: Tangent) -> Term:
+    def along(x: Summand, part: Summand, t: Tangent) -> Summand:
         """Multiply by `x / hypot(a, b) ** 2`, where the `part` of it may have underflowed."""
         early = t.over(length).over(length).times(x * scale)
         is_early = ~_is_normal(part) & (length < 1)
@@ -265,7 +265,7 @@ def _angle(y: Term, a: Term, b: Term) -> Partial:
 
 
 @_partials("sinc")
-def _sinc(y: Term, x: Term) -> Partial:
+def _sinc(y: Summand, x: Summand) -> Partial:
     angle, series = x * math.pi, 0
     for k in range(_SINC_TERMS, 0, -1):
         series = angle * angle * series + (-1) ** k * 2 * k / math.factorial(2 * k + 1)  # type: ignore[assignment]
@@ -277,13 +277,13 @@ def _sinc(y: Term, x: Term) -> Partial:
 # ---- The parts of a complex number ----
 
 
-def _absolute(y: Term, x: Term) -> Partial:
+def _absolute(y: Summand, x: Summand) -> Partial:
     if not x.is_complex:
         return apply(np.sign, x)
     return apply(complex, *_polar(y, apply(np.real, x), -apply(np.imag, x))[:2])
 
 
-def _phase(y: Term, x: Term) -> Partial:
+def _phase(y: Summand, x: Summand) -> Partial:
     if not x.is_complex:
         return 0
     by_imag, by_real = _angle(y, apply(np.imag, x), apply(np.real, x))

@@ -106,7 +106,7 @@ def conform(x: Scalar, example: Scalar) -> Scalar:
     return Dual(example.level, conform(primal, example.primal), tangents)
 
 
-class Layout(NamedTuple):
+class DualLayout(NamedTuple):
     level: int
     directions: tuple[tuple[int, bool], ...]  # each with whether its tangent is `ONE`
 
@@ -114,7 +114,7 @@ class Layout(NamedTuple):
 class DualType(types.Type):
     """A dual in compiled code, where it is a tuple of its stored parts."""
 
-    def __init__(self, layout: Layout, stored: NumbaType) -> None:
+    def __init__(self, layout: DualLayout, stored: NumbaType) -> None:
         self.layout, self.stored = layout, stored
         directions = "".join(f"{'ds'[is_one]}{k}" for k, is_one in layout.directions)
         super().__init__(f"dual{layout.level}{directions}[{', '.join(map(str, stored))}]")
@@ -131,8 +131,8 @@ class DualType(types.Type):
         )
 
 
-def layout_of(x: Dual) -> Layout:
-    return Layout(x.level, tuple((k, t is ONE) for k, t in x.tangents.items()))
+def layout_of(x: Dual) -> DualLayout:
+    return DualLayout(x.level, tuple((k, t is ONE) for k, t in x.tangents.items()))
 
 
 def has_duals(kind: NumbaType) -> bool:

@@ -128,7 +128,7 @@ class Results(NamedTuple):
             output.write(at, values)
 
 
-class Job(NamedTuple):
+class FoldJob(NamedTuple):
     tiling: Tiling
     monoid: Monoid
     terms: Terms
@@ -204,7 +204,7 @@ class Threads(NamedTuple):
 class Loops(NamedTuple):
     """A CPU's block, whose cells hold `rows` rows of each chain from `origin` on."""
 
-    job: Job
+    job: FoldJob
     cells: Cells
     origin: Int
     tile: Tile

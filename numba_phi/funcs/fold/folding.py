@@ -21,7 +21,7 @@ from .monoids import Accumulator
 from .tiling import Cut, Extents
 
 
-class Source(NamedTuple):
+class FoldSource(NamedTuple):
     """What is folded: a function of inputs, as for `map_elements`, or with None their states."""
 
     function: Body | None
@@ -115,7 +115,7 @@ class Pass:
         self,
         dev_ctx: DeviceContext,
         accumulator: Accumulator,
-        source: Source,
+        source: FoldSource,
         sink: Sink,
         lanes: tuple[int, int] = (1, 1),
         extent: int = 0,
@@ -158,7 +158,7 @@ class Pass:
         """`sizes` are the job's capacity and unroll, and the bytes that a block needs."""
         cut_up, count = tiling.tiling(extents, cut, self.reading.width)
         parts = self.accumulator.argument(), self._terms(), self._results()
-        job = blocks.Job(cut_up, *parts, *constants(*sizes[:2]))
+        job = blocks.FoldJob(cut_up, *parts, *constants(*sizes[:2]))
         threads, cost = cut.depth * cut.height * cut.width, cut.depth * cut.span * cut.width
         self.dev_ctx.launch(
             Launch(name, body, (job, *args), UINT8), Grid(count, threads, sizes[2], cost)

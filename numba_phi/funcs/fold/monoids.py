@@ -98,7 +98,7 @@ def _mean(state: Scalars, count: Scalar) -> Scalar:
     return total / convert(count, total.dtype)
 
 
-class Named(NamedTuple):
+class NamedMonoid(NamedTuple):
     """A named monoid, for one of a body's values."""
 
     dtype: Callable[[np.dtype], np.dtype]  # in which values of some dtype are accumulated
@@ -121,13 +121,13 @@ def _each(function: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalars, Sc
     return lambda a, b: (function(a[0], b[0]),)
 
 
-def _by_value(beats: Order, sign: int) -> Named:
-    return Named(np.dtype, _extreme(beats), lambda x: (limit(x, sign),), is_ordering=True)
+def _by_value(beats: Order, sign: int) -> NamedMonoid:
+    return NamedMonoid(np.dtype, _extreme(beats), lambda x: (limit(x, sign),), is_ordering=True)
 
 
-def _by_position(beats: Order) -> Named:
+def _by_position(beats: Order) -> NamedMonoid:
     rules = _extreme_at(beats), lambda _: (0, 0), lambda state, count: state[1]
-    return Named(np.dtype, *rules, "position", True)
+    return NamedMonoid(np.dtype, *rules, "position", True)
 
 
 def _logarithm(state: Scalars, count: Scalar) -> Scalar:
@@ -135,19 +135,19 @@ def _logarithm(state: Scalars, count: Scalar) -> Scalar:
 
 
 NAMED = {
-    "sum": Named(summed, _each(add), lambda _: (0,)),
-    "mean": Named(_inexact, _each(add), lambda _: (0,), _mean),
-    "prod": Named(summed, _each(multiply), lambda _: (1,)),
+    "sum": NamedMonoid(summed, _each(add), lambda _: (0,)),
+    "mean": NamedMonoid(_inexact, _each(add), lambda _: (0,), _mean),
+    "prod": NamedMonoid(summed, _each(multiply), lambda _: (1,)),
     "max": _by_value(operator.gt, -1),
     "min": _by_value(operator.lt, 1),
     "argmax": _by_position(operator.gt),
     "argmin": _by_position(operator.lt),
-    "any": Named(lambda _: BOOL, _each(operator.or_), lambda _: (False,)),
-    "all": Named(lambda _: BOOL, _each(operator.and_), lambda _: (True,)),
-    "logsumexp": Named(
+    "any": NamedMonoid(lambda _: BOOL, _each(operator.or_), lambda _: (False,)),
+    "all": NamedMonoid(lambda _: BOOL, _each(operator.and_), lambda _: (True,)),
+    "logsumexp": NamedMonoid(
         _inexact, _add_exponentials, lambda _: (-math.inf, 0), _logarithm, "rest", True
     ),
-    SCALED_PROD: Named(_inexact, _multiply_scaled, lambda _: (1, 0), second="exponent"),
+    SCALED_PROD: NamedMonoid(_inexact, _multiply_scaled, lambda _: (1, 0), second="exponent"),
 }
 
 

@@ -22,8 +22,8 @@ from ..operands import Cast, Computed
 from ..variants import Access, OffsetMode
 from ..vectors import Offsets, Vector
 from . import tiling
-from .blocks import Cells, Job, Loops, Threads, barrier, choose, each_element, reduce_rows
-from .folding import Pass, Sink, Source, known
+from .blocks import Cells, FoldJob, Loops, Threads, barrier, choose, each_element, reduce_rows
+from .folding import FoldSource, Pass, Sink, known
 from .monoids import Accumulator, Monoid, State
 from .tiling import Cut, Extents, Tile
 
@@ -34,7 +34,7 @@ _HALVED = 32  # cells, from which a CPU's loop over half of a chain is worth vec
 
 def reduce_elements(
     dev_ctx: DeviceContext,
-    source: Source,
+    source: FoldSource,
     axes: Sequence[int],
     accumulator: Accumulator,
     outputs: Sequence[DenseTensor],
@@ -55,7 +55,7 @@ def reduce_elements(
     sink = Sink(outputs, source.order, count)
     reduce = _reduce_on_gpu if dev_ctx.target.is_cuda else _reduce_on_cpu
     while (totals := reduce(dev_ctx, accumulator, source, extents, sink, name)) is not sink:
-        source, name = Source.of_states(totals.outputs), "reduce_splits"
+        source, name = FoldSource.of_states(totals.outputs), "reduce_splits"
         extents = Extents(*source.shape)
 
 
@@ -67,7 +67,7 @@ def _sink_for(
     return Sink.scratch(dev_ctx, accumulator, extents._replace(rows=splits))
 
 
-def _first_output(job: Job, tile: Tile, chain: Int) -> Int:
+def _first_output(job: FoldJob, tile: Tile, chain: Int) -> Int:
     band = (tile.outer + chain) * job.tiling.splits.value + tile.split
     return band * job.tiling.extents.columns + tile.column
 
@@ -75,7 +75,7 @@ def _first_output(job: Job, tile: Tile, chain: Int) -> Int:
 # ---- On a GPU ----
 
 
-def _lanes(target: Target, source: Source, extents: Extents, sink: Sink, nbytes: int) -> int:
+def _lanes(target: Target, source: FoldSource, extents: Extents, sink: Sink, nbytes: int) -> int:
     """Choose whole vectors if the rows, or else the columns, are made of them."""
     axes, leader, lanes = source.axes(), source.leader(), _widest(source)
     lengths = [axes.lengths[0], extents.rows]
@@ -91,12 +91,12 @@ def _lanes(target: Target, source: Source, extents: Extents, sink: Sink, nbytes:
     return 1 if access is Access.GATHER else lanes
 
 
-def _widest(source: Source) -> int:
+def _widest(source: FoldSource) -> int:
     itemsizes = [x.dtype.itemsize for x in source.views() if isinstance(x, DenseTensor)]
     return VECTOR_BYTES // max(itemsizes, default=4)
 
 
-def _is_ragged(source: Source, extents: Extents) -> bool:
+def _is_ragged(source: FoldSource, extents: Extents) -> bool:
     """Tell whether chains are dense and long, and their inputs reach an alignment together."""
     axes, leader, lanes = source.axes(), source.leader(), _widest(source)
     if leader is None or extents.columns > 1 or extents.rows < _RAGGED_VECTORS * lanes:
@@ -121,11 +121,11 @@ class Ends(NamedTuple):
     phase: Int  # the elements by which the leader's pointer is past an alignment
     length: Int  # of a chain, in elements
 
-    def head(self, job: Job, chain: Int) -> Int:
+    def head(self, job: FoldJob, chain: Int) -> Int:
         space = job.terms.space
         return (0 - self.phase - self.leader.of(chain * self.length, space)) & (space.lanes - 1)
 
-    def add(self, job: Job, chain: Int, first: Int, step: Int, total: State) -> State:
+    def add(self, job: FoldJob, chain: Int, first: Int, step: Int, total: State) -> State:
         """Add every `step`th of them to a total."""
         single = job.terms._replace(space=job.terms.space._replace(lanes=1))
         head, inside = self.head(job, chain), job.tiling.extents.rows * job.terms.space.lanes
@@ -137,7 +137,7 @@ class Ends(NamedTuple):
         return carry(first, self.length - inside, step, total, one)
 
 
-def _unroll(source: Source, rows: int, lanes: int) -> int:
+def _unroll(source: FoldSource, rows: int, lanes: int) -> int:
     """Keep 32 to 64 bytes of an input in flight in each thread, if a chain has that many."""
     if source.stores:  # such a body is long, and has several inputs in flight already
         return 1 if lanes > 1 else 4
@@ -152,7 +152,7 @@ def _unroll(source: Source, rows: int, lanes: int) -> int:
 def _reduce_on_gpu(
     dev_ctx: DeviceContext,
     accumulator: Accumulator,
-    source: Source,
+    source: FoldSource,
     extents: Extents,
     last: Sink,
     name: str,
@@ -193,7 +193,9 @@ def _pairwise(monoid: Monoid, states: Sequence[State], are_valid: Sequence[Trace
     return choose(are_valid[half], both, left) if are_valid else both
 
 
-def _thread_totals(job: Job, origin: Int, first: Int, stop: Int, step: Int) -> tuple[State, ...]:
+def _thread_totals(
+    job: FoldJob, origin: Int, first: Int, stop: Int, step: Int
+) -> tuple[State, ...]:
     """Reduce the rows from `first` on that are `step` apart, for each lane that is kept."""
     monoid, lanes, planes = job.monoid, job.terms.space.lanes, job.results.space.lanes
     vector_at = job.terms.down_from(origin, job.tiling.extents.columns * lanes)
@@ -216,7 +218,7 @@ def reduce_with_threads(
     thread: Int,
     threads: Int,
     shared: Ptr,
-    job: Job,
+    job: FoldJob,
     stretch: Int,
     last_height: Int,
     commutes: bool,
@@ -260,7 +262,7 @@ def reduce_with_threads(
 def _reduce_on_cpu(
     dev_ctx: DeviceContext,
     accumulator: Accumulator,
-    source: Source,
+    source: FoldSource,
     extents: Extents,
     last: Sink,
     name: str,
@@ -279,7 +281,7 @@ def _reduce_on_cpu(
 def totals_of_splits(
     dev_ctx: DeviceContext,
     accumulator: Accumulator,
-    source: Source,
+    source: FoldSource,
     extents: Extents,
     cut: Cut,
     name: str,
@@ -305,7 +307,7 @@ def _halve(block: Loops, levels: Int) -> None:
 
 
 def reduce_with_loops(
-    block: Int, thread: Int, threads: Int, shared: Ptr, job: Job, commutes: bool
+    block: Int, thread: Int, threads: Int, shared: Ptr, job: FoldJob, commutes: bool
 ) -> None:
     cut, monoid, totals = job.tiling, job.monoid, job.capacity
     tile, cells = cut.tile(block), Cells.inside(shared, 0, monoid.dtypes, 2 * job.capacity)

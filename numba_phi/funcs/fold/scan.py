@@ -18,8 +18,8 @@ from ...core.symbols import unguarded
 from ...core.tensor import DenseTensor
 from ..indexing import ceil_div
 from . import look_back, tiling
-from .blocks import Cells, Job, Loops, Threads, barrier, choose, scan_rows
-from .folding import Pass, Sink, Source, known
+from .blocks import Cells, FoldJob, Loops, Threads, barrier, choose, scan_rows
+from .folding import FoldSource, Pass, Sink, known
 from .look_back import Board
 from .monoids import Accumulator, State
 from .reduce import totals_of_splits
@@ -34,7 +34,7 @@ _BATCH = 9  # of states that a thread holds in registers
 
 def scan_elements(
     dev_ctx: DeviceContext,
-    source: Source,
+    source: FoldSource,
     axis: int,
     accumulator: Accumulator,
     outputs: Sequence[DenseTensor],
@@ -65,7 +65,7 @@ def _stretch(rows: int, nbytes: int) -> int:
 def _scan_on_gpu(
     dev_ctx: DeviceContext,
     accumulator: Accumulator,
-    source: Source,
+    source: FoldSource,
     extents: Extents,
     sink: Sink,
     name: str,
@@ -94,7 +94,7 @@ def _batches(count: int, size: int) -> list[range]:
     return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
 
-def _stripes(job: Job, first: Int, rows: Int, size: int) -> Iterator[dict[int, Int]]:
+def _stripes(job: FoldJob, first: Int, rows: Int, size: int) -> Iterator[dict[int, Int]]:
     """Yield batches of the rows that a thread moves, by number. Past the end, the last repeats.
 
     Neighbouring threads take neighbouring elements, so that a warp moves whole sectors.
@@ -105,7 +105,7 @@ def _stripes(job: Job, first: Int, rows: Int, size: int) -> Iterator[dict[int, I
         yield {k: smaller(first + k * step, rows - 1) for k in batch}
 
 
-def _running_totals(job: Job, read: Callable[[int], State]) -> Iterator[State]:
+def _running_totals(job: FoldJob, read: Callable[[int], State]) -> Iterator[State]:
     """Yield the totals of a thread's stretch of rows, which it reads a batch at a time."""
     so_far, combine = None, job.monoid.combine
     for batch in _batches(job.unroll, _BATCH):
@@ -119,7 +119,7 @@ def scan_with_threads(
     thread: Int,
     threads: Int,
     shared: Ptr,
-    job: Job,
+    job: FoldJob,
     identity: State,
     board: Board | None,
     is_one_chain: bool,
@@ -182,7 +182,7 @@ def scan_with_threads(
 def _scan_on_cpu(
     dev_ctx: DeviceContext,
     accumulator: Accumulator,
-    source: Source,
+    source: FoldSource,
     extents: Extents,
     sink: Sink,
     name: str,
@@ -193,7 +193,7 @@ def _scan_on_cpu(
     if extents.rows > cut.span:
         totals = totals_of_splits(dev_ctx, accumulator, source, extents, cut, name)
         shape = Extents(*totals[0].shape)
-        again = Source.of_states(totals), shape, Sink(totals, (2, 1, 0))
+        again = FoldSource.of_states(totals), shape, Sink(totals, (2, 1, 0))
         _scan_on_cpu(dev_ctx, accumulator, *again, "scan_splits", ())
         above = Cells(tuple(totals), *constants(accumulator.dtypes))  # type: ignore[assignment]
     sizes = cells, 1, Cells.nbytes(accumulator.dtypes, 2 * cells)
@@ -207,7 +207,7 @@ def scan_with_loops(
     thread: Int,
     threads: Int,
     shared: Ptr,
-    job: Job,
+    job: FoldJob,
     identity: State,
     above: Cells | None,
 ) -> None:

@@ -10,7 +10,7 @@ from ...core.dtypes import compute_dtype
 from ...core.tensor import DenseTensor, Shape
 from ..mapping import map_elements
 from ..vectors import Body
-from .folding import Source
+from .folding import FoldSource
 from .monoids import Accumulator
 from .reduce import reduce_elements
 
@@ -38,7 +38,7 @@ def sum_to(
         sums, count = [outputs[k] for k in summed], math.prod(shape[axis] for axis in axes)
         states = tuple(compute_dtype(x.dtype) for x in sums)
         with prepare([*whole, *summed]) as (function, inputs):
-            source = Source(function, inputs, shape, stores=[outputs[k] for k in whole])
+            source = FoldSource(function, inputs, shape, stores=[outputs[k] for k in whole])
             accumulator = Accumulator.named("sum", states, states)
             reduce_elements(dev_ctx, source, axes, accumulator, sums, count, name)
         whole = []

@@ -16,7 +16,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from ...backends.gpu import target as gpu
 from ...backends.gpu.pool import Allocation
 from ...core import adapters
-from ...core.adapters import HOST, Adapter, Allocator, Device, Spec
+from ...core.adapters import HOST, Adapter, Allocator, Place, Spec
 from ...core.backend import chosen
 from ...core.dtypes import BFLOAT16
 from ...core.tensor import Array, Meta, Shape, contiguous_strides
@@ -38,7 +38,7 @@ class _BufferAdapter(Adapter):
     def describe(self, x: _Buffer) -> tuple[Spec, int]:
         return x.spec, x.address
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         steps, size = (
             tuple(n * dtype.itemsize for n in strides),
             Meta(shape, dtype).size * dtype.itemsize,
@@ -47,14 +47,14 @@ class _BufferAdapter(Adapter):
         def allocate(beside: _Buffer) -> tuple[_Buffer, int]:
             owner: Any = np.empty(size, np.uint8) if device == HOST else None
             if owner is None:
-                owner = Allocation(gpu.gpu(device).device, size, beside.stream)
+                owner = Allocation(gpu.gpu(device).device.pool, size, beside.stream)
             address = owner.ctypes.data if device == HOST else owner.address
             spec = self, shape, steps, dtype, device, 0, *beside.spec[-2:]
             return _Buffer(spec, address, beside.stream, owner), address
 
         return allocate
 
-    def stream(self, device: Device) -> Callable[[_Buffer], int]:
+    def stream(self, device: Place) -> Callable[[_Buffer], int]:
         return lambda x: x.stream
 
     def host_view(self, x: _Buffer) -> np.ndarray:

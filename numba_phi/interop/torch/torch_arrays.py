@@ -13,7 +13,7 @@ from torch.jit import is_tracing
 
 from ...backends.gpu import target as gpu
 from ...core import dtypes
-from ...core.adapters import HOST, Adapter, Allocator, ArrayInfo, Device, Spec, ViewRule
+from ...core.adapters import HOST, Adapter, Allocator, ArrayInfo, Place, Spec, ViewRule
 from ...core.backend import chosen
 from ...core.dispatch import Redispatch, hooks
 from ...core.tensor import Array, Meta, Shape
@@ -104,7 +104,7 @@ class TorchAdapter(Adapter):
             )
         return ArrayInfo(*layout, HOST, address_mod_16, backend=device[1])
 
-    def allocator(self, device: Device, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
+    def allocator(self, device: Place, shape: Shape, strides: Shape, dtype: np.dtype) -> Allocator:
         empty, their_dtype = _empty_on(device), TO_TORCH[dtype]
 
         def allocate(beside: Tensor) -> tuple[Tensor, int]:
@@ -117,7 +117,7 @@ class TorchAdapter(Adapter):
 
         return allocate
 
-    def stream(self, device: Device) -> Callable[[Tensor], int]:
+    def stream(self, device: Place) -> Callable[[Tensor], int]:
         if isinstance(device, str):
             return super().stream(device)
         current = torch_private.stream_getter()
@@ -178,7 +178,7 @@ def _check_layout(x: Tensor) -> None:
 
 
 @functools.cache
-def _empty_on(device: Device) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
+def _empty_on(device: Place) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
     """Return what allocates a plain tensor, past the dispatcher and whatever modes it is in."""
     if device == HOST or torch.cuda.device_count() == 1:
         return torch_private.empty_on_host if device == HOST else torch_private.empty_on_gpu

@@ -176,7 +176,7 @@ def earlier_compilations() -> int | None:
     return found.frame_compile_id if is_guarded else None
 
 
-class Guard:
+class GraphGuard:
     """A test that runs before each call of a compiled function, which recompiles if it fails."""
 
     def __init__(self, holds: Callable[[], bool], text: str) -> None:

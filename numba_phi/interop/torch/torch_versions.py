@@ -18,13 +18,13 @@ from torch import Tensor
 from ...ops.op import Op
 from ...user.base import by_token
 from . import torch_private
-from .torch_private import Guard
+from .torch_private import GraphGuard
 
-Kernel: TypeAlias = Any
+AnyKernel: TypeAlias = Any
 
 _ENOUGH_GRAPHS = 4  # of a function. From then on all its kernels follow, well within the limit of 8
-_changed: weakref.WeakSet[Kernel] = weakref.WeakSet()  # under a graph that held their body
-_guards: dict[object, Guard] = {}
+_changed: weakref.WeakSet[AnyKernel] = weakref.WeakSet()  # under a graph that held their body
+_guards: dict[object, GraphGuard] = {}
 _numbers: weakref.WeakKeyDictionary[Op, int] = weakref.WeakKeyDictionary()
 _ops: weakref.WeakValueDictionary[int, Op] = weakref.WeakValueDictionary()
 
@@ -35,7 +35,7 @@ class _Version(array.array):
     op: Op
 
 
-def present(kernel: Kernel) -> Op:
+def present(kernel: AnyKernel) -> Op:
     kernel._notice_changes()
     return kernel._op
 
@@ -52,12 +52,12 @@ def op_of(version: Tensor) -> Op:
     return op
 
 
-def is_live(kernel: Kernel) -> bool:
+def is_live(kernel: AnyKernel) -> bool:
     """Tell a user's kernel from the copy that keeps an earlier body."""
     return by_token.get(kernel._token) is kernel
 
 
-def follows(kernel: Kernel) -> bool:
+def follows(kernel: AnyKernel) -> bool:
     """Tell whether the graph that is being made has to follow a live kernel."""
     if (earlier := torch_private.earlier_compilations()) is not None:
         return bool(earlier and kernel in _changed) or (
@@ -68,7 +68,7 @@ def follows(kernel: Kernel) -> bool:
     return is_traced or torch.compiler.is_exporting()
 
 
-def guard(kernel: Kernel, name: object, fits: Callable[[Op], bool]) -> None:
+def guard(kernel: AnyKernel, name: object, fits: Callable[[Op], bool]) -> None:
     """Let `torch.compile` run the graph only while the present `Op` fits. A name is one test."""
 
     def holds() -> bool:
@@ -80,4 +80,4 @@ def guard(kernel: Kernel, name: object, fits: Callable[[Op], bool]) -> None:
 
     if torch_private.earlier_compilations() is not None:
         text = f"the kernel {kernel._op.name}, or something that it reads, has changed"
-        _guards.setdefault(name, Guard(holds, text)).add_to_graph()
+        _guards.setdefault(name, GraphGuard(holds, text)).add_to_graph()

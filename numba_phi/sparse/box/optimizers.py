@@ -13,10 +13,11 @@ import numpy as np
 from ...compiler.aliases import Float, Int, Ptr
 from ...compiler.jit import jitable
 from ...compiler.launch import Constant
-from ...compiler.primitives.floats import float32_bits, rint, sqrt, unfused_product
+from ...compiler.primitives.floats import float32_bits, rint, sqrt
 from ...core import checks
 from ...device import philox
 from ...device._series import power_of_two
+from ..storage.store import Coefficients, score
 
 SHOW, CLICK, EMBED_W, EMBEDX = range(4)
 # After the `size` values come: some flags, and a number for each block (Adagrad's sum of squares,
@@ -42,12 +43,7 @@ class AdamRule(NamedTuple):
     eps: float
 
 
-class Coefficients(NamedTuple):
-    nonclk: float  # of shows without a click
-    clk: float
-
-
-class Rule(NamedTuple):
+class TableRule(NamedTuple):
     """All that a step needs to know, as a kernel takes it."""
 
     is_adam: Constant
@@ -141,13 +137,6 @@ class SparseAdam(Optimizer):
 
 
 @jitable
-def score(show: Float, click: Float, coefficients: Coefficients) -> Float:
-    """Weigh a row's counts, rounding alike on every backend: thresholds are often met exactly."""
-    misses, clicks = np.float64(show) - np.float64(click), np.float64(click)
-    return unfused_product(misses, coefficients.nonclk) + unfused_product(clicks, coefficients.clk)
-
-
-@jitable
 def _adagrad(data: Ptr, weights: int, v: int, count: int, state: int, block: BlockRule) -> None:
     g2sum, squares = data[state], np.float32(0)
     rate = np.float32(block.learning_rate / sqrt(1.0 + np.float64(g2sum) / block.initial_g2sum))
@@ -182,7 +171,7 @@ def _adam(
 
 
 @jitable
-def _create_embedx(data: Ptr, embedx: int, key: Int, rule: Rule) -> None:
+def _create_embedx(data: Ptr, embedx: int, key: Int, rule: TableRule) -> None:
     """Draw embedx from (0, range], value j from word j of Philox's subsequence `key`."""
     count = rule.size - EMBEDX
     for first in range(0, count, 4):
@@ -219,7 +208,7 @@ def _add_count(data: Ptr, at: int, more: Float, carry: Int) -> Int:
 
 
 @jitable
-def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: Rule) -> int:
+def step(data: Ptr, row: int, grad: int, key: Int, batch: Batch, rule: TableRule) -> int:
     """Update the row at `data[row:]` from the merged gradient at `data[grad:]`, which is used up.
 
     Returns `STEPPED`, or the reason for leaving the row as it was.

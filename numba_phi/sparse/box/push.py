@@ -19,20 +19,11 @@ from ...ops.replay import Replay
 from ..keys.hash_index import HashIndex, find_or_insert
 from ..keys.merge import Distinct, merge
 from ..keys.slots import Slots
+from ..storage.live import ALARM, UNUSED, Report
 from ..storage.rows import Rows, row_at
-from .optimizers import STEPPED, Batch, Rule, step
+from .optimizers import STEPPED, Batch, TableRule, step
 
-UNUSED, ALARM = range(2)
 _TEAM = 8  # threads that copy one row, a sector at a time
-
-
-class Report(NamedTuple):
-    """What a push tells the host, which reads `status` without waiting for the device."""
-
-    skipped: Ptr  # a count for each reason that `step` gives
-    status: Ptr  # UNUSED: positions pushed that did not become rows. ALARM: a key was skipped.
-    pushed: int  # positions so far, with this push
-    rows: Ptr  # the index's count
 
 
 class _Tile(NamedTuple):
@@ -72,7 +63,7 @@ def _step_rows(
     rows: Rows,
     tile: _Tile,
     batch: Batch,
-    rule: Rule,
+    rule: TableRule,
     report: Report,
 ) -> None:
     (together, pitch, mark), width = tile, rows.width
@@ -116,7 +107,7 @@ def step_rows(
     index: HashIndex,
     rows: Rows,
     batch: Batch,
-    rule: Rule,
+    rule: TableRule,
     report: Report,
 ) -> None:
     """Find or insert each key, and step its row. `layout` is a row's size, columns and width."""

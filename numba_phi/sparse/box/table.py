@@ -11,6 +11,7 @@ from ...backends.gpu import driver
 from ...compiler.launch import Constant
 from ...core import checks
 from ...core.context import DeviceContext
+from ...core.saved import restore
 from ...core.tensor import DenseTensor
 from ...ops.replay import packed
 from ..files import checkpoints, files
@@ -18,8 +19,9 @@ from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
 from ..keys.merge import merge
 from ..keys.slots import Slots
-from ..storage.store import Counters
-from ..storage.table import Table, as_budget, number, refuse_delta, target_for, unpickled
+from ..storage.live import ALARM
+from ..storage.store import Coefficients, Counters
+from ..storage.table import Table, as_budget, number, refuse_delta, target_for
 from ..storage.tiers import new_store
 from .optimizers import (
     CLICK,
@@ -30,13 +32,12 @@ from .optimizers import (
     SHOW,
     AdamRule,
     Batch,
-    Coefficients,
-    Rule,
     SparseAdagrad,
     SparseAdam,
+    TableRule,
 )
 from .pull import look_up, pull, pull_latest
-from .push import ALARM, push, step_rows
+from .push import push, step_rows
 
 MIN_SIZE, MAX_SIZE = 3, 1027
 _OPTIMIZERS = {each.__name__: each for each in (SparseAdagrad, SparseAdam)}
@@ -80,7 +81,7 @@ class SparseTable(Table):
             )
         self._optimizer = optimizer
         nonclk, clk = number(op, "nonclk_coeff", nonclk_coeff), number(op, "clk_coeff", clk_coeff)
-        rule = Rule(
+        rule = TableRule(
             Constant(optimizer.moments > 0),
             size,
             optimizer._block_rule(""),
@@ -113,7 +114,7 @@ class SparseTable(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all the rows. A sharded table comes back as a plain one."""
-        return unpickled, (SparseTable, _arguments(self._settings()), *self._pickled())
+        return restore, ("table", SparseTable, _arguments(self._settings()), *self._pickled())
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """`EmbeddingTable`: the table behind `phi.nn.Embedding` and `EmbeddingBag`."""
 
+import functools
 import secrets
 import zlib
 from collections.abc import Callable
@@ -15,10 +16,10 @@ from ...compiler.launch import Target
 from ...core import checks
 from ...core.context import DeviceContext
 from ...core.dtypes import INT32, INT64
+from ...core.saved import restore
 from ...core.tensor import DenseTensor
 from ...funcs.loops import for_range
 from ...ops.replay import packed
-from ..box.optimizers import Coefficients
 from ..files import checkpoints, files
 from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
@@ -28,12 +29,12 @@ from ..keys.hash_index import has_duplicates
 from ..keys.lanes import padded
 from ..storage.host_memory import HostContext
 from ..storage.rows import Rows, row_at
-from ..storage.store import Counters, Store
+from ..storage.store import Coefficients, Counters, Store
 from ..storage.table import Table, as_budget, number, refuse_delta, target_for, unpickled
 from ..storage.tiers import new_store
 from . import pooling, updates
 from .pooling import FirstRows
-from .updates import SGD, Admission, Gradient, Layout, Step
+from .updates import SGD, Admission, KeyedGradient, RowLayout, StepNumbers
 
 MAX_DIM, MAX_FEATURES = 1 << 16, 1 << 24
 _CELL_BYTES = 8 * admission.CELLS
@@ -104,7 +105,7 @@ class EmbeddingTable(Table):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all the rows. A sharded table comes back as a plain one."""
-        return unpickled, (EmbeddingTable, self._arguments(), *self._pickled())
+        return restore, ("embedding table", self._arguments(), *self._pickled())
 
     # ---- Memory ----
 
@@ -180,7 +181,12 @@ class EmbeddingTable(Table):
             )
 
     def _step(
-        self, dev_ctx: DeviceContext, gradient: Gradient, rule: int, step: Step, steps: int
+        self,
+        dev_ctx: DeviceContext,
+        gradient: KeyedGradient,
+        rule: int,
+        step: StepNumbers,
+        steps: int,
     ) -> None:
         """Update the rows, after so many steps. An optimizer's first starts its moments anew."""
         n = gradient.keys.counts.size
@@ -197,10 +203,10 @@ class EmbeddingTable(Table):
                 self._moments_steps = steps + 1
 
     def _update(
-        self, dev_ctx: DeviceContext, n: int, gradient: Gradient, rule: int, step: Step
+        self, dev_ctx: DeviceContext, n: int, gradient: KeyedGradient, rule: int, step: StepNumbers
     ) -> None:
         store, make_room = self._store, self._room_maker(n)
-        layout = Layout(rule, self._pitch, store.columns, self._min_count > 1)
+        layout = RowLayout(rule, self._pitch, store.columns, self._min_count > 1)
         with self._in_order(dev_ctx):
             found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
             (index, rows), report = store.packed, self._report(n)
@@ -212,7 +218,7 @@ class EmbeddingTable(Table):
         self._note_change(n)
 
     def _count_new(
-        self, dev_ctx: DeviceContext, gradient: Gradient, make_room: Callable[[int], None]
+        self, dev_ctx: DeviceContext, gradient: KeyedGradient, make_room: Callable[[int], None]
     ) -> updates.Found:
         """Wait for the number of keys that get rows, and make room for them."""
         keys, total = gradient.keys, dev_ctx.clear(dev_ctx.empty(1, INT32))
@@ -341,3 +347,6 @@ class EmbeddingTable(Table):
 
         self._guard.run("load", load)
         return self
+
+
+unpickled_table = functools.partial(unpickled, EmbeddingTable)

@@ -19,12 +19,12 @@ from ...funcs.access import load_pair, load_quad, store_vector
 from ...funcs.indexing import Divisor, unravel
 from ...funcs.loops import for_range
 from ...ops.replay import Replay
-from ..box.push import UNUSED, Report
 from ..keys import admission
 from ..keys.gradients import Keys
 from ..keys.hash_index import HashIndex, find, find_or_insert
 from ..keys.lanes import LANES, ZEROS, lanewise, threads_for
 from ..keys.slots import matrix_axes
+from ..storage.live import UNUSED, Report
 from ..storage.rows import Rows, row_at
 from .pooling import FirstRows, first_values
 
@@ -32,7 +32,7 @@ SGD, ADAGRAD, ADAM = range(3)  # each is also its rule's number of moments
 _NEW, _WAITING = 0, -1  # in place of a row number. A row that was just made is -1 - its number.
 
 
-class Step(NamedTuple):
+class StepNumbers(NamedTuple):
     """The numbers of one step, in float32."""
 
     rate: Float
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     square_gain: Float = ZEROS[0]
 
 
-class Gradient(NamedTuple):
+class KeyedGradient(NamedTuple):
     keys: Keys
     values: Ptr  # a row of whole vectors for each key
 
@@ -52,7 +52,7 @@ class Admission(NamedTuple):
     min_count: int
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """What a step's plan depends on."""
 
     rule: int
@@ -107,38 +107,38 @@ def _find_and_admit(j: int, keys: Keys, index: HashIndex, rule: Admission, found
 
 
 @jitable
-def _descend(w: Float, g: Float, _: Float, step: Step) -> Float:
+def _descend(w: Float, g: Float, _: Float, step: StepNumbers) -> Float:
     return w - unfused_product(step.rate, g)
 
 
 @jitable
-def _add_square(total: Float, g: Float, _: Float, __: Step) -> Float:
+def _add_square(total: Float, g: Float, _: Float, __: StepNumbers) -> Float:
     return total + unfused_product(g, g)
 
 
 @jitable
-def _follow_mean(mean: Float, g: Float, _: Float, step: Step) -> Float:
+def _follow_mean(mean: Float, g: Float, _: Float, step: StepNumbers) -> Float:
     return mean + unfused_product(g - mean, step.mean_gain)
 
 
 @jitable
-def _follow_square(square: Float, g: Float, _: Float, step: Step) -> Float:
+def _follow_square(square: Float, g: Float, _: Float, step: StepNumbers) -> Float:
     return square + unfused_product(unfused_product(g, g) - square, step.square_gain)
 
 
 @jitable
-def _adapt(w: Float, g: Float, square: Float, step: Step) -> Float:
+def _adapt(w: Float, g: Float, square: Float, step: StepNumbers) -> Float:
     return w - unfused_product(step.rate, g / (sqrt(square + step.initial_square) + step.eps))
 
 
 @jitable
 def _update_rows(
     i: int,
-    gradient: Gradient,
+    gradient: KeyedGradient,
     found: Found,
     rows: Rows,
     first: FirstRows,
-    step: Step,
+    step: StepNumbers,
     report: Report,
     sizes: tuple[int, int, int],
     axes: tuple[Divisor, ...],
@@ -189,8 +189,8 @@ def find_rows(
 def update_rows(
     dev_ctx: DeviceContext,
     n: int,
-    layout: Layout,
-    gradient: Gradient,
+    layout: RowLayout,
+    gradient: KeyedGradient,
     index: HashIndex,
     rule: Admission,
     *others: Tree,
@@ -198,7 +198,7 @@ def update_rows(
 ) -> None:
     """Take a step, in a store with room for the new keys that were `found`, or else for all n.
 
-    The other arguments are the `Rows`, `FirstRows`, `Step` and `Report`.
+    The other arguments are the `Rows`, `FirstRows`, `StepNumbers` and `Report`.
     """
     keys, vectors = gradient.keys, layout.pitch // LANES
     if found or layout.counts_keys:

@@ -26,7 +26,7 @@ DISTINCT, CHUNKS, MEMBERS, TOTALS = range(4)
 SHARED = (SPAN + 1) * TOTALS, INT32
 
 
-class Positions(NamedTuple):
+class KeyPositions(NamedTuple):
     keys: Ptr  # 0 for padding. With tags, each key is the two words of `encoded`.
     gradients: Ptr  # a word that tells where the position's gradient is
     owners: Ptr  # -1 for an owner, and for padding
@@ -38,18 +38,18 @@ class Positions(NamedTuple):
 
 
 def memory_for(n: int, has_tags: bool) -> list[tuple[int, np.dtype]]:
-    """List the memory of `Positions`, whose last two parts must start as zeros."""
+    """List the memory of `KeyPositions`, whose last two parts must start as zeros."""
     words = [((1 + has_tags) * n, INT64), (n, INT64)]
     return [*words, (n, INT32), (n, INT32), (_COUNTERS * n, INT32), (2 * n, INT32)]
 
 
 @jitable
-def key_of(at: Positions, i: Int) -> tuple[Int, Int]:
+def key_of(at: KeyPositions, i: Int) -> tuple[Int, Int]:
     return load_pair(at.keys, i) if at.has_tags else (at.keys[i], np.int64(0))
 
 
 @jitable
-def nominate(at: Positions, i: int, word: Int, rest: Int) -> None:
+def nominate(at: KeyPositions, i: int, word: Int, rest: Int) -> None:
     """Let every 32nd key write its position to its hash bucket, without an atomic.
 
     Any winner is valid. So a hot key has its owner before all its positions try to claim a bucket.
@@ -60,12 +60,12 @@ def nominate(at: Positions, i: int, word: Int, rest: Int) -> None:
 
 
 @jitable
-def _counter(at: Positions, owner: Int, i: int) -> Int:
+def _counter(at: KeyPositions, owner: Int, i: int) -> Int:
     return i // WARP % _COUNTERS * at.length + owner
 
 
 @jitable
-def find_owners(i: int, at: Positions) -> None:
+def find_owners(i: int, at: KeyPositions) -> None:
     (word, rest), owner = key_of(at, i), np.int64(-1)
     place = home(folded(word, rest), 2 * at.length)
     while word != 0:
@@ -83,7 +83,7 @@ def find_owners(i: int, at: Positions) -> None:
 
 
 @jitable
-def count_owners(i: int, at: Positions, total: Ptr) -> None:
+def count_owners(i: int, at: KeyPositions, total: Ptr) -> None:
     count = 0
     for bucket in range(i * SPAN, min((i + 1) * SPAN, 2 * at.length)):
         count += at.seen[bucket] != 0
@@ -91,7 +91,7 @@ def count_owners(i: int, at: Positions, total: Ptr) -> None:
 
 
 @jitable
-def terms_of(at: Positions, i: int) -> int:
+def terms_of(at: KeyPositions, i: int) -> int:
     """Return the size of the group that a position owns, or 0."""
     terms = 1
     for k in range(_COUNTERS):
@@ -101,7 +101,7 @@ def terms_of(at: Positions, i: int) -> int:
 
 @jitable
 def share_out(
-    block: int, thread: int, threads: int, shared: Ptr, at: Positions, totals: Ptr
+    block: int, thread: int, threads: int, shared: Ptr, at: KeyPositions, totals: Ptr
 ) -> None:
     """Reserve a place for each owner of a block, and members and chunks for its group.
 
@@ -132,7 +132,7 @@ def share_of(shared: Ptr, k: int, total: int) -> Int:
 
 
 @jitable
-def lead_group(at: Positions, i: int, members: Ptr, member: Int) -> None:
+def lead_group(at: KeyPositions, i: int, members: Ptr, member: Int) -> None:
     """Make an owner the first member of its group, and give each of its counters an offset."""
     members[member] = at.gradients[i]
     for part in range(_COUNTERS):
@@ -141,7 +141,7 @@ def lead_group(at: Positions, i: int, members: Ptr, member: Int) -> None:
 
 
 @jitable
-def join_group(at: Positions, i: int, members: Ptr) -> Int:
+def join_group(at: KeyPositions, i: int, members: Ptr) -> Int:
     """Add a duplicate's gradient to its owner's group, and return its place among the members."""
     member = at.joined[_counter(at, at.owners[i], i)] + at.ranks[i]
     members[member] = at.gradients[i]

@@ -29,7 +29,7 @@ from .distinct import (
     SHARED,
     SPAN,
     TOTALS,
-    Positions,
+    KeyPositions,
     find_owners,
     join_group,
     key_of,
@@ -58,7 +58,7 @@ class Keys(NamedTuple):
 
 
 class _Grouping(NamedTuple):
-    at: Positions  # whose gradients are terms: a bag in the upper half, and a weight in the lower
+    at: KeyPositions  # whose gradients are terms: a bag in the upper half, a weight in the lower
     members: Ptr  # terms, group after group
     chunks: Ptr  # four for each: its key's place, its first member, their number, and its cells
     tops: Ptr  # for each group of several chunks, a row of cells as in `sums.Groups`
@@ -82,7 +82,7 @@ class _Output(NamedTuple):
 
 
 @jitable
-def _read_bags(i: int, bags: Bags, at: Positions, is_backward: bool) -> None:
+def _read_bags(i: int, bags: Bags, at: KeyPositions, is_backward: bool) -> None:
     bag = bag_of(bags, i)
     key, tag = key_at(bags, bag, i)
     word, rest = encoded(key, tag)
@@ -143,7 +143,7 @@ def _join_keys(i: int, grouping: _Grouping, out: Keys) -> None:
 
 
 @jitable
-def _number_keys(i: int, at: Positions, out: Keys, totals: Ptr, numbers: Ptr) -> None:
+def _number_keys(i: int, at: KeyPositions, out: Keys, totals: Ptr, numbers: Ptr) -> None:
     if i == 0:
         out.total[0] = totals[DISTINCT]
     owner = at.owners[i] if at.owners[i] >= 0 else i
@@ -281,7 +281,7 @@ def _group(
         *memory_for(n, has_tags=True),
         (TOTALS, INT32),
     )
-    at = Positions._make([*memory[5:], n, Constant(True)])
+    at = KeyPositions._make([*memory[5:], n, Constant(True)])
     grouping = _Grouping._make([at, *memory[:5], totals])
     dev_ctx.clear(at.joined, at.seen, totals)
     for_range(dev_ctx, _read_bags, n, bags, at, is_backward)

@@ -19,7 +19,7 @@ from .distinct import (
     SHARED,
     SPAN,
     TOTALS,
-    Positions,
+    KeyPositions,
     count_owners,
     find_owners,
     join_group,
@@ -45,7 +45,7 @@ class Distinct(NamedTuple):
 
 
 @jitable
-def _read_slots(i: int, slots: Slots, at: Positions) -> None:
+def _read_slots(i: int, slots: Slots, at: KeyPositions) -> None:
     slot = slot_of(slots, i)
     key = key_at(slots, slot, i)
     at.keys[i], at.gradients[i] = key, address_at(slots, slot, GRADS, i)
@@ -58,7 +58,7 @@ def _list_owners(
     thread: int,
     threads: int,
     shared: Ptr,
-    at: Positions,
+    at: KeyPositions,
     groups: Groups,
     out: Distinct,
     size: int,
@@ -80,7 +80,7 @@ def _list_owners(
 
 
 @jitable
-def _join_groups(i: int, at: Positions, groups: Groups) -> None:
+def _join_groups(i: int, at: KeyPositions, groups: Groups) -> None:
     """Add a duplicate's gradient to its group. The first member of a chunk describes the chunk."""
     owner = at.owners[i]
     if owner >= 0:
@@ -117,7 +117,7 @@ def merge(
         (TOTALS + 1, INT32),
     )
     (keys, gradients, numbers, members), for_groups, totals = memory[:4], memory[4:8], memory[-1]
-    at = Positions._make([*memory[8:-1], n, Constant(False)])
+    at = KeyPositions._make([*memory[8:-1], n, Constant(False)])
     dev_ctx.clear(at.joined, at.seen, totals)
     for_range(dev_ctx, _read_slots, n, slots, at)
     for_range(dev_ctx, find_owners, n, at, cost=8)

@@ -54,5 +54,5 @@ class HostContext(DeviceContext):
 
     def allocate(self, size: int) -> tuple[object, int]:
         require(size)
-        memory = self.gpu.pinned(size) if self.gpu and size else np.empty(size, np.uint8)
+        memory = self.gpu.pool.pinned(size) if self.gpu and size else np.empty(size, np.uint8)
         return memory, memory.ctypes.data

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ...backends.gpu import driver
+from ...compiler.aliases import Ptr
 from ...core import handles
 from ...core.context import DeviceContext
 from ...core.dtypes import INT64
 from ...core.tensor import DenseTensor
-from ..box.push import UNUSED, Report
 from .guard import Guard
 from .store import Store
 from .tiers import TieredStore
@@ -18,6 +18,16 @@ from .tiers import TieredStore
 # The spare rows that a table on a GPU may keep: so many for each key, or else so many bytes. The
 # larger figure is for a table whose last push had to do without.
 SPARE_PER_KEY, SPARE_BYTES, MOST_SPARE_BYTES = 8, 32 << 20, 1 << 30
+UNUSED, ALARM = range(2)
+
+
+class Report(NamedTuple):
+    """What a push tells the host, which reads `status` without waiting for the device."""
+
+    skipped: Ptr  # a count for each reason that `step` gives
+    status: Ptr  # UNUSED: positions pushed that did not become rows. ALARM: a key was skipped.
+    pushed: int  # positions so far, with this push
+    rows: Ptr  # the index's count
 
 
 class _InOrder(NamedTuple):

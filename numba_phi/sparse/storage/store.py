@@ -11,20 +11,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ...compiler.aliases import Ptr
+from ...compiler.aliases import Float, Ptr
 from ...compiler.jit import jitable
 from ...compiler.launch import Target
 from ...compiler.primitives.atomics import atomic_add
+from ...compiler.primitives.floats import unfused_product
 from ...core.context import DeviceContext
 from ...core.dtypes import FLOAT32, INT32, INT64
 from ...core.tensor import DenseTensor
 from ...funcs.indexing import Divisor, ceil_div, unravel
 from ...funcs.loops import for_range
 from ...ops.replay import packed
-from ..box.optimizers import Coefficients, score
-from ..box.pull import gather
 from ..keys.hash_index import HashIndex, find, find_or_insert, key_in, set_key
 from ..keys.slots import matrix_axes
+from .gather import gather
 from .rows import Rows, row_at, rows_in
 
 MAX_ROWS = 2**31 - 2
@@ -34,6 +34,18 @@ _GROWTH = 1.5
 
 def chunk_rows(columns: int) -> int:
     return max(CHUNK_BYTES // (4 * columns), 1)
+
+
+class Coefficients(NamedTuple):
+    nonclk: float  # of shows without a click
+    clk: float
+
+
+@jitable
+def score(show: Float, click: Float, coefficients: Coefficients) -> Float:
+    """Weigh a row's counts, rounding alike on every backend: thresholds are often met exactly."""
+    misses, clicks = np.float64(show) - np.float64(click), np.float64(click)
+    return unfused_product(misses, coefficients.nonclk) + unfused_product(clicks, coefficients.clk)
 
 
 class Counters(NamedTuple):
