@@ -4,18 +4,21 @@ Numba spends some 50 ms on each function it compiles, and the loop around a body
 dozens of small ones. So that loop is traced instead. It is ordinary Python, whose tuples,
 loops and `if`s are resolved while the kernel is built, and whose arithmetic on a `Value` emits
 LLVM IR. The simulator runs the very same Python on numbers. Kernel bodies are never traced:
-`call` has Numba compile them.
+`call` has Numba compile them. The rules of their operations are traced too (see `rules`).
 
 Traced code cannot apply `if` to a run-time value. It uses `branch`, `when` or `select`.
 """
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
+import numpy as np
 from numba.core import cgutils, types
+from numba.np.numpy_support import as_dtype, from_dtype
 
 from .aliases import Int, IRValue, NumbaType
 from .jit import Emitter, Typed, primitive
@@ -26,19 +29,27 @@ Action = Callable[[], None]
 
 
 class _Current(threading.local):
-    emitter: Any = None
+    emitter: Any = None  # while code is being emitted
+    code_of: Any = None  # and then in a rule, the status code of each error
+    may_overflow = True  # False for the arithmetic of an index, which then compiles to less
+    errors: list[Any] | None = None  # while a rule runs only to show its types and errors
 
 
-_current = _Current()
+current = _Current()
 
 
 @contextlib.contextmanager
-def tracing(emitter: Emitter) -> Iterator[None]:
-    outer, _current.emitter = _current.emitter, emitter
+def tracing(emitter: Emitter | None, **state: object) -> Iterator[None]:
+    """Emit code in this block, or with None compute. `state` sets other fields of `current`."""
+    before = vars(current).copy()
+    vars(current).clear()
+    vars(current).update(state, emitter=emitter)
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     finally:
-        _current.emitter = outer
+        vars(current).clear()
+        vars(current).update(before)
 
 
 def traced(emit: Callable[..., Any]) -> Callable[[F], F]:
@@ -47,7 +58,7 @@ def traced(emit: Callable[..., Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def either(*args: Traced) -> Any:
-            emitter = _current.emitter
+            emitter = current.emitter
             return function(*args) if emitter is None else emit(emitter, *args)
 
         return cast(F, either)
@@ -55,44 +66,90 @@ def traced(emit: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
+def as_type(e: Emitter, item: Traced, to: NumbaType) -> IRValue:
+    """Return a value, or a Python number as a constant, in some type."""
+    if isinstance(item, Typed):
+        return item.value if item.type == to else e.cast(item, to)
+    number = int(item) if isinstance(to, types.Integer) else as_dtype(to).type(item).item()
+    return e.context.get_constant_generic(e.builder, to, number)
+
+
 def _unified(e: Emitter, a: Traced, b: Traced) -> tuple[NumbaType, IRValue, IRValue]:
     """Return the wider type, and both values in it. A Python number takes the other's type."""
     known = [item.type for item in (a, b) if isinstance(item, Value)]
     common = max(known, key=lambda each: getattr(each, "bitwidth", 1))
-    return common, e.cast(boxed(e, a), common), e.cast(boxed(e, b), common)
+    return common, as_type(e, a, common), as_type(e, b, common)
 
 
-def _arithmetic(instruction: str, swapped: bool = False) -> Callable[[Any, Any], "Value"]:
+def _instruction(signed: str, unsigned: str = "", floating: str = "") -> tuple[Any, Any]:
+    """Return the method for `value sign other`, and the one for `other sign value`."""
+
     def apply(a: Traced, b: Traced) -> "Value":
-        e = _current.emitter
-        common, left, right = _unified(e, *((b, a) if swapped else (a, b)))
-        return Value(common, getattr(e.builder, instruction)(left, right))
+        common, left, right = _unified(e := current.emitter, a, b)
+        kind = as_dtype(common).kind
+        emit = getattr(e.builder, {"f": floating, "u": unsigned or signed}.get(kind, signed))
+        flags = () if current.may_overflow or kind != "i" else ("nsw",)
+        return Value(common, emit(left, right, flags=flags))
+
+    return apply, lambda a, b: apply(b, a)
+
+
+def _comparison(sign: str) -> Callable[..., Any]:
+    def apply(a: Traced, b: Traced) -> "Value":
+        common, left, right = _unified(e := current.emitter, a, b)
+        floating = "fcmp_unordered" if sign == "!=" else "fcmp_ordered"
+        name = {"f": floating, "i": "icmp_signed"}.get(as_dtype(common).kind, "icmp_unsigned")
+        return Value(types.boolean, getattr(e.builder, name)(sign, left, right))
 
     return apply
 
 
-def _comparison(symbol: str) -> Callable[[Any, Any], "Value"]:
-    def apply(a: Traced, b: Traced) -> "Value":
-        e = _current.emitter
-        return Value(types.boolean, e.builder.icmp_signed(symbol, *_unified(e, a, b)[1:]))
+def by_numba(function: Callable[..., Any]) -> Callable[..., "Value"]:
+    """Return Numba's form of a function whose arguments and result all have the first's type."""
+
+    def apply(a: "Value", *others: Traced) -> "Value":
+        e, kind = current.emitter, a.type
+        result = e.call(function, [Typed(kind, as_type(e, x, kind)) for x in (a, *others)])
+        return Value(kind, e.cast(result, kind))
 
     return apply
 
 
 class Value(Typed):
-    """A run-time value. Integer arithmetic is signed, and keeps the wider operand's width."""
+    """A run-time value. Its arithmetic keeps the wider operand's type, and wraps."""
 
-    __add__ = __radd__ = _arithmetic("add")
-    __mul__ = __rmul__ = _arithmetic("mul")
-    __and__ = __rand__ = _arithmetic("and_")
-    __or__ = __ror__ = _arithmetic("or_")
-    __sub__, __rsub__ = _arithmetic("sub"), _arithmetic("sub", swapped=True)
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
-    __rlshift__ = _arithmetic("shl", swapped=True)
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _instruction("add", "", "fadd")
+    __sub__, __rsub__ = _instruction("sub", "", "fsub")
+    __mul__, __rmul__ = _instruction("mul", "", "fmul")
+    __truediv__, __rtruediv__ = _instruction("", "", "fdiv")
+    __and__, __rand__ = _instruction("and_")
+    __or__, __ror__ = _instruction("or_")
+    __xor__, __rxor__ = _instruction("xor")
+    __lshift__, __rlshift__ = _instruction("shl")
+    __rshift__, __rrshift__ = _instruction("ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __floordiv__, __mod__ = by_numba(operator.floordiv), by_numba(operator.mod)
+    __neg__, __invert__, __abs__ = by_numba(operator.neg), by_numba(operator.invert), by_numba(abs)
+
+    @classmethod
+    def of(cls, dtype: np.dtype, value: IRValue) -> Self:
+        return cls(from_dtype(dtype), value)
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:
+        return as_dtype(self.type)
 
     def __bool__(self) -> bool:
-        raise TypeError("traced code must use branch, when or select on a run-time value")
+        raise AssertionError("traced code must use branch, when or select on a run-time value")
+
+    def _part(self, position: int) -> "Value":
+        part = current.emitter.builder.extract_value(self.value, position)
+        return Value(self.type.underlying_float, part)
+
+    real, imag = property(lambda z: z._part(0)), property(lambda z: z._part(1))
 
 
 def boxed(e: Emitter, item: Traced) -> Typed:
@@ -207,14 +264,14 @@ def _emit_carry(
     slot = cgutils.alloca_once(b, first.value.type)
     b.store(first.value, slot)
 
-    def current() -> Traced:
+    def latest() -> Traced:
         return unboxed(e, Typed(first.type, b.load(slot)))
 
     def advance(index: Value) -> None:
-        b.store(e.cast(boxed(e, body(index, current())), first.type), slot)
+        b.store(e.cast(boxed(e, body(index, latest())), first.type), slot)
 
     _emit_loop(e, start, stop, step, advance)
-    return current()
+    return latest()
 
 
 @traced(_emit_carry)

@@ -22,8 +22,8 @@ from ..rules.chain_rule import NoDerivative
 from ..rules.derivatives import OWN_RULES
 from ..rules.duals import Dual, DualType
 from ..rules.rules import RULES, Rule
-from ..rules.scalars import FLOAT32, INT64, UINT64, Error, Raised, Rounded, Scalar, Symbol
-from ..tracing import Traced, boxed, traced, unboxed
+from ..rules.scalars import FLOAT32, INT64, UINT64, Error, Raised, Rounded, Scalar
+from ..tracing import Traced, Value, boxed, traced, tracing, unboxed
 from . import rounded
 from .rounded import RoundedType
 
@@ -96,7 +96,8 @@ class _CalleeType(types.Callable, types.Opaque):
     def get_call_type(
         self, context: NumbaContext, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]
     ) -> Signature:
-        call = self.target.resolve(args, dict(keywords))
+        with tracing(None):  # a loop that is being traced may have asked
+            call = self.target.resolve(args, dict(keywords))
         return call and signature_of(call, "cuda" in type(context).__module__)
 
     def get_call_signatures(self) -> tuple[list[Signature], bool]:
@@ -241,7 +242,7 @@ def to_symbols(e: Emitter, item: Typed) -> Any:
         return scalars.rounded(*to_symbols(e, Typed(item.type.stored, item.value)))
     dtype = dtype_of(item.type)
     return (
-        example_of(item.type) if dtype is None else Symbol(dtype, e.cast(item, from_dtype(dtype)))
+        example_of(item.type) if dtype is None else Value.of(dtype, e.cast(item, from_dtype(dtype)))
     )
 
 

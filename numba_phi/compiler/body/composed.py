@@ -18,7 +18,8 @@ from ..aliases import IRValue, NumbaType
 from ..jit import Emitter, Typed
 from ..rules import chain_rule, duals, linearity, scalars
 from ..rules.chain_rule import Partial, Summand, Tangent, apply
-from ..rules.scalars import Error, Raised, Scalar, Scalars, Symbol, constant
+from ..rules.scalars import Error, Raised, Scalar, Scalars, constant
+from ..tracing import Value
 from . import calls, interpreter
 from .calls import FIRST_CODE, Callee, Failure, Function, TypedCall
 from .snapshot import Snapshot
@@ -39,11 +40,11 @@ def repeat(test: Callable[..., Scalar], step: Callable[..., Scalars], *state: Sc
 def afresh(x: Scalar) -> Scalar:
     """Return a number so that a GPU keeps no register for what was computed from it elsewhere."""
     e = _emitter.get()
-    if not (e and e.on_gpu and isinstance(x, Symbol) and x.dtype.kind == "f"):
+    if not (e and e.on_gpu and isinstance(x, Value) and x.dtype.kind == "f"):
         return x
     name, registers = ("f32", "=f,f") if x.dtype == scalars.FLOAT32 else ("f64", "=d,d")
     kind = ir.FunctionType(x.value.type, [x.value.type])
-    return Symbol(x.dtype, e.builder.asm(kind, f"mov.{name} $0, $1;", registers, [x.value], True))
+    return Value.of(x.dtype, e.builder.asm(kind, f"mov.{name} $0, $1;", registers, [x.value], True))
 
 
 @contextlib.contextmanager

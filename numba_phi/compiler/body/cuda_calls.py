@@ -18,7 +18,8 @@ from ..jit import Emitter, Typed
 from ..primitives.halves import Half
 from ..rules import scalars
 from ..rules.arithmetic import convert, largest, smallest
-from ..rules.scalars import Interpreted, Scalar, Symbol, select, select_exactly
+from ..rules.scalars import Interpreted, Scalar, select, select_exactly
+from ..tracing import Value
 from .calls import Callee, TypedCall, dtype_of, fold, to_symbols
 from .typing_context import for_numba
 
@@ -83,7 +84,7 @@ def _emit_loop(e: Emitter, place: IRValue, dtype: np.dtype, rule: Callable[..., 
     b.branch(again)
     b.position_at_end(again)
     old = b.phi(word)
-    new = b.bitcast(rule(Symbol(dtype, b.bitcast(old, element))).value, word)
+    new = b.bitcast(rule(Value.of(dtype, b.bitcast(old, element))).value, word)
     b.cbranch(b.icmp_unsigned("==", new, old), done, swap)
     b.position_at_end(swap)
     found = b.extract_value(b.cmpxchg(place, old, new, "monotonic", "monotonic"), 0)
@@ -94,7 +95,7 @@ def _emit_loop(e: Emitter, place: IRValue, dtype: np.dtype, rule: Callable[..., 
     return b.bitcast(old, element)
 
 
-def _emit_update(e: Emitter, update: Update, place: IRValue, operands: Sequence[Symbol]) -> IRValue:
+def _emit_update(e: Emitter, update: Update, place: IRValue, operands: Sequence[Value]) -> IRValue:
     b, x, instruction = e.builder, operands[-1], update.instruction
     if update.rule is _swap:
         pair = b.cmpxchg(place, operands[0].value, x.value, "monotonic", "monotonic")
