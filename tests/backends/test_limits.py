@@ -133,7 +133,7 @@ def test_disabling_the_jit_is_refused_with_the_remedy(monkeypatch):
 def test_an_unfit_gpu_or_driver_is_named_with_the_remedy():
     program = """
         import json
-        from numba_phi.backends.gpu_compiler import max_parameter_bytes, versions, why_unfit
+        from numba_phi.backends.gpu.gpu_compiler import max_parameter_bytes, versions, why_unfit
         pairs = ((6, 1), (99, 0)), ((9, 0), (11, 8)), ((9, 0), (99, 0)), ((25, 0), (99, 0))
         limits = [max_parameter_bytes(driver) for driver in ((12, 0), (12, 1))]
         print(json.dumps([*(why_unfit(*pair) for pair in pairs), limits, versions()]))

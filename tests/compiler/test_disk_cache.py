@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from numba_phi import backends
+from numba_phi import compiler
 from numba_phi.backends.cpu import target as cpu
 from numba_phi.backends.gpu import gpu_compiler
 from numba_phi.backends.gpu import target as gpu
@@ -38,7 +38,7 @@ def package(tmp_path, monkeypatch):
     for folder in "kernels", "bench", "interop":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "flip.py").write_text("def body(x):\n    return x + 1\n")
-    monkeypatch.setattr(backends, "__file__", str(tmp_path / "backends" / "__init__.py"))
+    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "compiler" / "__init__.py"))
     for name in "SOURCES_AT_IMPORT", "_SETTINGS_AT_IMPORT", "_build_digest":
         monkeypatch.setattr(disk_cache, name, getattr(disk_cache, name))
     disk_cache._build_digest = disk_cache._build_digest.__wrapped__
@@ -46,7 +46,7 @@ def package(tmp_path, monkeypatch):
 
 
 def name_in_a_new_process(hardware="this one"):
-    disk_cache.SOURCES_AT_IMPORT = backends.source_stamps()
+    disk_cache.SOURCES_AT_IMPORT = compiler.source_stamps()
     disk_cache._SETTINGS_AT_IMPORT = disk_cache._settings()
     return disk_cache.entry_name(LAUNCH, hardware)
 
@@ -183,7 +183,8 @@ PROGRAM = """
     import pathlib, sys
     sys.path.insert(0, sys.argv[1])
     import numba_phi as phi
-    from numba_phi.backends import cpu, gpu_compiler
+    from numba_phi.backends.cpu import target as cpu
+    from numba_phi.backends.gpu import gpu_compiler
     compiled = []
     for module in cpu, gpu_compiler:
         module._entry_point = lambda launch, real=module._entry_point: (

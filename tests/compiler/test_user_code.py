@@ -206,7 +206,7 @@ def test_values_that_only_compare_equal_are_told_apart():
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
         import sys, numpy as np, numba_phi as phi
-        from numba_phi.backends.body import pipeline
+        from numba_phi.compiler.body import pipeline
         table, run = np.arange(9000.0), pipeline.Pipeline.run
         pipeline.Pipeline.run = lambda *args: passes.append(run(*args))
         def helper(k):

@@ -192,7 +192,7 @@ def test_results_stay_on_their_device_and_shards_run_apart():
     run_python(
         """
         import jax, jax.numpy as jnp, numpy as np, numba_phi as phi
-        from numba_phi.interop import jax_eager
+        from numba_phi.interop.jax import jax_eager
         x, second = np.arange(8.0, dtype="f4").reshape(4, 2), jax.devices()[1]
         product = phi.ElementwiseKernel(lambda x, a: x * x * a)
         for f in product, jax.jit(lambda *xs: product(*xs)):
