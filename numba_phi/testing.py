@@ -15,7 +15,7 @@ from .compiler.faults import KernelError
 from .core.backend import backend, has_cuda
 from .core.dtypes import COMPLEXES, FLOATS
 from .core.tensor import Array
-from .ops.op import Result
+from .ops.definition import Result
 from .ops.transfer import to_numpy
 from .user.base import UserKernel
 from .user.elementwise import ElementwiseKernel
@@ -67,7 +67,7 @@ def check(
         kernel.ptx(*args, **options, **named)
     except NoCompilerError as error:
         report["compile"] = f"skipped: {error}"
-    if kernel._gradient:
+    if kernel._options.get("grad"):
         report["gradient"] = _check_gradient(kernel, args, named, ulps)
     return report
 
@@ -128,14 +128,14 @@ def _rounding_scales(
 
     Backends add in different orders, so a sum that cancels differs by roundings of that size.
     """
-    if not isinstance(kernel, ReduceKernel) or kernel._name not in ("sum", "mean"):
+    if not isinstance(kernel, ReduceKernel) or kernel._options["combine"] not in ("sum", "mean"):
         return [0.0] * len(results)
     body, scales = ElementwiseKernel(kernel._function, like=kernel._options.get("like")), []
     for terms, result in zip(_on_copies(body, args, named, "cpu"), results, strict=True):
         sizes = np.abs(terms[np.isfinite(terms)]).astype(np.float64)
         count = max(terms.size // max(result.size, 1), 1)
         norm = float(np.hypot.reduce(sizes, initial=0)) / math.sqrt(max(result.size, 1))
-        scales.append(norm / count if kernel._name == "mean" else norm)
+        scales.append(norm / count if kernel._options["combine"] == "mean" else norm)
     return scales
 
 

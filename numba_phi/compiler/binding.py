@@ -1,14 +1,19 @@
-"""The Python objects that stand for a launch's arguments, where no compiled code takes them."""
+"""Make a launch's arguments of their values, for the simulator or from a table in memory."""
 
 import ctypes
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numba.core import cgutils, types
+from numba.np.numpy_support import from_dtype
 
-from .aliases import Number
-from .launch import ArrayType, Constant, PointerType, Tree
-from .primitives.memory import CheckedPointer
+from .aliases import IRValue, NumbaType, Number, Ptr
+from .jit import Emitter
+from .launch import ArrayType, Constant, PointerType, ScalarType, Tree, map_leaves
+from .primitives.memory import CheckedPointer, address_of
+from .tracing import Value, traced
 
 
 def array_at(
@@ -37,3 +42,44 @@ def bind(leaf: Tree, values: Iterator[Number]) -> object:
     if leaf.dtype.kind == "c":
         return leaf.dtype.type(complex(next(values), next(values)))
     return (int if leaf.is_index else leaf.dtype.type)(next(values))
+
+
+def _emit_from_words(e: Emitter, table: Value, start: Value, tree: Tree) -> Tree:
+    b, places = e.builder, itertools.count()
+
+    def word(kind: NumbaType) -> IRValue:
+        address = address_of(e, table, start + next(places))
+        stored = b.load(b.bitcast(address, e.context.get_data_type(kind).as_pointer()))
+        return e.context.data_model_manager[kind].from_data(b, stored)
+
+    def argument(leaf: Tree) -> Any:
+        if isinstance(leaf, PointerType):
+            kind = types.CPointer(from_dtype(leaf.dtype))
+            generic = e.context.get_value_type(kind)
+            own = b.inttoptr(word(types.int64), generic.pointee.as_pointer(int(e.on_gpu)))
+            return Value(kind, b.addrspacecast(own, generic) if e.on_gpu else own)  # global memory
+        if not isinstance(leaf, ScalarType):
+            return leaf
+        kind = from_dtype(leaf.dtype)
+        if leaf.dtype.kind == "c":
+            parts = [word(kind.underlying_float) for _ in range(2)]
+            return Value(kind, cgutils.make_anonymous_struct(b, parts))
+        return Value(kind, word(kind))
+
+    return map_leaves(argument, tree)
+
+
+@traced(_emit_from_words)
+def from_words(table: Ptr, start: int, tree: Tree) -> Tree:
+    """Read an argument for each type in a tree, from a table with an int64 for each value."""
+    words = (table[k] for k in itertools.count(start))
+
+    def argument(leaf: Tree) -> Any:
+        if isinstance(leaf, PointerType):
+            return bind(leaf, map(int, words))
+        if not isinstance(leaf, ScalarType):
+            return leaf
+        part = np.finfo(leaf.dtype).dtype if leaf.dtype.kind == "c" else leaf.dtype
+        return bind(leaf, (np.array([word]).view(part)[0] for word in words))
+
+    return map_leaves(argument, tree)

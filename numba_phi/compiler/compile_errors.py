@@ -44,7 +44,11 @@ def raise_at(error: BaseException, function: FunctionType, line: int) -> NoRetur
     for node in ast.walk(tree):
         vars(node).update(col_offset=-1, end_col_offset=-1)
     code = compile(tree, function.__code__.co_filename, "exec")
-    exec(code.replace(co_name=function.__name__), {"error": error})
+    scope = {"error": error}
+    try:
+        exec(code.replace(co_name=function.__name__), scope)
+    finally:  # or the error and its traceback would keep each other, and the caller's arrays
+        del error, scope["error"]
     raise AssertionError
 
 

@@ -42,10 +42,18 @@ class Adapter:
 
     shares_streams = True  # whether all its arrays on one GPU use the same stream
     pool_knows_graphs = True  # whether memory from during a capture is set aside for that graph
+    is_tracking = False  # whether its arrays are those that need a gradient
 
     def describe(self, x: Array) -> tuple[Spec, int]:
         """Return an array's spec and its address. This runs on every call."""
         raise NotImplementedError
+
+    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], Any] | None:
+        """Return a quick test of whether other arrays have the specs of these, if there is one.
+
+        It gives their addresses if so, and does not compare their alignment.
+        """
+        return None
 
     def info(self, spec: Spec) -> ArrayInfo:
         """Translate a spec."""
@@ -105,8 +113,12 @@ class Adapter:
     def check_devices(self, inputs: Sequence[Spec], outs: Sequence[Spec]) -> None:
         """Raise `Redispatch` if the library would move one of these arrays to the others."""
 
-    def mark_written(self, x: Array) -> None:
-        """Tell the library, if it keeps such a record, that a kernel wrote into `x`."""
+    def mark_written(self, *arrays: Array) -> None:
+        """Tell the library, if it keeps such a record, that a kernel wrote into some arrays."""
+
+    def tracked(self, op: Any, attrs: Any, specs: Sequence[Spec], plan_for: Any) -> Any:
+        """Return a plan that also records its call for the gradient, given `plan_for(specs)`."""
+        raise NotImplementedError
 
 
 class RedispatchAdapter(Adapter):

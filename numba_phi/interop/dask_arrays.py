@@ -11,9 +11,9 @@ from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
 from ..core.dtypes import native
 from ..core.tensor import Array, Meta, Shape, contiguous_strides
-from ..ops.op import Args, Op, Parameter, Result
+from ..ops.definition import Args, Parameter, Result
+from ..ops.op import Op
 from ..ops.transforms import Call
-from ..user.lazy import among
 
 _UNKNOWN = 2**40 + 1  # stands for a length that only computing would tell
 
@@ -131,10 +131,8 @@ def _call(op: Op, args: Args, out: Array) -> Result:
     if not (op.pointwise or op.chunks):
         raise TypeError(f"{op.name}: does not take Dask arrays: compute them, or use map_blocks")
     if op.owner:  # the chunks run later, and perhaps elsewhere
-        op = getattr(op.owner._freeze(), op.key)  # type: ignore[attr-defined]
-    is_local = op.pointwise and not (
-        op.owner and among(args[1])
-    )  # so that no chunk needs its place
+        op = getattr(op.owner.frozen(), op.key)
+    is_local = op.pointwise and not (op.owner and args[1].lazies)  # no chunk needs its place
     args = op.map_arrays(lambda _, x: _lazy(op.name, x, is_local), args)
     arrays, results = op.arrays_in(args), op.infer_meta(op.name, *op.map_arrays(meta, args))
     blocks = _Blocks(op.name, arrays[0], results)

@@ -18,7 +18,8 @@ from ..core import adapters
 from ..core.adapters import HOST, Adapter, Allocator, Place, RedispatchAdapter, Spec, ViewRule
 from ..core.backend import chosen
 from ..core.tensor import Array, Shape, contiguous_strides
-from ..ops.op import Args, Op, Result, as_list
+from ..ops.definition import Args, Result, as_list
+from ..ops.op import Op
 from . import dlpack
 from .dlpack import Memory
 
@@ -93,9 +94,9 @@ class BorrowedAdapter(Adapter):
     def host_view(self, x: Array) -> np.ndarray:
         return x.memory.as_numpy(x.memory.writable).view(x.memory.dtype)
 
-    def mark_written(self, x: Array) -> None:
-        if x.original is not None:
-            adapters.by_type[type(x.original)].mark_written(x.original)
+    def mark_written(self, *arrays: Array) -> None:
+        for x in (each.original for each in arrays if each.original is not None):
+            adapters.by_type[type(x)].mark_written(x)
 
 
 def _importer(x: Array) -> Callable[[Any], Any] | None:

@@ -13,7 +13,8 @@ from ..backends.gpu.device import Device
 from ..core import adapters
 from ..core.adapters import NUMPY, Adapter, RedispatchAdapter, ViewRule
 from ..core.tensor import Array
-from ..ops.op import Args, Op, Result
+from ..ops.definition import Args, Result
+from ..ops.op import Op
 from . import dlpack
 from .foreign_arrays import Borrowed, given_back
 

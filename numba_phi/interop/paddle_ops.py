@@ -13,7 +13,8 @@ from paddle import Tensor
 from ..core import adapters
 from ..core.adapters import Adapter, ViewRule
 from ..core.tensor import Array, Meta, Shape
-from ..ops.op import Args, Op, Residuals, Result, as_list
+from ..ops.definition import Args, Residuals, Result, as_list
+from ..ops.op import Op
 from ..ops.transforms import Call
 from .foreign_arrays import Borrowed, ForeignAdapter
 
@@ -107,8 +108,9 @@ class _PaddleAdapter(ForeignAdapter):
             x.register_hook(once)
         return result
 
-    def mark_written(self, x: Tensor) -> None:
-        x._bump_inplace_version()
+    def mark_written(self, *arrays: Tensor) -> None:
+        for x in arrays:
+            x._bump_inplace_version()
 
     def meta(self, op: str, x: Tensor) -> Meta:
         return Meta(tuple(x.shape), np.dtype(str(x.dtype).removeprefix("paddle.")))

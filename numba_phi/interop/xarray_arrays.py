@@ -10,7 +10,8 @@ import xarray as xr
 from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
 from ..core.tensor import Array, Meta
-from ..ops.op import Args, Op, Result, as_list
+from ..ops.definition import Args, Result, as_list
+from ..ops.op import Op
 from ..ops.transforms import packed
 
 
@@ -63,7 +64,7 @@ def _check_positions(op: Op, arrays: Sequence[Array]) -> None:
 
 class _XarrayAdapter(RedispatchAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
-        if op.key == "_sums":
+        if op.key == "sums":
             raise TypeError(f"{op.name}: does not line dimensions up by name: pass x.data")
         given = op.arrays_in(args)
         arrays = (

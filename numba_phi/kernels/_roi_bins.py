@@ -16,7 +16,7 @@ from ..core.symbols import unguarded
 from ..core.tensor import Array, DenseTensor, HostArray, Meta, Real, Shape, scalar
 from ..funcs.copy import convert
 from ..funcs.loops import for_range
-from ..ops.op import Args, as_rows
+from ..ops.definition import Args, as_rows
 
 NO_BOX = -1  # both edges of each bin of a box that holds a NaN
 _MAX_LENGTH = 2**30

@@ -7,7 +7,7 @@ from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.copy import copy_many
 from ..funcs.operands import Index, where
-from ..ops.op import Args, as_rows
+from ..ops.definition import Args, as_rows
 
 MAX_INPUTS = 4096
 

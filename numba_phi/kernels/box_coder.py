@@ -13,7 +13,8 @@ from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta
 from ..funcs.mapping import map_elements
-from ..ops.op import Args, Op, as_rows
+from ..ops.definition import Args, as_rows
+from ..ops.op import Op
 
 ENCODE, DECODE = "encode_center_size", "decode_center_size"
 Box = tuple[Float, Float, Float, Float]

@@ -16,7 +16,8 @@ from ..funcs.copy import copy, plain_input, plain_output
 from ..funcs.loops import for_range
 from ..funcs.mapping import map_elements
 from ..funcs.operands import Index
-from ..ops.op import Op, as_rows
+from ..ops.definition import as_rows
+from ..ops.op import Op
 from . import _offsets
 from ._offsets import log_counts, rows_of
 from .fused_seqpool_cvm import FUSED_SEQPOOL_CVM

@@ -13,7 +13,8 @@ from ..core import checks
 from ..core.context import DeviceContext
 from ..core.tensor import Array, DenseTensor, Meta
 from ..funcs.copy import copy
-from ..ops.op import Blocks, Op
+from ..ops.definition import Blocks
+from ..ops.op import Op
 
 AxisOrAxes = tuple[int, ...]
 

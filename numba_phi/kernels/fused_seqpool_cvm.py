@@ -24,7 +24,8 @@ from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, Size
 from ..funcs.indexing import Divisor, divisors, unravel
 from ..funcs.loops import for_range
 from ..ops import ragged
-from ..ops.op import Args, Op
+from ..ops.definition import Args
+from ..ops.op import Op
 from . import _offsets
 from ._offsets import log_counts, rows_of
 from ._window import as_list

@@ -12,7 +12,8 @@ from ..core.dtypes import FLOATS, INT32, INT64, compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size, scalar
 from ..funcs.mapping import map_elements
 from ..funcs.operands import MAX_OPERANDS
-from ..ops.op import Blocks, Op
+from ..ops.definition import Blocks
+from ..ops.op import Op
 from . import _window
 
 _DTYPES = (*FLOATS, INT32, INT64)

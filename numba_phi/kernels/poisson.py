@@ -26,7 +26,8 @@ from ..device._poisson import poisson_quantile, poisson_quantile_fast
 from ..funcs.copy import fill_zeros
 from ..funcs.mapping import map_elements
 from ..funcs.operands import Cast, Index
-from ..ops.op import Blocks, Op, unchanged
+from ..ops.definition import Blocks, unchanged
+from ..ops.op import Op
 from ..user import lazy
 
 INCREMENT = 20  # of the generator's offset in each call, as in PHI

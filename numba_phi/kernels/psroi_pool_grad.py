@@ -26,7 +26,8 @@ from ..funcs.indexing import Divisor, ceil_div, divisors, unravel
 from ..funcs.loops import for_range
 from ..funcs.mapping import map_elements
 from ..funcs.operands import Index, where
-from ..ops.op import Args, Op
+from ..ops.definition import Args
+from ..ops.op import Op
 from ._roi_bins import Bins, Pooled, as_attrs, batch, find_bins, pooled_meta
 from .poisson import poisson_grad as zeros_like
 from .psroi_pool import PSROI_POOL

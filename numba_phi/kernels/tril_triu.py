@@ -6,7 +6,8 @@ from ..core.symbols import maximum, minimum
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ..funcs.copy import copy
 from ..funcs.operands import Index, where
-from ..ops.op import Blocks, Op, unchanged
+from ..ops.definition import Blocks, unchanged
+from ..ops.op import Op
 
 
 def tril_triu_infer_meta(op: str, x: Meta, diagonal: Size) -> Meta:

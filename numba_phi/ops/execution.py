@@ -4,10 +4,10 @@ An array that kernels cannot use where it lies is *staged*: it is copied to scra
 copied back if it is written.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,9 +33,7 @@ from ..core.tensor import (
     reach,
 )
 from ..funcs.copy import convert, copy
-
-if TYPE_CHECKING:
-    from .op import Op, Parameter
+from .definition import Attrs, Definition, Parameter
 
 
 class Aliasing(NamedTuple):
@@ -101,7 +99,7 @@ class Execution:
 
     def __init__(
         self,
-        op: "Op",
+        op: Definition,
         operands: Sequence[CallArray],
         aliasing: Aliasing | None,
         arrays: Term,
@@ -116,13 +114,11 @@ class Execution:
         self.adapter, self.device = operands[0].adapter, operands[0].info.device
         self.staged: list[tuple[DenseTensor, CallArray, int]] = []  # to be copied back
 
-    def run(self, attrs: tuple[Hashable, ...], scalars: Term) -> Term:
-        """Run the operator on attributes from `Op.run`, and return its results."""
+    def run(self, attrs: Attrs, scalars: Term) -> Term:
+        """Run the operator, and return its results."""
         op, operands = self.op, self.operands
-        args = [*range(self.inputs), *attrs] if op.is_flat else list(attrs)
-        args += [scalars[k] for k in range(len(op.parameters) - len(args))]
-        on_host = self._left_on_host(args)
-        metas = self._placed(args, [operand.meta for operand in operands])
+        on_host = self._left_on_host(attrs, scalars)
+        metas = op.placed(attrs, [operand.meta for operand in operands], scalars)
         target = self._target(metas)
         with using(target):
             results = op.infer_meta(op.name, *metas)
@@ -133,7 +129,7 @@ class Execution:
         is_many = isinstance(results, tuple | list)
         outputs, arrays = self._outputs(results if is_many else [results] if results else [])
         out = [type(results)(outputs)] if is_many else outputs
-        op.kernel(self.dev_ctx, *self._placed(args, tensors), *out)
+        op.kernel(self.dev_ctx, *op.placed(attrs, tensors, scalars), *out)
         for staged in self.staged:
             self._copy_back(*staged)
         for k in *written, *range(self.inputs, len(operands)):
@@ -142,28 +138,21 @@ class Execution:
             self.dev_ctx.call(_signal, self.dev_ctx.gpu, self.dev_ctx.stream, others)
         return type(results)(arrays) if is_many else arrays[0] if arrays else None
 
-    def _placed(self, args: Sequence[Any], items: list[Meta]) -> list[Any]:
-        """Return the arguments with an item in place of each array's number."""
-        places = args[: len(self.op.arrays)]
-        if all(type(each) is range for each in places):  # a slice is much quicker for many arrays
-            return [*(items[each.start : each.stop] for each in places), *args[len(places) :]]
-        return self.op.map_arrays(lambda _, k: items[k], args)
-
     # ---- Devices and streams ----
 
-    def _left_on_host(self, args: Sequence[Any]) -> set[int]:
+    def _left_on_host(self, attrs: Attrs, scalars: Term) -> set[int]:
         """Check that the arrays share a device, but for those that may be on the host and are."""
         allowed: set[int] = set()
 
-        def note(parameter: "Parameter", k: int) -> None:
+        def note(parameter: Parameter, k: int) -> None:
             if parameter.name in self.op.on_host and self.operands[k].info.device == HOST:
                 allowed.add(k)
 
         if self.op.on_host:
-            self.op.map_arrays(note, args)
+            self.op.map_arrays(note, self.op.placed(attrs, range(self.inputs), scalars))
         for k, operand in enumerate(self.operands):
             if operand.info.device != self.device and k not in allowed:
-                names = " and ".join(map(_device_name, (self.device, operand.info.device)))
+                names = " and ".join(map(name_of, (self.device, operand.info.device)))
                 raise ValueError(f"{self.op.name}: the arrays must be on one device, got {names}")
         return allowed
 
@@ -277,7 +266,7 @@ class Execution:
         for _ in range(self.inputs):
             for (j, k), distance in self.distances.items():
                 one, other = self.operands[j].info[:3], self.operands[k].info[:3]
-                if (j in group) != (k in group) and _share_memory(one, other, distance):
+                if (j in group) != (k in group) and share_memory(one, other, distance):
                     group |= {k: group[j] + distance} if j in group else {j: group[k] - distance}
         return {first: 0} if all(self._is_direct(self.operands[k]) for k in group) else group
 
@@ -342,28 +331,32 @@ class Execution:
     def _check_out(self, k: int, meta: Meta) -> bool:
         """Check an `out`, and tell whether a kernel may write to it while it needs the inputs."""
         op, out = self.op.name, self.operands[k]
-        if not out.info.writable:
-            raise ValueError(f"{op}: out must be writable, got a read-only array")
-        if out.overlaps_itself():
-            raise ValueError(f"{op}: out must not overlap itself, got strides {out.info.strides}")
-        checks.shape(op, "out", out.meta.shape, meta.shape)
-        checks.dtype(op, "out", out.meta.dtype, [meta.dtype])
+        check_out(op, out, meta)
         others = {j: distance for (j, last), distance in self.distances.items() if last == k}
         if any(j >= self.inputs and distance == 0 for j, distance in others.items()):
             raise ValueError(f"{op}: the arrays in out must differ, got the same one twice")
         return all(
             (self.op.in_place and distance == 0 and self.operands[j].info[:3] == out.info[:3])
-            or not _share_memory(self.operands[j].info[:3], out.info[:3], distance)
+            or not share_memory(self.operands[j].info[:3], out.info[:3], distance)
             for j, distance in others.items()
         )
 
 
-def _device_name(device: Place) -> str:
+def check_out(op: str, out: CallArray, result: Meta) -> None:
+    if not out.info.writable:
+        raise ValueError(f"{op}: out must be writable, got a read-only array")
+    if out.overlaps_itself():
+        raise ValueError(f"{op}: out must not overlap itself, got strides {out.info.strides}")
+    checks.shape(op, "out", out.meta.shape, result.shape)
+    checks.dtype(op, "out", out.meta.dtype, [result.dtype])
+
+
+def name_of(device: Place) -> str:
     return device if isinstance(device, str) else f"cuda:{device}"
 
 
 @unguarded
-def _share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int) -> bool:
+def share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int) -> bool:
     """Tell whether two layouts so many bytes apart have a byte in common. No memory is read."""
 
     def placed(address: int, shape: Shape, strides: Shape, dtype: np.dtype) -> np.ndarray:

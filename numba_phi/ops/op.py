@@ -1,152 +1,31 @@
-"""`Op`: the one definition of an operator, and the path that each call of it takes."""
+"""`Op`: an operator that can be called."""
 
 import dataclasses
 import functools
-import inspect
 import operator
 import sys
-from collections.abc import Callable, Hashable, Sequence
-from types import MethodType, ModuleType
-from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, get_origin
+from typing import Any
 
-import numpy as np
-
-from ..compiler.launch import Target
-from ..core import adapters
-from ..core.adapters import Spec, by_type
-from ..core.dispatch import Redispatch, hooks, is_autocasting, is_compiling
-from ..core.generator import Generator
-from ..core.tensor import Array, Meta, Shape
-from . import plans
-from .replay import MAX_PLANS
-
-Args: TypeAlias = Sequence[Any]  # a value for each of an operator's parameters
-Result: TypeAlias = Any  # one item, a tuple or a list of them, or None
-PerCall = Annotated[Any, "per call"]  # a value that a plan takes anew in each call
-_ARRAYS = Meta, Meta | None, list[Meta], list[Meta | None]
+from ..core.dispatch import hooks, is_autocasting, is_compiling
+from ..core.tensor import Array
+from . import calls, plans
+from .definition import Definition, Result
 
 registry: dict[str, "Op"] = {}  # the library's operators, by `key`
 
 
-class Parameter(NamedTuple):
-    name: str
-    annotation: object
-    is_list: bool = False
-    is_optional: bool = False
-
-
-class Outputs(tuple):
-    """An `out` for each result, which a binding may give to any operator."""
-
-
-class Residuals(NamedTuple):
-    """What a gradient needs of a call."""
-
-    arrays: Args  # those that `vjp` reads, which may be None, and then the results if it reads them
-    args: Args  # with each array as its shape
-
-
-class Blocks(Protocol):
-    """What a rule for chunked arrays builds its lazy results from."""
-
-    def map(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        """Apply `function(*chunks)` to arrays that broadcast."""
-
-    def map_at(self, function: Callable[[Array, Shape], Array], x: Array) -> Array:
-        """Apply `function(chunk, origin)`, where `origin` is the chunk's first index in `x`."""
-
-    def windows(
-        self,
-        function: Callable[..., Result],
-        arrays: Sequence[Array],
-        shape: Shape,
-        collapsed: Sequence[int] = (),
-        dtypes: Sequence[np.dtype] = (),
-        beside: Sequence[Array] = (),
-    ) -> list[Array]:
-        """Apply `function(origin, *chunks)` to arrays that are broadcast to a shape.
-
-        It returns chunks of these dtypes, by default the results'. `collapsed` axes get length 1.
-        The arrays `beside` have as many chunks, of any size, which come last.
-        """
-
-    def results(self, arrays: Sequence[Array]) -> Result:
-        """Return one array for each result as the call does: alone, or in a tuple."""
-
-    def reverse(self, x: Array, axes: Sequence[int]) -> Array:
-        """Reverse some axes, as views of the chunks."""
-
-    def concatenate(self, arrays: Sequence[Array], axis: int) -> Array: ...
-
-    def reshape(self, x: Array) -> Array:
-        """Give `x` the shape of the result."""
-
-
 @dataclasses.dataclass(eq=False, repr=False)
-class Op:
-    """An operator: its shape rule, its kernel, and the rules that frameworks are bound through.
-
-    `infer_meta(name, *args)` checks the arguments and returns the results' `Meta`. Its annotations
-    declare the parameters: arrays first, then attributes, and last any `PerCall` or `Generator`.
-    `kernel(dev_ctx, *args, out)` then fills the results. docs/architecture.md has the other rules.
-    """
-
-    name: str
-    infer_meta: Callable[..., Result]
-    kernel: Callable[..., object]
-    _: dataclasses.KW_ONLY
-    vjp: Callable[..., Sequence[Array]] | None = None
-    keeps_result: bool = False  # for `vjp`
-    refuses_gradient: str = ""  # why its float results have none
-    stops_gradient: bool = False  # it takes tensors that require grad, and its results never do
-    batch: Callable[..., Args | None] | None = None
-    unbatched: tuple[str, ...] = ()  # arrays that `batch` needs the samples to share
-    broadcasts: bool = False  # `batch` takes a shared array with a batch of 1
-    chunks: Callable[..., Array] | None = None
-    in_place: bool = False  # an element of the result depends only on the inputs at its position
-    pointwise: bool = False  # and not on that position itself, which gives `batch` and `chunks`
-    steps: Callable[..., list[int]] | None = None  # along each axis: 1, -1, or 0 if it is folded
-    autocast: str = ""  # under autocast, half types become float32 "always", or if they are "mixed"
-    random: int = 0  # how far a call advances its generator
-    on_host: tuple[str, ...] = ()  # arrays that may stay on the host, and arrive as a `HostArray`
-    unread: tuple[str, ...] = ()  # arrays that only `vjp` reads, and that arrive as None
-    recorded: bool = True  # False for many arrays of changing lengths, which no plan would fit
-    target: Callable[..., Target] | None = None  # where it runs, if the arrays do not decide that
-    writes: Callable[..., Sequence[int]] | None = None  # the positions of inputs that it writes
-    owner: object = None  # the user's kernel that this is, if any
-    key: str = ""  # in the registry and in PyTorch's graphs, or its attribute in the owner
+class Op(Definition):
+    """A `Definition` with the plans of its calls."""
 
     def __post_init__(self) -> None:
-        _, *declared = inspect.signature(self.infer_meta).parameters.values()
-        self.parameters = [_parameter(each) for each in declared]
-        self.arrays = [each for each in self.parameters if each.annotation in _ARRAYS]
-        self.gives_list = self.infer_meta.__annotations__.get("return") == list[Meta]
-        self._inputs = len(self.arrays)
-        self._fixed = sum(each.annotation not in (PerCall, Generator) for each in self.parameters)
-        if not self.recorded:
-            self._fixed = self._inputs
-        self.is_flat = all(each.annotation is Meta for each in self.arrays)
-        self._is_listed = [each.annotation for each in self.arrays] == [
-            list[Meta]
-        ] and self.recorded
-        self._is_unary = self.is_flat and self._inputs == 1 and not self.writes
-        self.in_place |= self.pointwise
-        self.batch = self.batch or (unchanged if self.pointwise else None)
-        self.key = self.key or self.name
+        super().__post_init__()
         if self.owner is None:
             registry[self.key] = self
         self.forget_plans()
 
     def forget_plans(self) -> None:
-        make = plans.Recorder(self).plan if self.recorded else functools.partial(plans.direct, self)
-        self.plans = functools.lru_cache(MAX_PLANS)(make)
-
-    def move_to(self, owner: object) -> None:
-        """Take the rules from a copy of the kernel that owns them."""
-        for name, rule in list(vars(self).items()):
-            if isinstance(rule, MethodType) and rule.__self__ is self.owner:
-                setattr(self, name, MethodType(rule.__func__, owner))
-        self.owner = owner
+        self.plans = functools.lru_cache(plans.MAX_PLANS)(plans.Recorder(self).plan)
 
     def alias(self, name: str, key: str = "") -> "Op":
         """Return the same operator under another name, which its errors and kernels carry."""
@@ -157,7 +36,9 @@ class Op:
             return _registered, (self.key,)
         return operator.attrgetter(self.key), (self.owner,)
 
-    # ---- Calls ----
+    @functools.cached_property
+    def call(self) -> calls.Generated:
+        return calls.of_operator(self)
 
     def __call__(self, *args: Any, out: Array = None) -> Result:
         """Run the operator. Attributes must be checked for type, as a plan for 1 would take 1.0."""
@@ -167,153 +48,8 @@ class Op:
             return hooks.torch_ops().while_compiling(self, args, out)
         if self.random and "torch" in sys.modules:
             args = hooks.interop("torch.torch_random").for_each_sample(args[0]), *args[1:]
-        try:
-            if self._is_unary and out is None and (adapter := by_type.get(type(args[0]))):
-                spec, address = adapter.describe(args[0])  # `run`, for the commonest call
-                plan = self.plans(args[1 : self._fixed], None, spec)
-                return plan(args, (address,), args[self._fixed :])
-            if self.is_flat:
-                n, fixed = self._inputs, self._fixed
-                return self.run(args[:n], args[n:fixed], args[fixed:], out)
-            if self._is_listed:  # `_numbered`, for a user's kernel
-                attrs = range(len(args[0])), *args[1 : self._fixed]
-                return self.run(list(args[0]), attrs, args[self._fixed :], out)
-            arrays: list[Array] = []
-            attrs = self._numbered(args, arrays)
-            return self.run(arrays, attrs, args[self._fixed :], out)
-        except Redispatch as redispatch:
-            [binding] = redispatch.args
-        return binding(self, args, out)
-
-    def run(self, arrays: Args, attrs: tuple[Hashable, ...], scalars: Args, out: Array) -> Result:
-        """Describe the arrays, find their plan, and run it."""
-        if out is not None or self.writes:
-            return self._run_into(arrays, attrs, scalars, out)
-        specs: list[Spec] = []
-        addresses = []
-        for x in arrays:
-            adapter = by_type.get(type(x))
-            if adapter is None:
-                arrays = arrays if type(arrays) is list else list(arrays)
-                arrays[len(specs)] = x = adapters.as_array(self.name, x)
-                adapter = by_type[type(x)]
-            spec, address = adapter.describe(x)
-            specs.append(spec)
-            addresses.append(address)
-        return self.plans(attrs, None, *specs)(arrays, addresses, scalars)
-
-    def _run_into(self, arrays: Args, attrs: Hashable, scalars: Args, out: Array) -> Result:
-        """Run a call that writes into its caller's arrays, whose plan depends on their overlap."""
-        is_many = isinstance(out, tuple if self.owner else Outputs)
-        outs = () if out is None else out if is_many else (out,)
-        for each in outs:
-            if adapters.find(each) is None:
-                raise TypeError(f"{self.name}: out must be an array, got {type(each).__name__}")
-        arrays = [*(adapters.as_array(self.name, x) for x in arrays), *outs]
-        specs, addresses = zip(*[by_type[type(x)].describe(x) for x in arrays], strict=True)
-        aliasing = plans.aliasing(self, specs, addresses, len(outs))
-        return self.plans(attrs, aliasing, *specs)(arrays, addresses, scalars)
-
-    # ---- The arrays among the arguments ----
-
-    def map_arrays(self, function: Callable[[Parameter, Any], Any], args: Args) -> list[Any]:
-        """Return the arguments with `function(parameter, x)` in place of each array."""
-        mapped = list(args)
-        for k, each in enumerate(self.arrays):
-            items = args[k] if each.is_list else [args[k]]
-            items = [None if each.is_optional and x is None else function(each, x) for x in items]
-            mapped[k] = items if each.is_list else items[0]
-        return mapped
-
-    def arrays_in(self, args: Args) -> list[Array]:
-        """Return the arrays among the arguments, in order."""
-        if self.is_flat or self._is_listed:
-            return list(args[: self._inputs] if self.is_flat else args[0])
-        found: list[Array] = []
-        self.map_arrays(lambda _, x: found.append(x), args)
-        return found
-
-    def _numbered(self, args: Args, arrays: list[Array]) -> tuple[Hashable, ...]:
-        """Move the arrays to a list, and return the attributes after the arrays' places in it."""
-        attrs = list(args[: self._fixed])
-        for k, each in enumerate(self.arrays):
-            start, items = len(arrays), args[k] if each.is_list else [args[k]]
-            if each.is_optional:
-                items = [x for x in items if x is not None and each.name not in self.unread]
-            arrays += items
-            if each.is_list and len(items) < len(args[k]):
-                places = iter(range(start, len(arrays)))
-                attrs[k] = tuple(None if x is None else next(places) for x in args[k])
-            else:
-                attrs[k] = range(start, len(arrays)) if each.is_list else start if items else None
-        return tuple(attrs)
-
-    # ---- The gradient ----
-
-    @functools.cached_property
-    def _vjp_reads(self) -> tuple[list[int], list[int]]:
-        """The array parameters that `vjp` reads, and the places of all its arguments."""
-        names = list(inspect.signature(self.vjp).parameters) if self.vjp else []
-        known = [*(each.name for each in self.parameters), "grad", "wanted", "xp", "result"]
-        read = [k for k, each in enumerate(self.arrays) if each.name in names]
-        return read, [known.index(name.removesuffix("_shape")) for name in names]
-
-    def residuals(self, args: Args, result: Result) -> Residuals:
-        read, shapes = self._vjp_reads[0], list(args)
-        kept: list[Array] = []
-        for k, each in enumerate(self.arrays):
-            items = args[k] if each.is_list else [args[k]]
-            own = [None if x is None else x.shape for x in items]
-            shapes[k] = own if each.is_list else own[0]
-            if k in read:
-                kept += items
-        return Residuals(kept + as_list(result) if self.keeps_result else kept, shapes)
-
-    def gradients(
-        self, grads: Args, residuals: Residuals, wanted: Sequence[bool], xp: ModuleType
-    ) -> list[Array]:
-        """Return a gradient or None for each array in the call, from one for each result."""
-        self.check_gradient()
-        (read, places), (kept, shapes) = self._vjp_reads, residuals
-        known = list(shapes)
-        for k in read:
-            count = len(shapes[k]) if self.arrays[k].is_list else 1
-            known[k], kept = kept[:count] if self.arrays[k].is_list else kept[0], kept[count:]
-        known += list(grads) if self.owner or self.gives_list else grads[0], wanted, xp, list(kept)
-        each_grad = self.vjp(*[known[place] for place in places])  # type: ignore[misc]
-        found: list[Array] = []
-        for k, each in enumerate(self.arrays):
-            own = each_grad[k] if k < len(each_grad) else None
-            if each.is_list:
-                found += own or [None for shape in shapes[k] if shape is not None]
-            elif shapes[k] is not None:
-                found.append(own)
-        return found
-
-    def check_gradient(self) -> None:
-        if self.refuses_gradient:
-            raise TypeError(f"{self.name}: {self.refuses_gradient}, so stop the gradient before it")
-
-
-def as_list(results: Result) -> list[Any]:
-    return list(results) if isinstance(results, tuple | list) else [results]
-
-
-def _parameter(declared: inspect.Parameter) -> Parameter:
-    annotation = declared.annotation
-    is_optional = annotation in (Meta | None, list[Meta | None])
-    return Parameter(declared.name, annotation, get_origin(annotation) is list, is_optional)
+        return self.call(args, out)
 
 
 def _registered(key: str) -> Op:
     return registry[key]
-
-
-def unchanged(size: int, *args: object) -> Args:
-    """Pass a batch on as it is, for an operator that treats all leading axes alike."""
-    return args
-
-
-def as_rows(x: Array) -> Array:
-    """Merge a batch's axis with the next one, for a batching rule. None stays None."""
-    return None if x is None else x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])

@@ -7,19 +7,17 @@ from a recording whose guards it passes, and the host function does not run agai
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ..core import adapters
 from ..core.adapters import Spec
 from ..core.symbols import Symbol, Tape
 from ..core.tensor import Array, Real, Shape, Size
+from .definition import Attrs, Definition
 from .execution import Aliasing, CallArray, Execution
 
-if TYPE_CHECKING:
-    from .op import Op
-
 Plan = Callable[[Sequence[Array], Sequence[int], Sequence[Any]], Any]  # arrays, addresses, scalars
-Attrs = tuple[Hashable, ...]
+MAX_PLANS = 256  # of one operator
 MAX_RECORDINGS = 512  # of one operator
 _SYMBOLIC = Size, Shape, Real
 
@@ -30,16 +28,42 @@ class _Recording(NamedTuple):
 
 
 class Recorder:
-    """Keeps the recordings of one operator, and makes plans from them."""
+    """Makes the plans of one operator, and keeps its recordings."""
 
-    def __init__(self, op: "Op") -> None:
+    def __init__(self, op: Definition) -> None:
         self._op, self._count = op, 0
         self._recordings: dict[Any, _Recording] = {}
         parameters = op.parameters[len(op.arrays) :] if op.is_flat else op.parameters
         self._symbolic = [k for k, each in enumerate(parameters) if each.annotation in _SYMBOLIC]
 
-    def plan(self, attrs: Attrs, aliasing: Aliasing | None, *specs: Spec) -> Plan:
-        """Return the plan for a call, and record the host function if no recording fits."""
+    def plan(self, attrs: Attrs, outs: int, *specs: Spec) -> Plan:
+        """Return the plan for a call, the last `outs` of whose arrays are for its results."""
+        op = self._op
+        make = functools.partial(self.recorded if op.recorded else self._direct, attrs)
+        if outs or op.writes:
+            arrays = [array_of(op.name, spec) for spec in specs]
+            if outs or not all(x.is_addressable and type(x.info.device) is int for x in arrays):
+                first = 0 if op.writes else len(specs) - outs
+                return _by_overlap(functools.partial(make, specs), arrays, first, outs)
+        elif tracker := next((spec[0] for spec in specs if spec[0].is_tracking), None):
+            return tracker.tracked(op, attrs, specs, make)
+        return make(specs)
+
+    def _direct(
+        self, attrs: Attrs, specs: Sequence[Spec], aliasing: Aliasing | None = None
+    ) -> Plan:
+        """Return a plan that runs the host function itself, on plain numbers."""
+        op, known = self._op, [array_of(self._op.name, spec) for spec in specs]
+
+        def plan(arrays: Sequence[Array], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+            return Execution(op, known, aliasing, arrays, addresses, None).run(attrs, scalars)
+
+        return plan
+
+    def recorded(
+        self, attrs: Attrs, specs: Sequence[Spec], aliasing: Aliasing | None = None
+    ) -> Plan:
+        """Build a plan from a recording, and record the host function if none fits."""
         key: list[Hashable] = list(attrs)  # all that is not a size
         sizes: list[int] = []
         for k in self._symbolic:
@@ -103,31 +127,42 @@ def _like(sizes: object, symbols: Iterator[Symbol]) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _operand(op: str, spec: Spec) -> CallArray:
+def array_of(op: str, spec: Spec) -> CallArray:
     return CallArray.of(spec[0], adapters.read_spec(op, spec))
 
 
-def direct(op: "Op", attrs: Attrs, aliasing: Aliasing | None, *specs: Spec) -> Plan:
-    """Return a plan that runs the host function itself, on plain numbers."""
-    operands = [_operand(op.name, spec) for spec in specs]
+def _by_overlap(
+    make: Callable[[Aliasing], Plan], known: Sequence[CallArray], first: int, outs: int
+) -> Plan:
+    """Return a plan that picks another by how the arrays overlap, from the `first` written on."""
+    spans, plans = [x.span for x in known], functools.lru_cache(16)(make)
+    latest: tuple[Sequence[int] | None, Any] = None, None
 
     def plan(arrays: Sequence[Array], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-        return Execution(op, operands, aliasing, arrays, addresses, None).run(attrs, scalars)
+        nonlocal latest
+        if (found := latest)[0] != addresses:
+            pairs = meeting(spans, addresses, first)
+            distances = tuple([addresses[k] - addresses[j] for j, k in pairs])
+            latest = found = addresses, plans(Aliasing(outs, pairs, distances))
+        return found[1](arrays, addresses, scalars)
 
     return plan
 
 
-def aliasing(op: "Op", specs: Sequence[Spec], addresses: Sequence[int], outs: int) -> Aliasing:
-    """Find the arrays whose bytes may meet those of an array that the call may write."""
-    spans: list[tuple[int, int]] = []
-    pairs, distances = [], []
-    for k, (spec, address) in enumerate(zip(specs, addresses, strict=True)):
-        low, high = _operand(op.name, spec).span
-        low, high = address + low, address + high
-        if op.writes or k >= len(specs) - outs:
-            for j, (start, end) in enumerate(spans):
-                if max(start, low) < min(end, high):
-                    pairs.append((j, k))
-                    distances.append(address - addresses[j])
-        spans.append((low, high))
-    return Aliasing(outs, tuple(pairs), tuple(distances))
+def meeting(
+    spans: Sequence[tuple[int, int]], addresses: Sequence[int], first: int
+) -> tuple[tuple[int, int], ...]:
+    """Find the pairs j < k of arrays whose spans of bytes meet, where k is at least `first`."""
+    placed = enumerate(zip(spans, addresses, strict=True))
+    pairs, written, others, reach = list[tuple[int, int]](), list[Any](), list[Any](), 0
+    for start, end, k in sorted([(at + a, at + b, k) for k, ((a, b), at) in placed if a < b]):
+        if start < reach:  # the lists hold the end and the position of each span that may be open
+            written = [x for x in written if x[0] > start]
+            others = [x for x in others if x[0] > start] if k >= first else others
+            met = written + others if k >= first else written
+            pairs += [(min(j, k), max(j, k)) for _, j in met]
+        else:
+            written, others = [], []
+        (written if k >= first else others).append((end, k))
+        reach = max(reach, end)
+    return tuple(sorted(pairs))

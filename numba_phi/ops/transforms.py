@@ -6,7 +6,8 @@ from typing import Protocol, Self
 
 from ..core import adapters
 from ..core.tensor import Array, Meta, Shape
-from .op import Args, Op, Parameter, Result, as_list
+from .definition import Args, Parameter, Result, as_list
+from .op import Op
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +41,7 @@ class Call:
 
 def for_tangents(op: Op, args: Args) -> Args:
     """Return a call's arguments for forward mode, which needs a gradient that is linear."""
-    return op.owner._for_tangents(args) if op.owner else args  # type: ignore[attr-defined]
+    return op.owner.for_tangents(args) if op.owner else args
 
 
 def packed(results: Sequence[Array], like: Result) -> Result:

@@ -23,11 +23,14 @@ from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ..funcs.fold.folding import FoldSource
 from ..funcs.fold.monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit, summed
 from ..funcs.fold.reduce import reduce_elements
-from ..ops.op import Op, Result
-from .base import ArgumentTypes
-from .differentiable import DifferentiableKernel
+from ..ops.definition import Result
+from ..ops.op import Op
+from .base import UserKernel, plain_function
+from .differentiable import Differentiable
 from .pullback import Nonzero
-from .scalar_kernel import DOUBLES, OutDtypes, Values
+from .scalar_kernel import DOUBLES, OutDtypes, Values, scalar_options
+from .signature import Signature
+from .version import Bodies, launching
 
 Combine = Callable[[Any, Any], Any]
 _KINDS = "bifc"  # each holds those before it
@@ -60,23 +63,197 @@ def _held(op: str, value: Number, dtype: np.dtype) -> Number:
     raise ValueError(f"{op}: the identity must fit {dtype}, got {value}")
 
 
-def _made(cls: type["FoldKernel"], function: Callable[..., Any], **options: Any) -> "FoldKernel":
-    kernel = object.__new__(cls)
-    kernel._set_up(function, **options)
-    return kernel
+class Fold(Differentiable):
+    """A subclass gives the rules of its `Op`, whose signatures have options of its own."""
 
-
-class FoldKernel(DifferentiableKernel):
-    """A subclass gives the rules of its `Op`, which take a `how` of its own."""
-
-    _NAMES: ClassVar[Sequence[str]]
     _infer_meta: Callable[..., Result]
     _kernel: Callable[..., None]
     _chunks: Callable[..., Result]
     _vjp: Callable[..., Result]
-    _how: Callable[..., Any]
     _steps: Callable[..., list[int]]
     _LINEAR = "sum", "mean"  # the gradients of the other folds need their results
+
+    def __init__(self, function: FunctionType, options: dict[str, Any], bodies: Bodies) -> None:
+        super().__init__(function, options, bodies)
+        combine, self._identity = options["combine"], options["identity"]
+        self._name = combine if isinstance(combine, str) else None
+        # An earlier version's function is kept, so that its body is found again.
+        self._combine = next((x for x in bodies if x is not function), None) or _plain(combine)
+        rules = {"vjp": self._vjp, "chunks": self._chunks, "refuses_gradient": self._refusal()}
+        keeps = self._name is not None and self._name not in self._LINEAR
+        self._make_op(
+            self._infer_meta, self._kernel, **rules, keeps_result=keeps, steps=self._steps
+        )
+        self._merge = Op(self.name, self._merge_infer_meta, self._merge_kernel, owner=self)
+
+    def _functions(self) -> dict[str, FunctionType]:
+        return {} if self._name else {"combine": self._combine}
+
+    def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
+        if self._name is None:
+            states = self._folded(self._values(arrays, signature, sizes)).states
+            if self._combiner(current_target(), states).summary.can_raise:
+                return True
+        return super().can_raise(arrays, signature, sizes)
+
+    def _refusal(self) -> str:
+        """Say why the fold has no gradient, if it has none."""
+        return "" if self._name else "a combine function of your own has no derivative"
+
+    # ---- Dtypes ----
+
+    def _dtype_of(self, x: Array) -> np.dtype:
+        return adapters.meta_of(self.name, x).dtype
+
+    def _folded(self, values: Values, stages: Sequence[object] = ()) -> Folded:
+        if self._name is None:
+            return self._folded_by_user(values)
+        name = SCALED_PROD if Nonzero() in stages else self._name
+        op, named = self.name, NAMED[name]
+        own = self._result_dtypes(values)
+        if named.is_ordering and "c" in values.kinds:
+            raise TypeError(
+                f"{op}: {self._name} needs real numbers, and the body gives complex ones"
+            )
+        if named.dtype is summed:  # of the values as they are, which no narrow dtype has wrapped
+            pairs = zip(values.own, own, strict=True)
+            own = [
+                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
+            ]
+        results = tuple(self._stored_dtypes(list(map(named.result, own))))
+        if self._out_dtypes and named.second != "position":
+            own = list(map(_accumulated, own, results))
+        if named.is_ordering and any(x.kind == "c" for x in own):
+            raise TypeError(f"{op}: out_dtypes must be real for {self._name}")
+        if named.is_ordering:  # integers are compared before they wrap
+            pairs = zip(values.own, own, strict=True)
+            own = [
+                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
+            ]
+        if values.is_staged:
+            results = tuple(map(compute_dtype, results))
+        return Folded(sum(map(named.states, own), ()), results, name)
+
+    def _folded_by_user(self, values: Values) -> Folded:
+        """Widen each number of the state until it holds what `combine` returns."""
+        op, identity = self.name, self._identity
+        shape = _described(len(values.kinds), values.is_tuple)
+        if shape != _described(np.size(identity), isinstance(identity, tuple)):
+            raise ValueError(
+                f"{op}: the identity must be {shape}, as the body's is, got {identity}"
+            )
+        while True:
+            own = self._result_dtypes(values)
+            results = tuple(self._stored_dtypes(own))
+            wide = map(_accumulated, own, results)
+            states = tuple(map(_state, values.kinds, wide, own))
+            summary = self._combiner(current_target(), states).summary
+            if shape != _described(len(summary.kinds), summary.is_tuple):
+                raise TypeError(
+                    f"{op}: combine must return {shape}, as the body does, got {summary.result}"
+                )
+            pairs = zip(values.kinds, summary.kinds, strict=True)
+            kinds = "".join(max(pair, key=_KINDS.index) for pair in pairs)
+            are_common = list(values.are_common)
+            for k, (sources, *_) in enumerate(summary.origins):
+                are_common[k] &= all(values.are_common[j % len(kinds)] for j in sources)
+            if (kinds, are_common) == (values.kinds, values.are_common):
+                self._identity_for(folded := Folded(states, results))
+                return folded
+            values = values._replace(kinds=kinds, are_common=are_common)
+
+    def _identity_for(self, folded: Folded) -> tuple[Number, ...]:
+        members = self._identity if isinstance(self._identity, tuple) else (self._identity,)
+        pairs = zip(folded.states, folded.results, strict=True)
+        fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in pairs)
+        return tuple(_held(self.name, *pair) for pair in zip(members, fitted, strict=True))
+
+    def _combiner(self, target: Target, states: Dtypes) -> Entry:
+        is_tuple, narrows = isinstance(self._identity, tuple), not any(x in DOUBLES for x in states)
+        state = ArgumentType(states[0], members=states if is_tuple else None)
+        with self.explaining(self._combine):
+            try:
+                inspect.signature(self._combine, follow_wrapped=False).bind(0, 0)
+            except TypeError as error:
+                raise TypeError(f"{self.name}: combine must take two values: {error}") from None
+            return Entry(self.body(self._combine), target, [state, state], narrows)
+
+    # ---- Launches ----
+
+    @contextlib.contextmanager
+    def _accumulator(self, dev_ctx: DeviceContext, folded: Folded) -> Iterator[Accumulator]:
+        if folded.name:
+            yield Accumulator.named(folded.name, folded.states, folded.results)
+            return
+        entry, identity = self._combiner(dev_ctx.target, folded.states), self._identity
+        with launching(dev_ctx, entry) as addresses:
+            held = self._identity_for(folded)
+            yield Accumulator(
+                None, folded.states, held, entry, isinstance(identity, tuple), addresses
+            )
+
+    @contextlib.contextmanager
+    def _source(
+        self, dev_ctx: DeviceContext, *args: Any
+    ) -> Iterator[tuple[FoldSource, Accumulator]]:
+        """Yield what a loop folds, given the `Arguments` of a call."""
+        tensors, signature, sizes, scalars = args
+        with using(dev_ctx.target):
+            values = self._values(tensors, signature, sizes)
+            folded = self._folded(values, signature.stages)
+        size = len(folded.states) // len(values.kinds)
+        pairs = zip(values.own, folded.states[::size], strict=True)
+        taken = [state if state.kind in "fc" else own for own, state in pairs]
+        entry = self.entry(dev_ctx.target, tensors, signature, taken)
+        with (
+            self._accumulator(dev_ctx, folded) as accumulator,
+            self._inputs(
+                dev_ctx, entry, (tensors, signature, sizes, scalars), folded.results
+            ) as inputs,
+        ):
+            yield FoldSource(entry, inputs, values.shape), accumulator
+
+    # ---- The states of chunks ----
+
+    def _merge_infer_meta(
+        self, op: str, states: list[Meta], axes: object, folded: Folded, count: Size
+    ) -> tuple[Meta, ...]:
+        """Reduce states along some axes. A `count` of elements that is not 0 gives results."""
+        shape = tuple(1 if k in axes else n for k, n in enumerate(states[0].shape))  # type: ignore[operator]
+        return tuple(Meta(shape, dtype) for dtype in (folded.results if count else folded.states))
+
+    def _merge_kernel(
+        self,
+        dev_ctx: DeviceContext,
+        states: list[DenseTensor],
+        axes: tuple[int, ...],
+        folded: Folded,
+        count: int,
+        out: tuple[DenseTensor, ...],
+    ) -> None:
+        with self._accumulator(dev_ctx, folded) as accumulator:
+            source = FoldSource(None, states, states[0].shape)
+            reduce_elements(dev_ctx, source, axes, accumulator, out, count or None, "merge")
+
+    def _merged(
+        self, axes: tuple[int, ...], folded: Folded, count: int, origin: Shape, *states: Array
+    ) -> tuple[Array, ...]:
+        return self._merge(states, axes, folded, count)
+
+
+def _made(cls: type["FoldKernel"], function: Callable[..., Any], **options: Any) -> "FoldKernel":
+    kernel, plain = object.__new__(cls), plain_function(cls.__name__, function)
+    shared = (options.get(name) for name in ("out_dtypes", "like", "grad"))
+    own = {name: options[name] for name in ("combine", "identity")}
+    kernel._set_up(cls._VERSION, plain, {**scalar_options(cls.__name__, plain, *shared), **own})
+    kernel.__signature__ = kernel._signature()
+    return kernel
+
+
+class FoldKernel(UserKernel):
+    _NAMES: ClassVar[Sequence[str]]
+    _VERSION: ClassVar[type[Fold]]
+    __signature__: inspect.Signature
 
     def __new__(  # type: ignore[misc]
         cls,
@@ -111,28 +288,6 @@ class FoldKernel(DifferentiableKernel):
         options: Any = {"identity": identity, "out_dtypes": out_dtypes, "like": like, "grad": grad}
         return functools.partial(_made, cls, combine=combine, **options)  # type: ignore[return-value]
 
-    def _set_up(
-        self,
-        function: Callable[..., Any],
-        combine: str | Combine,
-        identity: Number | tuple[Number, ...],
-        out_dtypes: OutDtypes = None,
-        like: str | None = None,
-        grad: Callable[..., Any] | None = None,
-    ) -> None:
-        super().__init__(function, out_dtypes, like, grad)
-        self._options.update(combine=combine, identity=identity)
-        self._name = combine if isinstance(combine, str) else None
-        self._combine, self._identity = _plain(combine), identity
-        name = self._function.__name__
-        rules = {"vjp": self._vjp, "chunks": self._chunks, "refuses_gradient": self._refusal()}
-        keeps = self._name is not None and self._name not in self._LINEAR
-        self._make_op(
-            self._infer_meta, self._kernel, **rules, keeps_result=keeps, steps=self._steps
-        )
-        self._merge = Op(name, self._merge_infer_meta, self._merge_kernel, owner=self)
-        self.__signature__ = self._signature()
-
     def _signature(self) -> inspect.Signature:
         """Add a call's options to the body's parameters, so that `jax.jit` can make them static."""
         own = inspect.signature(self._function, follow_wrapped=False).parameters
@@ -142,163 +297,6 @@ class FoldKernel(DifferentiableKernel):
 
     def _maker(self) -> Callable[..., "FoldKernel"]:
         return functools.partial(restore, "fold kernel", type(self))
-
-    def _functions(self) -> dict[str, FunctionType]:
-        return {} if self._name else {"combine": self._combine}
-
-    def _forget_plans(self) -> None:
-        super()._forget_plans()
-        self._merge.forget_plans()
-
-    def _content(self) -> object:
-        return super()._content(), self._name or self._body(self._combine).snapshot.digest
-
-    def _how_from(self, options: dict[str, Any]) -> tuple[object, ...]:
-        return (self._how(**options),)
-
-    def _refusal(self) -> str:
-        """Say why the fold has no gradient, if it has none."""
-        return "" if self._name else "a combine function of your own has no derivative"
-
-    # ---- Dtypes ----
-
-    def _dtype_of(self, x: Array) -> np.dtype:
-        return adapters.meta_of(self._op.name, x).dtype
-
-    def _folded(self, values: Values, types: ArgumentTypes = ()) -> Folded:
-        if self._name is None:
-            return self._folded_by_user(values)
-        name = SCALED_PROD if Nonzero() in types else self._name
-        op, named = self._op.name, NAMED[name]
-        own = self._result_dtypes(values)
-        if named.is_ordering and "c" in values.kinds:
-            raise TypeError(
-                f"{op}: {self._name} needs real numbers, and the body gives complex ones"
-            )
-        if named.dtype is summed:  # of the values as they are, which no narrow dtype has wrapped
-            pairs = zip(values.own, own, strict=True)
-            own = [
-                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
-            ]
-        results = tuple(self._stored_dtypes(list(map(named.result, own))))
-        if self._out_dtypes and named.second != "position":
-            own = list(map(_accumulated, own, results))
-        if named.is_ordering and any(x.kind == "c" for x in own):
-            raise TypeError(f"{op}: out_dtypes must be real for {self._name}")
-        if named.is_ordering:  # integers are compared before they wrap
-            pairs = zip(values.own, own, strict=True)
-            own = [
-                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
-            ]
-        if values.is_staged:
-            results = tuple(map(compute_dtype, results))
-        return Folded(sum(map(named.states, own), ()), results, name)
-
-    def _folded_by_user(self, values: Values) -> Folded:
-        """Widen each number of the state until it holds what `combine` returns."""
-        op, identity = self._op.name, self._identity
-        shape = _described(len(values.kinds), values.is_tuple)
-        if shape != _described(np.size(identity), isinstance(identity, tuple)):
-            raise ValueError(
-                f"{op}: the identity must be {shape}, as the body's is, got {identity}"
-            )
-        while True:
-            own = self._result_dtypes(values)
-            results = tuple(self._stored_dtypes(own))
-            wide = map(_accumulated, own, results)
-            states = tuple(map(_state, values.kinds, wide, own))
-            summary = self._combiner(current_target(), states).summary
-            if shape != _described(len(summary.kinds), summary.is_tuple):
-                raise TypeError(
-                    f"{op}: combine must return {shape}, as the body does, got {summary.result}"
-                )
-            pairs = zip(values.kinds, summary.kinds, strict=True)
-            kinds = "".join(max(pair, key=_KINDS.index) for pair in pairs)
-            are_common = list(values.are_common)
-            for k, (sources, *_) in enumerate(summary.origins):
-                are_common[k] &= all(values.are_common[j % len(kinds)] for j in sources)
-            if (kinds, are_common) == (values.kinds, values.are_common):
-                self._identity_for(folded := Folded(states, results))
-                return folded
-            values = values._replace(kinds=kinds, are_common=are_common)
-
-    def _identity_for(self, folded: Folded) -> tuple[Number, ...]:
-        members = self._identity if isinstance(self._identity, tuple) else (self._identity,)
-        pairs = zip(folded.states, folded.results, strict=True)
-        fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in pairs)
-        return tuple(_held(self._op.name, *pair) for pair in zip(members, fitted, strict=True))
-
-    def _combiner(self, target: Target, states: Dtypes) -> Entry:
-        is_tuple, narrows = isinstance(self._identity, tuple), not any(x in DOUBLES for x in states)
-        state = ArgumentType(states[0], members=states if is_tuple else None)
-        with self._explaining(self._combine):
-            try:
-                inspect.signature(self._combine, follow_wrapped=False).bind(0, 0)
-            except TypeError as error:
-                raise TypeError(f"{self._op.name}: combine must take two values: {error}") from None
-            return Entry(self._body(self._combine), target, [state, state], narrows)
-
-    # ---- Launches ----
-
-    @contextlib.contextmanager
-    def _accumulator(self, dev_ctx: DeviceContext, folded: Folded) -> Iterator[Accumulator]:
-        if folded.name:
-            yield Accumulator.named(folded.name, folded.states, folded.results)
-            return
-        entry, identity = self._combiner(dev_ctx.target, folded.states), self._identity
-        with self._launching(dev_ctx, entry) as addresses:
-            held = self._identity_for(folded)
-            yield Accumulator(
-                None, folded.states, held, entry, isinstance(identity, tuple), addresses
-            )
-
-    @contextlib.contextmanager
-    def _source(
-        self, dev_ctx: DeviceContext, *args: Any
-    ) -> Iterator[tuple[FoldSource, Accumulator]]:
-        """Yield what a loop folds, given the tensors, types, sizes and scalars of a call."""
-        tensors, types, sizes, scalars = args
-        with using(dev_ctx.target):
-            values = self._values(tensors, types, sizes)
-            folded = self._folded(values, types)
-        size = len(folded.states) // len(values.kinds)
-        pairs = zip(values.own, folded.states[::size], strict=True)
-        taken = [state if state.kind in "fc" else own for own, state in pairs]
-        entry = self._entry(dev_ctx.target, tensors, types, taken)
-        with (
-            self._accumulator(dev_ctx, folded) as accumulator,
-            self._inputs(
-                dev_ctx, entry, (tensors, types, sizes, scalars), folded.results
-            ) as inputs,
-        ):
-            yield FoldSource(entry, inputs, values.shape), accumulator
-
-    # ---- The states of chunks ----
-
-    def _merge_infer_meta(
-        self, op: str, states: list[Meta], axes: object, folded: Folded, count: Size
-    ) -> tuple[Meta, ...]:
-        """Reduce states along some axes. A `count` of elements that is not 0 gives results."""
-        shape = tuple(1 if k in axes else n for k, n in enumerate(states[0].shape))  # type: ignore[operator]
-        return tuple(Meta(shape, dtype) for dtype in (folded.results if count else folded.states))
-
-    def _merge_kernel(
-        self,
-        dev_ctx: DeviceContext,
-        states: list[DenseTensor],
-        axes: tuple[int, ...],
-        folded: Folded,
-        count: int,
-        out: tuple[DenseTensor, ...],
-    ) -> None:
-        with self._accumulator(dev_ctx, folded) as accumulator:
-            source = FoldSource(None, states, states[0].shape)
-            reduce_elements(dev_ctx, source, axes, accumulator, out, count or None, "merge")
-
-    def _merged(
-        self, axes: tuple[int, ...], folded: Folded, count: int, origin: Shape, *states: Array
-    ) -> tuple[Array, ...]:
-        return self._merge(states, axes, folded, count)
 
 
 def _described(count: int, is_tuple: bool) -> str:

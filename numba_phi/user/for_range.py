@@ -1,6 +1,7 @@
 """`ForRange`: a body that runs once for each index."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,79 @@ from ..core.backend import current_target
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import INT64
-from ..core.tensor import Array, DenseTensor, Meta, Size
+from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.loops import for_range
 from ..funcs.operands import MAX_OPERANDS
-from ..ops.op import Args, Op, PerCall
-from . import lazy
-from .base import NO_ARRAYS, ArgumentTypes, UserKernel, arguments, bits_of, metas_of, scalar_dtype
+from ..ops.definition import Args, PerCall
+from ..ops.op import Op
+from .base import UserKernel, plain_function
 from .promotion import ArrayKind
+from .signature import Arguments, Signature, bits_of, scalar_dtype
+from .version import Bodies, Version, launching, metas_of
+
+
+class Loop(Version):
+    """The last of a call's sizes is its number of indices."""
+
+    def __init__(self, function: FunctionType, options: dict[str, Any], bodies: Bodies) -> None:
+        super().__init__(function, options, bodies)
+        rules = self._infer_meta, self._kernel
+        self.op = Op(self.name, *rules, writes=self._writes, owner=self, key="op")
+
+    def entry(self, target: Target, arrays: Sequence[Meta], signature: Signature) -> Entry:
+        op, metas = self.name, iter(arrays)
+        args: list[ArgumentType | Absent] = [ArgumentType(INT64)]
+        for cls in signature.own:
+            if type(cls) is ArrayKind:
+                args.append(ArgumentType((x := next(metas)).dtype, x.ndim))
+            elif isinstance(cls, Absent):
+                args.append(cls)
+            else:
+                args.append(ArgumentType(dtype := scalar_dtype(op, cls), bits=bits_of(cls, dtype)))
+        with self.explaining():
+            return Entry(self.body(), target, args)
+
+    def check_accesses(self, args: Args, call: Arguments) -> None:
+        arrays, signature, n = call.arrays, call.signature, call.sizes[-1]
+        self._infer_meta(self.name, [], *call[1:])
+        entry = self.entry(CPU, metas_of(self.name, arrays), signature)
+        written = [args[position - 1] for position in entry.summary.written]
+        watch_only(written, arrays)
+        values = [
+            x for x, cls in zip(args, signature.own, strict=True) if not isinstance(cls, Absent)
+        ]
+        check_accesses(entry, ((i, *values) for i in range(n)))
+
+    def _infer_meta(
+        self, op: str, arrays: list[Meta], signature: Signature, sizes: Shape, scalars: PerCall
+    ) -> None:
+        if (n := sizes[-1]) < 0:
+            raise ValueError(f"{op}: n must not be negative, got {n}")
+        if signature.lazies:
+            raise TypeError(f"{op}: a ForRange takes no lazy operand: use i, or phi.device.uniform")
+        self._check_arguments(1 + len(signature.own))
+        checks.at_most(op, "the number of arguments", len(signature.own), MAX_OPERANDS)
+
+    def _writes(
+        self, arrays: list[Meta], signature: Signature, sizes: Shape, scalars: PerCall
+    ) -> list[int]:
+        summary = self.entry(current_target(), arrays, signature).summary
+        are_arrays = [type(cls) is ArrayKind for cls in signature.own]
+        return [sum(are_arrays[: position - 1]) for position in summary.written]
+
+    def _kernel(
+        self,
+        dev_ctx: DeviceContext,
+        tensors: list[DenseTensor],
+        signature: Signature,
+        sizes: Shape,
+        scalars: PerCall,
+    ) -> None:
+        given = signature.values(dev_ctx.op, tensors, scalars)
+        args = [x.array() if isinstance(x, DenseTensor) else x for x in given]
+        entry = self.entry(dev_ctx.target, tensors, signature)
+        with launching(dev_ctx, entry) as addresses, self.explaining():
+            for_range(dev_ctx, entry, sizes[-1], *args, *addresses, name=self.symbol)
 
 
 class ForRange(UserKernel):
@@ -38,21 +105,16 @@ class ForRange(UserKernel):
     array([2, 3, 1])
     """
 
+    _SKIPPED = 1
+
     def __init__(self, function: Callable[..., None]) -> None:
-        super().__init__(function)
-        rules = self._function.__name__, self._infer_meta, self._kernel
-        self._op = Op(*rules, writes=self._writes, owner=self, key="_op")
+        self._set_up(Loop, plain_function(type(self).__name__, function), {})
 
     def __call__(self, n: int | None = None, /, *args: Array, **named: Array) -> None:
         """Run the body for every i in `range(n)`."""
         if is_compiling():
             return hooks.torch_ops().outside_the_graph(self.__call__, n, *args, **named)
-        op = self._op.name
-        if named:
-            n, args = self._by_position(n, args, named)
-        arrays, scalars, types = self._split(args)
-        arrays = [x if adapters.find(x) else as_argument(op, x) for x in arrays or NO_ARRAYS]
-        return self._op(arrays, checks.integer(op, "n", n), types, scalars)
+        return self._run(args, named, None, None, self._sizes(n, named))
 
     def ptx(self, n: int | None = None, /, *args: Array, **named: Array) -> str:
         """Return the GPU's code, as `ElementwiseKernel.ptx` does.
@@ -63,68 +125,22 @@ class ForRange(UserKernel):
         >>> "st.global" in count.ptx(8, np.int32)
         True
         """
-        n, args = self._by_position(n, args, named)
-        arrays, _, types = self._split(args)
-        return self._ptx(arrays, (checks.integer(self._op.name, "n", n), types))
+        return self._present().ptx(self._with_count(n, args, named)[1])[0]
 
-    def _by_position(self, n: Any, args: Args, named: dict[str, Array]) -> tuple[int, Any]:
-        n = named.pop("n", None) if n is None else n
-        return n, self._in_order(args, named, 1) if named else args
+    def _sizes(self, n: int | None, named: dict[str, Array]) -> Shape:
+        return (checks.integer(self._name, "n", named.pop("n", None) if n is None else n),)
 
-    def _entry(self, target: Target, arrays: Sequence[Meta], types: ArgumentTypes) -> Entry:
-        op, metas = self._op.name, iter(arrays)
-        args: list[ArgumentType | Absent] = [ArgumentType(INT64)]
-        for cls in types:
-            if type(cls) is ArrayKind:
-                args.append(ArgumentType((x := next(metas)).dtype, x.ndim))
-            elif isinstance(cls, Absent):
-                args.append(cls)
-            else:
-                args.append(ArgumentType(dtype := scalar_dtype(op, cls), bits=bits_of(cls, dtype)))
-        with self._explaining():
-            return Entry(self._body(), target, args)
+    def _sorted(self, args: Args, out: Array, options: Hashable) -> Arguments:
+        call = super()._sorted(args, out, options)
+        arrays = [x if adapters.find(x) else as_argument(self._name, x) for x in call.arrays]
+        return call._replace(arrays=arrays)
+
+    def _with_count(self, n: Any, args: Args, named: dict[str, Array]) -> tuple[Args, Arguments]:
+        sizes, ordered = self._sizes(n, named), self._in_order(args, named)
+        return ordered, Arguments.of(self._name, ordered)._replace(sizes=sizes)
 
     def _check_accesses(self, n: Array = None, /, *args: Array, **named: Array) -> None:
-        n, args = self._by_position(n, args, named)
-        arrays, _, types = self._split(args)
-        n = checks.integer(self._op.name, "n", n)
-        self._infer_meta(self._op.name, [], n, types, ())
-        entry = self._entry(CPU, metas_of(self._op.name, arrays), types)
-        written = [args[position - 1] for position in entry.summary.written]
-        watch_only(written, arrays)
-        values = [x for x, cls in zip(args, types, strict=True) if not isinstance(cls, Absent)]
-        check_accesses(entry, ((i, *values) for i in range(n)))
-
-    def _infer_meta(
-        self, op: str, arrays: list[Meta], n: Size, types: ArgumentTypes, scalars: PerCall
-    ) -> None:
-        if n < 0:
-            raise ValueError(f"{op}: n must not be negative, got {n}")
-        if lazy.among(types):
-            raise TypeError(f"{op}: a ForRange takes no lazy operand: use i, or phi.device.uniform")
-        self._check_arguments(1 + len(types))
-        checks.at_most(op, "the number of arguments", len(types), MAX_OPERANDS)
-
-    def _writes(
-        self, arrays: list[Meta], n: int, types: ArgumentTypes, scalars: PerCall
-    ) -> list[int]:
-        summary = self._entry(current_target(), arrays, types).summary
-        are_arrays = [type(cls) is ArrayKind for cls in types]
-        return [sum(are_arrays[: position - 1]) for position in summary.written]
-
-    def _kernel(
-        self,
-        dev_ctx: DeviceContext,
-        tensors: list[DenseTensor],
-        n: int,
-        types: ArgumentTypes,
-        scalars: PerCall,
-    ) -> None:
-        given = arguments(dev_ctx.op, tensors, types, scalars)
-        args = [x.array() if isinstance(x, DenseTensor) else x for x in given]
-        entry = self._entry(dev_ctx.target, tensors, types)
-        with self._launching(dev_ctx, entry) as addresses, self._explaining():
-            for_range(dev_ctx, entry, n, *args, *addresses, name=self._symbol)
+        self._present().check_accesses(*self._with_count(n, args, named))
 
 
 def as_argument(op: str, x: Array) -> np.ndarray:

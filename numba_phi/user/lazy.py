@@ -69,6 +69,11 @@ class Lazy:
             lazy = Lazy(lazy.type, lazy.sizes, state)
         return lazy
 
+    def placed(self, sizes: Shape) -> "Lazy":
+        """Give the operand a shape of its own, with its positions' strides and the first one."""
+        kind = LazyType(self.type.kind, None, len(sizes) // 2, self.type.is_keyed)
+        return Lazy(kind, sizes, self.state, self.key)
+
     def __deepcopy__(self, memo: object) -> "Lazy":
         return self
 

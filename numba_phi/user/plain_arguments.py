@@ -17,7 +17,7 @@ from ..core.adapters import DEVICE, NUMPY, by_type
 from ..core.context import DeviceContext
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Argument, Array, DenseTensor, Meta, contiguous_strides, scalar
-from ..ops.op import Args
+from ..ops.definition import Args
 from .for_range import as_argument
 
 # For each argument: None, `_TRANSPOSED` or `Records` for an array, the name of a number's dtype, or

@@ -16,20 +16,18 @@ from ..compiler.aliases import Number
 from ..compiler.compat import Dispatcher
 from ..compiler.kernel_cache import compiling
 from ..compiler.launch import Launcher, Target, Tree, leaves, map_leaves
-from ..core import adapters, checks
-from ..core.adapters import Spec, by_type
-from ..core.backend import using
+from ..core import checks
+from ..core.backend import chosen, using
 from ..core.context import DeviceContext
-from ..core.dispatch import Redispatch, hooks, is_compiling
+from ..core.dispatch import hooks, is_compiling
 from ..core.saved import restore
 from ..core.symbols import Term, unguarded
 from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
-from ..ops.execution import CallArray
-from ..ops.op import Args, Op, PerCall
-from ..ops.plans import Plan
-from ..ops.replay import MAX_PLANS
-from .base import NO_ARRAYS, signature_of
+from ..ops.definition import Args, PerCall
+from ..ops.op import Op
+from .base import signature_of
 from .plain_arguments import Kinds, assembled, flatten, type_of, values_of
+from .signature import NO_ARRAYS
 
 
 class Kernel:
@@ -67,7 +65,6 @@ class Kernel:
         functools.update_wrapper(self, kernel.py_func, updated=())  # type: ignore[arg-type]
         self._kernel, self._name = kernel, name
         self._op = Op(name, self._infer_meta, self._run, writes=self._writes, owner=self, key="_op")
-        self._direct_plan = functools.lru_cache(MAX_PLANS)(self._plan_if_direct)
         self._made: dict[Hashable, Loaded | Simulated] = {}
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
 
@@ -131,13 +128,6 @@ class Kernel:
         return dev_ctx.call(functools.partial, _launch, launch, (*config, dev_ctx.stream, *values))
 
     # ---- As an operator ----
-
-    def _plan_if_direct(self, attrs: tuple[Hashable, ...], *specs: Spec) -> Plan | None:
-        """Return the plan for arrays that a GPU takes where they lie, however they overlap."""
-        operands = [CallArray.of(spec[0], adapters.read_spec(self._name, spec)) for spec in specs]
-        if specs and all(x.is_addressable and isinstance(x.info.device, int) for x in operands):
-            return self._op.plans((range(len(specs)), *attrs), None, *specs)
-        return None
 
     def _infer_meta(
         self,
@@ -211,18 +201,11 @@ class Configured:
         arrays: list[Array] = []
         numbers: list[Number] = []
         attrs = self.config, flatten(kernel._name, args, arrays, numbers), stream != 0
-        specs, addresses = [], []
+        token = chosen.set(_host_backend())
         try:
-            for x in arrays:
-                spec, address = by_type[type(x)].describe(x)
-                specs.append(spec)
-                addresses.append(address)
-            if plan := kernel._direct_plan(attrs, *specs):
-                return plan(arrays, addresses, (numbers, stream))
-        except Redispatch:
-            pass
-        with using(_host_backend()):
-            return kernel._op(arrays or NO_ARRAYS, *attrs, numbers, stream)
+            return kernel._op.call((arrays or NO_ARRAYS, *attrs, numbers, stream), None)
+        finally:
+            chosen.reset(token)
 
     def simulate(self, arrays: Args, kinds: Kinds, numbers: Args) -> None:
         """Run in the simulator even beside a GPU, on host arrays and the rest from `flatten`."""

@@ -1,14 +1,17 @@
 """A call runs the code and the constants that Python would see at that call."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import importlib
 import math
 import pickle
 import sys
 import types
 import typing
+import weakref
 
 import numpy as np
 import pytest
@@ -267,3 +270,38 @@ def test_a_variable_that_no_path_has_assigned_raises(device):
     assert device.call(sign, np.float32([2, -2])).tolist() == [1, -1]
     with pytest.raises(UnboundLocalError, match="'y' is read before"):
         device.call(sign, np.float32([2, 0]))
+
+
+def test_a_long_list_keeps_its_integers(device):
+    keys = [2**64 - 1 - k if k % 2 else k for k in range(300)]
+    kernel = phi.ElementwiseKernel(lambda j: keys[j] % 1000)
+    assert device.call(kernel, np.arange(4)).tolist() == [k % 1000 for k in keys[:4]]
+    keys[0] = -1
+    with pytest.raises(TypeError, match="must all fit int64"):
+        device.call(kernel, np.arange(4))
+
+
+def test_a_masked_table_is_refused():
+    table = np.ma.array([1.0, 2.0], mask=[0, 1])
+    with pytest.raises(TypeError, match="would lose its mask"):
+        phi.ElementwiseKernel(lambda x: x * table.sum())(np.ones(1))
+
+
+def test_a_call_that_raises_keeps_no_array():
+    @phi.ElementwiseKernel
+    def refuse(x):
+        if x > 0:
+            raise ValueError("positive")
+        return x
+
+    gc.disable()
+    try:
+        with phi.backend("cpu"):
+            refuse(np.zeros(3))
+            held = weakref.ref(x := np.ones(3))
+            with contextlib.suppress(ValueError):
+                refuse(x)
+        del x
+        assert held() is None
+    finally:
+        gc.enable()

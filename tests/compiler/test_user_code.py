@@ -230,9 +230,11 @@ def test_a_dropped_kernel_is_freed(device, monkeypatch, tmp_path):
     table = np.full(9000, 1.25)
     kernel = phi.ElementwiseKernel(lambda k, table=table: _difference(table[k], 0.0625))
     assert device.call(kernel, np.array([1])) == 1.1875
-    parts = [kernel, kernel._body(), *kernel._body()._programs.values()]
+    parts = [kernel, kernel._version.body(), *kernel._version.body()._programs.values()]
     parts += [
-        code for key, code in CPU.cache._users.items() if kernel._body().snapshot.digest in str(key)
+        code
+        for key, code in CPU.cache._users.items()
+        if kernel._version.body().snapshot.digest in str(key)
     ]
     assert len(parts) == 3 + (device.name == "cpu")
     references = list(map(weakref.ref, parts))

@@ -37,7 +37,7 @@ def test_indices_widen_before_they_could_overflow(length, stride, width):
     """Only planned, so it takes no memory."""
     x = ArrayInfo((length,), (stride,), np.dtype("u1"), SIMULATED_DEVICE, 1)
     with launches() as made:
-        FLIP.plans(((0,),), None, (NUMPY, *x))
+        FLIP.plans(((0,),), 0, (NUMPY, *x))
     assert 8 * made[0].args[0].space.size.dtype.itemsize == width
 
 

@@ -395,7 +395,7 @@ def test_the_pull_for_graphs_reads_the_table_where_it_is_now(device, monkeypatch
         phi.push_box_sparse(table, keys[:count], gradients(count, 4), batch_size=1)
         want = phi.pull_box_sparse(table, keys)
         with monkeypatch.context() as patch:
-            patch.setattr(phi.backends.driver, "is_capturing", lambda stream: True)
+            patch.setattr(phi.backends.gpu.driver, "is_capturing", lambda stream: True)
             assert_same_bits(phi.pull_box_sparse(table, keys), want)
 
 

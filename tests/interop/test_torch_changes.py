@@ -146,3 +146,46 @@ def test_reduce_overhead_takes_a_body_that_can_raise():
         close(fast(x, label), 2.0**label + 1)
     with pytest.raises(IndexError):
         fast(x, label + 1)
+
+
+STEP = 0
+
+
+def test_a_compiled_function_may_set_what_its_kernel_reads():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.step, self.calls = 0, 0
+            self.kernel = phi.ElementwiseKernel(lambda x: x * self.step)
+
+        def forward(self, x):
+            self.calls += 1
+            return self.kernel(x)
+
+    def attribute(x):
+        model.step += 1
+        return model(x)
+
+    def item(x):
+        settings["step"] += 1
+        return by_item(x)
+
+    def cell(x):
+        nonlocal step
+        step += 1
+        return by_cell(x)
+
+    def by_name(x):
+        global STEP
+        STEP += 1
+        return by_global(x)
+
+    model, settings, step, x = Model(), {"step": 0}, 0, torch.ones(1)
+    by_item = phi.ElementwiseKernel(lambda x: x * settings["step"])
+    by_cell = phi.ElementwiseKernel(lambda x: x * step)
+    by_global = phi.ElementwiseKernel(lambda x: x * STEP)
+    with phi.backend("cpu"):
+        for function in attribute, item, cell, by_name:
+            compiled = torch.compile(function, backend="aot_eager")
+            assert [compiled(x).item() for _ in range(3)] == [1, 2, 3], function
+        assert torch.compile(model, backend="aot_eager", fullgraph=True)(x).item() == 3

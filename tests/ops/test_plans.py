@@ -21,9 +21,9 @@ from numba_phi.core.generator import Generator
 from numba_phi.core.symbols import Tape, minimum
 from numba_phi.core.tensor import Meta, scalar
 from numba_phi.funcs.mapping import map_elements
-from numba_phi.ops import op as op_module
 from numba_phi.ops import plans
-from numba_phi.ops.op import Op, PerCall
+from numba_phi.ops.definition import PerCall
+from numba_phi.ops.op import Op
 from operator_table import TABLE, boxes
 from support import force, launches, listed, sample, strided_like
 
@@ -129,12 +129,12 @@ def test_sizes_may_be_numpys_integers():
 
 
 def test_a_plan_in_use_outlasts_idle_ones(monkeypatch):
-    monkeypatch.setattr(op_module, "MAX_PLANS", 4)
+    monkeypatch.setattr(plans, "MAX_PLANS", 4)
     kernel, busy = phi.ElementwiseKernel(lambda x: x), np.ones(99)
     with phi.backend("cpu"):
         for size in range(1, 21):
             assert (kernel(busy).size, kernel(np.ones(size)).size) == (99, size)
-    info = kernel._op.plans.cache_info()
+    info = kernel._version.op.plans.cache_info()
     assert (info.hits, info.currsize) == (19, 4)
 
 

@@ -227,3 +227,17 @@ def test_a_result_whose_gradient_is_given_is_a_float(device):
     assert [y.dtype for y in device.call(pair, x)] == [np.float32, np.int64]
     with pytest.raises(TypeError, match="give that result a float dtype"):
         device.call(E(lambda x: round(x), grad=straight, out_dtypes="i1"), x)
+
+
+def test_a_stated_width_is_not_narrowed_again(device):
+    starts, byte, word = np.array([0, 3_000_000_000]), np.uint8([200]), np.int32([100_000])
+    for body, x in [
+        (lambda a: np.int64(a) * a, word),
+        (lambda a: np.int32(a) << 16 | a, byte),
+        (lambda a: a + np.int64(1000), byte),
+        (lambda a: starts[a & 1 ^ 1] + a, word),
+    ]:
+        assert_same_bits(device.call(E(body), x), np.int64(body(x)))
+    assert_same_bits(
+        device.call(E(lambda a: np.uint8(np.int32(a) * a >> 8)), byte), np.uint8([156])
+    )

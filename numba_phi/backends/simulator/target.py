@@ -16,13 +16,7 @@ from ...compiler import interrupts
 from ...compiler.aliases import Number
 from ...compiler.binding import bind
 from ...compiler.compilers import cuda
-from ...compiler.launch import (
-    Grid,
-    Launch,
-    Launcher,
-    Tree,
-    map_leaves,
-)
+from ...compiler.launch import Grid, Launch, Launcher, Tree, map_leaves
 from ...compiler.primitives.memory import CheckedPointer
 from ..cpu.target import CPU
 

@@ -56,7 +56,7 @@ class Summary(NamedTuple):
     can_raise: bool
     own: Sequence[str]  # the dtype of each number returned, before any conversion
     is_portable: bool  # whether the digest covers all that it calls
-    # For each result, if some are integers: `Origin.made_from`, `low`, `high` and `is_int64`.
+    # For each result, if some are integers: `Origin.made_from`, `limits` and `is_int64`.
     origins: Sequence[tuple[Sequence[int], int, int, bool]]
 
 
@@ -127,7 +127,7 @@ class Entry(Callee):
         self.content_key = f"{self.typing_key}{results}"
         self.summary = body.summary(self)
         self.is_portable = body.snapshot.is_portable and self.summary.is_portable
-        self._extras = bool(body.snapshot.offsets) + self.summary.can_raise
+        self.extras = bool(body.snapshot.offsets) + self.summary.can_raise
         self._interpreted: tuple[TypedCall, list[interpreter.Step]] | None = None
         self._calls: list[TypedCall] = []
 
@@ -190,7 +190,7 @@ class Entry(Callee):
             self._can_raise(typed),
             list(map(str, dtypes)),
             typed.is_portable,
-            [(sorted(x.made_from), x.low, x.high, x.is_int64) for x in origins.leaves(found)],
+            [(sorted(x.made_from), *x.limits(), x.is_int64) for x in origins.leaves(found)],
         )
 
     def _can_raise(self, typed: TypedFunction) -> bool:
@@ -221,7 +221,7 @@ class Entry(Callee):
     # ---- For the compilers ----
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
-        count = len(args) - self._extras
+        count = len(args) - self.extras
         inner = self._call(args[:count])
         typed: TypedFunction = inner.function
 
@@ -257,7 +257,7 @@ class Entry(Callee):
 
     def __call__(self, *args: Number) -> Any:
         try:
-            return self.interpret(*args[: len(args) - self._extras])
+            return self.interpret(*args[: len(args) - self.extras])
         except Raised as raised:
             with _status_lock:
                 status = ctypes.c_int32.from_address(args[-1])

@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     high: int = 0
     is_int64: bool = False  # a rounded float or the `int` of a uint64 is among its terms
     reads: frozenset[int] = frozenset()  # all the arguments that it depends on
+    stated: frozenset[np.dtype] = frozenset()  # the dtypes of its casts, tables and NumPy's numbers
 
     def __or__(self, other: "Origin") -> "Origin":
         return Origin(
@@ -32,7 +33,13 @@ class Origin(NamedTuple):
             max(self.high, other.high),
             self.is_int64 or other.is_int64,
             self.reads | other.reads,
+            self.stated | other.stated,
         )
+
+    def limits(self) -> tuple[int, int]:
+        """Return a range that a dtype must hold, if the number is to have it."""
+        ends = [end for x in map(np.iinfo, self.stated) for end in (x.min, x.max)]
+        return min(self.low, *ends, 0), max(self.high, *ends, 0)
 
 
 Tree: TypeAlias = Any  # an `Origin`, or for a tuple a plain tuple of trees
@@ -72,11 +79,16 @@ def _unknown(dtype: np.dtype | None, like: Origin) -> Origin:
     return like._replace(made_from=frozenset(), low=limits.min, high=limits.max)
 
 
+def _stating(dtype: np.dtype | None, origin: Origin) -> Origin:
+    is_integer = dtype is not None and dtype.kind in "iu"
+    return origin._replace(stated=frozenset([dtype] * is_integer))  # type: ignore[list-item]
+
+
 def _of_constant(value: object) -> Tree:
     if isinstance(value, tuple):
         return tuple(map(_of_constant, value))
     if isinstance(value, int | np.integer):
-        return Origin(low=int(value), high=int(value))
+        return _stating(getattr(value, "dtype", None), Origin(low=int(value), high=int(value)))
     return _unknown(value.dtype, Origin()) if isinstance(value, np.ndarray) else Origin()
 
 
@@ -141,7 +153,8 @@ class Flow:
         reads = Origin(reads=any_of(operands).reads)
         whole = self._types[value.value.name] if field(value, "value") else None
         if not isinstance(whole, types.BaseTuple):
-            return _unknown(dtype_of(kind), reads)
+            is_element = isinstance(whole, types.Array) and op != "getattr"
+            return _stating(dtype_of(kind) if is_element else None, _unknown(dtype_of(kind), reads))
         members = known[value.value.name]
         if op == "getattr" and value.attr in getattr(whole, "fields", ()):
             return members[whole.fields.index(value.attr)]
@@ -157,7 +170,10 @@ class Flow:
             return call.function.flow.result(tuple(each))
         operands = any_of([*args, *keywords.values()])
         if not call or (call.numbas and dtype is not None):  # one of Numba's, such as `range`
-            return _unknown(dtype, Origin(reads=operands.reads))
+            is_cast = hasattr(self._types[node.func.name], "instance_type")
+            return _stating(
+                dtype if is_cast else None, _unknown(dtype, Origin(reads=operands.reads))
+            )
         function = getattr(callee_of(self._types[node.func.name]), "original", None)
         if function is np.where:
             return any_of([*args[1:], Origin(reads=operands.reads)])

@@ -72,6 +72,17 @@ def _is_same(a: Named, b: Named) -> bool:
     return isinstance(a, int | str | MethodType) and a == b
 
 
+def _as_table(numbers: list[int | float], function: FunctionType) -> np.ndarray:
+    """Make an array of a list. NumPy would round integers on both sides of 2**63 to floats."""
+    if float in set(map(type, numbers)):
+        return np.array(numbers, np.float64)
+    try:
+        return np.array(numbers, np.int64 if max(numbers) < 2**63 else np.uint64)
+    except OverflowError:
+        reason = "the integers of a long list must all fit int64, or all fit uint64"
+        raise Refusal(reason, function) from None
+
+
 def _is_object(item: Named, attributes: list[str]) -> bool:
     """Tell whether the item is a holder of attributes, of which Numba knows nothing."""
     if isinstance(item, (*_PLAIN, FunctionType, enum.Enum, enum.EnumMeta, np.generic)):
@@ -136,6 +147,8 @@ class Snapshot:
         self._small_bytes = 0
         self._hash = hashlib.sha256()
         self.tests: list[Callable[[], bool]] = []  # one is true once something has changed
+        self.globals: set[str] = set()  # the names of those that are watched
+        self.holders: dict[int, set[str]] = {}  # by an object's `id`, its attributes that are
         self.root = self._clone(function, narrows=True)
         self._add_gradient(self.root, gradient)
         self._read_attributes()
@@ -148,7 +161,7 @@ class Snapshot:
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if not name.startswith("_")}
         large = [(x, self.offsets[id(x)]) for x in self._copies.values() if id(x) in self.offsets]
-        return {**state, "offsets": large, "tests": []}
+        return {**state, "offsets": large, "tests": [], "holders": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _copies={id(x): x for x, _ in state["offsets"]})
@@ -166,6 +179,7 @@ class Snapshot:
         value = scope.get(name, _MISSING)
         if str(scope.get("__package__")).partition(".")[0] != "numba_phi":
             self.tests.append(lambda: scope.get(name, _MISSING) is not value)
+            self.globals.add(name)
         self._note(name, value is _MISSING)
         return value if value is _MISSING else self._adopt(value, *context)  # type: ignore[arg-type]
 
@@ -176,6 +190,9 @@ class Snapshot:
             return self._module(item, attributes, narrows)
         if isinstance(item, tuple):
             return self._tuple(item, attributes, narrows)
+        if isinstance(item, np.ma.MaskedArray):
+            reason = "a masked array would lose its mask: name its filled() or its data"
+            raise Refusal(reason, self.functions[-1].original)
         if isinstance(item, np.ndarray):
             return self._table(item)
         # `functools.wraps` copies attributes, so we ignore those of a user's plain function.
@@ -206,11 +223,13 @@ class Snapshot:
 
         if isinstance(item, list | set | frozenset):
             self.tests.append(_watch_members(lambda: item))
+            self.holders[id(item)] = set()
             if len(item) > _LONGEST_TUPLE and set(map(type, item)) <= {int, float}:
-                return self._table(np.array(list(item)))
+                return self._table(_as_table(list(item), self.functions[-1].original))
             return adopted(item)
         if isinstance(item, Mapping):
             self.tests += _watch_members(item.keys), _watch_members(item.values)
+            self.holders[id(item)] = set()
             self._note("dictionary")
             pairs = zip(adopted(item), adopted(item.values()), strict=True)
             return Dictionary(dict(pairs), self._hash.hexdigest()[:8])
@@ -236,6 +255,7 @@ class Snapshot:
         self._note(name, value is _MISSING)
         if value is _MISSING:
             return value
+        self.holders.setdefault(id(item), set()).add(name)
         self.tests.append(lambda: not _is_same(getattr(item, name, _MISSING), value))
         return self._adopt(value, attributes, narrows)
 
@@ -333,6 +353,7 @@ class Snapshot:
                     self._global(scope, name, attributes, False)
             return module
         key = module, tuple(attributes), narrows
+        self.holders.setdefault(id(module), set()).update(attributes)
         if key not in self._copies:
             self._copies[key] = copy = ModuleType(f"{module.__name__}_for_kernels")
             for name in attributes:
@@ -380,4 +401,5 @@ class Snapshot:
             except ValueError:
                 raise Refusal(f"name '{name}' is not defined", function) from None
             self.tests.append(_watch_cell(original, value))
+            self.holders[id(original)] = set()
             cell.cell_contents = self._adopt(value, attributes, narrows)

@@ -18,7 +18,8 @@ from ...core.adapters import HOST, Adapter, ViewRule
 from ...core.dispatch import hooks
 from ...core.generator import Generator, Key
 from ...core.tensor import Array, Meta, Shape, contiguous_strides
-from ...ops.op import Args, Op, Result
+from ...ops.definition import Args, Result
+from ...ops.op import Op
 from ...ops.transfer import clone
 from .. import dlpack
 from ..foreign_arrays import ALIGNMENT, Borrowed, ForeignAdapter, given_back
@@ -73,7 +74,7 @@ def _weakened(op: Op, args: Args, arrays: Sequence[Array]) -> Args:
     are_weak = [isinstance(x, jax.Array) and x.weak_type for x in arrays]
     if not op.owner or op.writes or not any(are_weak):
         return args
-    return op.owner._weakened(args, are_weak)  # type: ignore[attr-defined]
+    return op.owner.weakened(args, are_weak)
 
 
 def _together(op: Op, args: Args, own: Sequence[Array]) -> Args:

@@ -20,7 +20,8 @@ from ...core.adapters import HOST, Adapter, Allocator, Place, Spec
 from ...core.backend import chosen
 from ...core.dtypes import BFLOAT16
 from ...core.tensor import Array, Meta, Shape, contiguous_strides
-from ...ops.op import Args, Op, Outputs, as_list
+from ...ops.definition import Args, Outputs, as_list
+from ...ops.op import Op
 from ...ops.transforms import Call
 from ...user.elementwise import ElementwiseKernel
 from .. import dlpack

@@ -21,8 +21,9 @@ from jax.extend.core import take_current_trace
 
 from ...core import adapters
 from ...core.tensor import Array, Meta, Shape
-from ...ops.op import Args, Op, Result, as_list
-from ...ops.replay import MAX_PLANS
+from ...ops.definition import Args, Result, as_list
+from ...ops.op import Op
+from ...ops.plans import MAX_PLANS
 from ...ops.transforms import Call, packed
 from .jax_buffers import Layouts
 
@@ -95,7 +96,7 @@ def _infer_meta(call: Call, arrays: Sequence[Array]) -> Result:
     metas = [adapters.meta_of(op.name, x) for x in arrays]
     if not op.recorded:
         return call.infer_meta(metas)
-    attrs = [tuple(x) if type(x) is list else x for x in call.blanks[: op._fixed]]
+    attrs = [tuple(x) if type(x) is list else x for x in call.blanks[: op.fixed]]
     known, key = _inferred.setdefault(op.plans, {}), (_forms(metas), *attrs)
     if (like := known.get(key)) is None:
         if len(known) >= MAX_PLANS:

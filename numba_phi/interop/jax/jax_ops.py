@@ -19,7 +19,8 @@ from jax.interpreters import ad, batching, mlir
 
 from ...core import adapters
 from ...core.tensor import Array, Meta
-from ...ops.op import Args, Op, Residuals, Result, as_list
+from ...ops.definition import Args, Residuals, Result, as_list
+from ...ops.op import Op
 from ...ops.transforms import Call, batched, for_tangents, packed
 from . import jax_buffers
 from .jax_arrays import ADAPTER

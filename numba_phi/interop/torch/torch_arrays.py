@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,7 +17,9 @@ from ...core.adapters import HOST, Adapter, Allocator, ArrayInfo, Place, Spec, V
 from ...core.backend import chosen
 from ...core.dispatch import Redispatch, hooks
 from ...core.tensor import Array, Meta, Shape
-from ...ops.op import Args, Op, Result
+from ...ops.definition import Args, Attrs, Result
+from ...ops.op import Op
+from ...ops.plans import Plan
 from . import torch_private
 from .torch_private import is_zero_tensor, may_be_watched, mode_is_tracing, outside_transforms
 
@@ -71,8 +73,6 @@ class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
         if may_be_watched() and (mode_is_tracing() or _may_have_tangent(x)):
             raise Redispatch(_record)
-        if x.requires_grad and is_grad_enabled():
-            raise Redispatch(_record if is_tracing() else _differentiate)
         try:
             address, shape = x.data_ptr(), x.shape
         except RuntimeError:
@@ -88,7 +88,24 @@ class TorchAdapter(Adapter):
         )
         if x.is_neg() or (dtype.is_complex and x.is_conj()):
             raise Redispatch(_resolve)
-        return (self, shape, x.stride(), dtype, device, address & 15), address
+        adapter = _TRACKING if x.requires_grad and is_grad_enabled() else self
+        return (adapter, shape, x.stride(), dtype, device, address & 15), address
+
+    def watcher(self, arrays: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+        def modes() -> object:
+            return is_grad_enabled(), is_tracing(), torch.get_default_dtype(), chosen.get()
+
+        def addresses_if_alike(others: Sequence[Tensor]) -> list[int] | None:
+            if may_be_watched() or modes() != known or not are_alike(*others):
+                return None
+            addresses = list(map(Tensor.data_ptr, others))
+            for x in others if min(addresses) < _LOW_ADDRESS else ():
+                if x.data_ptr() < _LOW_ADDRESS:
+                    _check_storage(x)
+            return addresses
+
+        known, are_alike = modes(), torch_private.test_of_layouts(arrays)
+        return addresses_if_alike
 
     def info(self, spec: Spec) -> ArrayInfo:
         _, shape, strides, their_dtype, device, address_mod_16 = spec
@@ -157,9 +174,25 @@ class TorchAdapter(Adapter):
         if has_gpu and any(type(x) is tuple and x[0] is True for x in of_scalars):
             raise Redispatch(_move)
 
-    def mark_written(self, x: Tensor) -> None:
-        if not x.is_inference():
-            torch.autograd.graph.increment_version(x)
+    def mark_written(self, *arrays: Tensor) -> None:
+        torch.autograd.graph.increment_version(arrays)  # which passes over inference tensors
+
+
+class _TrackingAdapter(Adapter):
+    """Stands in the spec of a tensor that requires grad."""
+
+    is_tracking = True
+
+    def info(self, spec: Spec) -> ArrayInfo:
+        raise Redispatch(_record if is_tracing() else _differentiate)
+
+    def tracked(self, op: Op, attrs: Attrs, specs: Sequence[Spec], plan_for: Any) -> Plan:
+        is_plain = op.vjp and not (op.unread or op.refuses_gradient or op.stops_gradient)
+        if not (is_plain and all(spec[0] in (self, ADAPTER) for spec in specs)):
+            self.info(specs[0])
+        plan = plan_for([(ADAPTER, *spec[1:]) for spec in specs])
+        shapes = [spec[1] for spec in specs]
+        return hooks.interop("torch.torch_autograd").tracking(op, attrs, shapes, plan, _record)
 
 
 class _SubclassAdapter(TorchAdapter):
@@ -190,7 +223,7 @@ def _empty_on(device: Place) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
     return empty
 
 
-ADAPTER, _SUBCLASS = TorchAdapter(), _SubclassAdapter()
+ADAPTER, _TRACKING, _SUBCLASS = TorchAdapter(), _TrackingAdapter(), _SubclassAdapter()
 
 
 def adapter_for(cls: type[Tensor]) -> Adapter:

@@ -12,8 +12,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ...core import adapters
+from ...core.dispatch import Binding, Redispatch
 from ...core.tensor import Meta, Shape
-from ...ops.op import Args, Op, Residuals, Result, as_list
+from ...ops.definition import Args, Attrs, Residuals, Result, as_list
+from ...ops.op import Op
+from ...ops.plans import Plan
 from ...ops.transforms import Call, batched, for_tangents, packed
 from . import torch_private
 from .torch_arrays import TO_TORCH
@@ -65,13 +68,11 @@ def gradients(op: Op, ctx: Context, grads: Args, wanted: Sequence[bool]) -> list
 def _function(name: str) -> Callable[..., Result]:
     """Make an `autograd.Function`, which costs a third of what a custom operator does."""
 
-    def forward(ctx: Context, op: Op, args: Args, *tensors: Tensor) -> Result:
-        ctx.op, result = op, op(*args)
-        save(op, ctx, args, result)
-        return tuple(result) if op.gives_list else result
+    def forward(ctx: Context, run: Callable[..., Result], *tensors: Tensor) -> Result:
+        return run(ctx, tensors)
 
     def backward(ctx: Context, *grads: Tensor) -> Args:
-        return None, None, *gradients(ctx.op, ctx, grads, ctx.needs_input_grad[2:])
+        return None, *gradients(ctx.op, ctx, grads, ctx.needs_input_grad[1:])
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     cls = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
@@ -84,8 +85,42 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 
 def with_backward(op: Op, args: Args, tensors: Sequence[Tensor]) -> Result:
-    result = _function(op.name)(op, args, *tensors)
+    """Record a call that has no plan for that, since its arguments had to be converted."""
+
+    def run(ctx: Context, tensors: Sequence[Tensor]) -> Result:
+        ctx.op, result = op, op(*args)
+        save(op, ctx, args, result)
+        return tuple(result) if op.gives_list else result
+
+    result = _function(op.name)(run, *tensors)
     return list(result) if op.gives_list else result
+
+
+def tracking(op: Op, attrs: Attrs, shapes: Sequence[Shape], plan: Plan, record: Binding) -> Plan:
+    """Make a plan record its call for autograd. `record` takes a call under a transform."""
+    apply, blanks = _function(op.name), [None] * len(op.parameters)
+    fixed = op.placed(attrs, shapes, blanks)[: op.fixed]
+    read = op.read_by_vjp(op.placed(attrs, range(len(shapes)), blanks))
+    reads_all = read == list(range(len(shapes))) and not op.keeps_result
+
+    def tracked(tensors: Sequence[Tensor], addresses: Sequence[int], scalars: Args) -> Result:
+        def run(ctx: Context, tensors: Sequence[Tensor]) -> Result:
+            result = plan(tensors, addresses, scalars)
+            if reads_all:
+                ctx.save_for_backward(*tensors)
+            else:
+                kept = [k if k is None else tensors[k] for k in read]
+                ctx.save_for_backward(*kept, *(as_list(result) if op.keeps_result else ()))
+            ctx.op, ctx.shapes = op, (*fixed, *scalars)
+            if op.owner and type(result) is tuple:
+                ctx.set_materialize_grads(False)
+            return tuple(result) if op.gives_list else result
+
+        if torch_private.is_transforming() or torch_private.dual_level() >= 0:
+            raise Redispatch(record)
+        return list(apply(run, *tensors)) if op.gives_list else apply(run, *tensors)
+
+    return tracked
 
 
 class _Batcher:

@@ -20,12 +20,12 @@ from torch import Tensor
 
 from ...compiler import disk_cache
 from ...core import adapters
-from ...core.backend import current_target
 from ...core.generator import Drawn
 from ...core.tensor import Meta
-from ...ops.op import Args, Op, Result, as_list
+from ...ops.definition import Args, Result, as_list
+from ...ops.op import Op
 from ...ops.transforms import Call, packed
-from ...user.base import ArgumentTypes, stages_among
+from ...user.signature import Signature
 from . import torch_versions
 from .torch_autograd import Context, gradients, in_batch, save
 from .torch_library import define, fake, save_result_of
@@ -37,9 +37,8 @@ _PROCESS = secrets.token_hex(8)  # in place of a digest, while the package's sou
 
 class _Static(NamedTuple):
     op: Op  # as the tracer saw it
-    kernel: Any  # which owned it then
-    types: ArgumentTypes
-    how: Args
+    kernel: Any  # which had it then, unless that is gone
+    signature: Signature
     kinds: str  # of the scalars: a "n"umber, a "w"ord that wrapped, or a state's word "0" or "1"
     probe: tuple[tuple[Meta, ...], int] | None  # if it follows: tiny arrays, and a count of sizes
 
@@ -60,11 +59,11 @@ def _fits(key: str, op: Op) -> bool:
     """Tell whether a later version of a kernel has the results that a graph expects."""
     if key in (known := _fitting.setdefault(op, set())):
         return True
-    traced, _, types, how, _, probe = _statics[key]
+    traced, _, signature, _, probe = _statics[key]
     metas, count = probe or ((), 0)
 
     def dtypes(each: Op) -> object:
-        results = each.infer_meta(each.name, list(metas), types, (1,) * count, *how, ())
+        results = each.infer_meta(each.name, list(metas), signature, (1,) * count, ())
         return type(results) is tuple, [x.dtype for x in as_list(results)]
 
     if dtypes(op) == dtypes(traced):
@@ -73,7 +72,7 @@ def _fits(key: str, op: Op) -> bool:
 
 
 def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> tuple[Op, Args]:
-    (op, _, types, how, kinds, probe), given, drawn = _static(key), iter(numbers), iter(states)
+    (op, _, signature, kinds, probe), given, drawn = _static(key), iter(numbers), iter(states)
     if probe and is_concrete(states[-1]):
         op = getattr(torch_versions.op_of(states[-1]).owner, op.key)
         if not _fits(key, op):
@@ -88,7 +87,7 @@ def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> t
         else next(given)
         for kind in kinds
     ]
-    return op, (list(arrays), types, tuple(sizes), *how, settled(scalars) if states else scalars)
+    return op, (list(arrays), signature, tuple(sizes), settled(scalars) if states else scalars)
 
 
 def _run(*given: Any) -> list[Tensor]:
@@ -157,7 +156,7 @@ define(
 
 def _key(static: _Static) -> str:
     """Kernels with equal content get a key each, since what they read may change apart."""
-    facts = static.kernel._content(), static.op.key, *static[2:]
+    facts = static.op.owner.content(), static.op.key, *static[2:]
     digest = disk_cache.name_for(static.op.name, facts) or repr((_PROCESS, facts))
     keys = (f"{digest}_{k}" for k in itertools.count())
     return next(key for key in keys if _statics.setdefault(key, static) == static)
@@ -169,26 +168,25 @@ def _kind(x: Any) -> str:
 
 def recorded(op: Op, args: Args) -> Result:
     """Run a call of a user's kernel as the custom operator."""
-    kernel: Any = op.owner
-    arrays, types, sizes, *how, scalars = args
+    kernel, (arrays, signature, sizes, scalars) = op.owner.kernel(), args
     metas = [adapters.meta_of(op.name, x) for x in arrays]
     like = Call.of(op, args).infer_meta(metas)
     kinds = "".join(map(_kind, scalars))
     pairs = [(x, kind) for x, kind in zip(scalars, kinds, strict=True) if kind in "nw"]
     numbers = [x - _WORDS if kind == "w" else x for x, kind in pairs]
     states = [x.state for x in scalars if type(x) is Drawn]
-    is_live, version = torch_versions.is_live(kernel), _version.get()
+    is_live, version = torch_versions.is_live(op), _version.get()
     follows = version is not None or (is_live and torch_versions.follows(kernel))
     tiny = tuple(dataclasses.replace(x, shape=(1,) * x.ndim) for x in metas)
     probe = (tiny, len(sizes)) if follows else None
-    key = _key(_Static(op, kernel, types, tuple(how), kinds, probe))
+    key = _key(_Static(op, kernel, signature, kinds, probe))
     if follows:
         states.append(_ask_for_version(key) if version is None else version)
-    if is_live and not stages_among(types):
+    if is_live and not signature.stages:
         fits = functools.partial(_fits, key) if follows else functools.partial(operator.is_, op)
         torch_versions.guard(kernel, key if follows else op, fits)
-    is_random = any(getattr(each, "is_seeded", False) for each in types)
-    is_replayable = not (follows or is_random or _can_raise(kernel, metas, types, sizes))
+    is_random = any(each.is_seeded for each in signature.lazies)
+    is_replayable = not (follows or is_random or _can_raise(op, metas, signature, sizes))
     custom = getattr(torch.ops.numba_phi, "kernel" if is_replayable else "random_kernel").default
     return packed(custom(key, arrays, sizes, numbers, states), like)
 
@@ -199,14 +197,9 @@ def _ask_for_version(key: str) -> Tensor:
     return version
 
 
-def _can_raise(kernel: Any, metas: list[Meta], types: ArgumentTypes, sizes: Args) -> bool:
+def _can_raise(op: Op, metas: list[Meta], signature: Signature, sizes: Args) -> bool:
     """Tell whether the host has to wait for a call, or refuses it, as it may a gradient."""
-    target = current_target()
     try:
-        entries = [kernel._entry(target, metas, types)]
+        return op.owner.can_raise(metas, signature, sizes)
     except TypeError:
         return True
-    if callable(kernel._options.get("combine")):
-        states = kernel._folded(kernel._values(metas, types, sizes)).states
-        entries.append(kernel._combiner(target, states))
-    return any(each.summary.can_raise for each in entries)

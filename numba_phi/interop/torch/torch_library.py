@@ -17,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...core import adapters, handles
 from ...core.generator import Generator, default_generator, is_seeded
 from ...core.tensor import Meta, Real, Shape, Size
-from ...ops.op import Args, Op, Parameter, Result, as_list
+from ...ops.definition import Args, Parameter, Result, as_list
+from ...ops.op import Op
 from ...ops.transforms import Call
 from . import torch_private
 from .torch_arrays import TO_TORCH, numpy_dtype

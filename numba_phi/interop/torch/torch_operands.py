@@ -5,7 +5,8 @@ from torch import Tensor
 
 from ...core import adapters
 from ...core.tensor import Array
-from ...ops.op import Args, Op, Result, as_list
+from ...ops.definition import Args, Result, as_list
+from ...ops.op import Op
 
 
 def _written(op: Op, args: Args) -> list[Array]:

@@ -11,8 +11,9 @@ from ...core import adapters, checks
 from ...core.adapters import Adapter
 from ...core.generator import AnyGenerator, Drawn, Generator, Key, Undrawn, default_generator, draw
 from ...core.tensor import Array, Shape, Size
-from ...ops.op import Args, Op, Parameter, Result, as_list, registry
-from ...user import base
+from ...ops.definition import Args, Parameter, Result, as_list
+from ...ops.op import Op, registry
+from ...user import base, signature
 from ...user.lazy import Lazy, LazyType
 from . import torch_kernels, torch_library, torch_private, torch_random, torch_table
 from .torch_arrays import ADAPTER
@@ -21,7 +22,7 @@ from .torch_operands import is_host_scalar
 from .torch_private import dual_level, is_transforming, is_zero_tensor
 from .torch_random import Default, device_of
 
-base.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
+signature.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
 _HALVES = torch.float16, torch.bfloat16
 _FAR = 2**62  # a size beyond any array, which a schema can still hold
 
@@ -54,16 +55,11 @@ def _as_tensors(op: Op, args: Args, out: Array) -> Args:
 
 
 def differentiate(op: Op, args: Args, out: Array) -> Result:
-    """Run a call in which an ordinary tensor requires grad."""
+    """Run a call in which an ordinary tensor requires grad, and which no plan records as it is."""
     if is_transforming() or dual_level() >= 0:
         return record(op, args, out)
-    if torch_private.backward_pass_id() >= 0 and _has_legacy_batch(op, args):
-        return record(op, args, out)  # autograd follows only the tensors inside such a batch
-    tensors = op.arrays_in(args)
-    is_plain = out is None and op.vjp and not (op.unread or op.refuses_gradient)
-    if not (is_plain and all([isinstance(x, Tensor) for x in tensors])):
-        tensors = op.arrays_in(args := _as_tensors(op, args, out))
-    return op(*args) if op.stops_gradient else with_backward(op, args, tensors)
+    args = _as_tensors(op, args, out)
+    return op(*args) if op.stops_gradient else with_backward(op, args, op.arrays_in(args))
 
 
 def _is_transformed(op: Op, args: Args) -> bool:
@@ -207,10 +203,17 @@ def _operator_in_graph(key: str, level: int, *args: object) -> Result:
     return _record_at(level, registry[key], args, None)
 
 
+@torch.compiler.assume_constant_result
+def _is_stale(token: str) -> bool:
+    """Tell whether the compiled function has changed something that a kernel reads."""
+    snapshots = base.by_token[token]._present().snapshots()
+    return any(torch_private.has_written(x.globals, x.holders) for x in snapshots)
+
+
 def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
     """Record a call of a user's kernel. The compiler does not read past `_kernel_in_graph`."""
     values = [*args, *[x for name, x in named.items() if name not in kernel._CALL_OPTIONS]]
-    if not any(isinstance(x, Tensor) for x in values):
+    if not any(isinstance(x, Tensor) for x in values) or _is_stale(kernel._token):
         return outside_the_graph(kernel, *args, **named)
     positional = [_plain(x, values) for x in args]
     plain = {
@@ -244,10 +247,9 @@ def _kernel_in_graph(
     token: str, level: int, /, *args: Any, out: Array = None, **named: Any
 ) -> Result:
     kernel = base.by_token[token]
-    how = kernel._how_from({name: named.pop(name) for name in kernel._CALL_OPTIONS})
+    options = kernel._call_options(**{name: named.pop(name) for name in kernel._CALL_OPTIONS})
     restored = tuple(map(_restored, args)), {name: _restored(x) for name, x in named.items()}
-    call = kernel._arguments(*restored, out, how)  # which may replace the operator
-    return _record_at(level, kernel._op, call, out)
+    return _record_at(level, kernel._present().op, kernel._arguments(*restored, out, options), out)
 
 
 # ---- Random state in a graph ----

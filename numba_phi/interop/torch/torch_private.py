@@ -6,7 +6,7 @@ A name is here because it has no public form, or because that is too slow for ev
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -43,6 +43,13 @@ no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 without_memory = _find("torch:Tensor._make_wrapper_subclass")
 empty_on_host = _find("torch:_C._dynamo.guards._empty_strided_cpu")  # past the dispatcher
 empty_on_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda")
+
+
+def test_of_layouts(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a test in C++ of tensors' classes, dispatch keys, dtypes, devices and layouts."""
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guards = _find("torch:_C._dynamo.guards.TensorGuards")
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def stream_getter() -> Callable[[int], int]:
@@ -165,6 +172,7 @@ def mode_is_tracing() -> bool:
 
 # ---- torch.compile ----
 
+_SCOPES = "NewGlobalVariable", "PythonModuleVariable"  # what stands for globals in the compiler
 _compile_id = _find("torch._guards:CompileContext.current_compile_id")
 _tracing_context = _find("torch._guards:TracingContext.try_get")
 
@@ -174,6 +182,24 @@ def earlier_compilations() -> int | None:
     found = _compile_id()
     is_guarded = found and _tracing_context() and not torch.compiler.is_exporting()
     return found.frame_compile_id if is_guarded else None
+
+
+def has_written(names: Container[str], holders: Mapping[int, Set[str]]) -> bool:
+    """Tell whether the function that is being compiled has so far changed any of some values.
+
+    They are globals, and objects by their `id`: those attributes, or with none anything in them.
+    The compiler makes such changes only after the graph has run.
+    """
+    reader = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")()
+    effects = reader.output.side_effects
+    for key, variable in effects.id_to_variable.items():
+        written = effects.store_attr_mutations.get(variable, {})
+        if key in holders:
+            if holders[key] & written.keys() if holders[key] else effects.is_modified(variable):
+                return True
+        elif type(variable).__name__ in _SCOPES and any(name in names for name in written):
+            return True
+    return False
 
 
 class GraphGuard:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...core import handles
 from ...core.dispatch import is_compiling
-from ...ops.op import Result
+from ...ops.definition import Result
 from ...sparse.box.box_sparse import PULL, PUSH
 from ...sparse.box.table import SparseTable
 from .torch_library import define, fake

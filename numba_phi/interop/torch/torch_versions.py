@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from ...ops.op import Op
-from ...user.base import by_token
 from . import torch_private
 from .torch_private import GraphGuard
 
@@ -36,8 +35,7 @@ class _Version(array.array):
 
 
 def present(kernel: AnyKernel) -> Op:
-    kernel._notice_changes()
-    return kernel._op
+    return kernel._present().op
 
 
 def version_of(op: Op) -> Tensor:
@@ -52,9 +50,9 @@ def op_of(version: Tensor) -> Op:
     return op
 
 
-def is_live(kernel: AnyKernel) -> bool:
-    """Tell a user's kernel from the copy that keeps an earlier body."""
-    return by_token.get(kernel._token) is kernel
+def is_live(op: Op) -> bool:
+    """Tell whether an operator is that of a kernel's present version."""
+    return getattr(op.owner.kernel(), "_version", None) is op.owner
 
 
 def follows(kernel: AnyKernel) -> bool:
@@ -79,5 +77,5 @@ def guard(kernel: AnyKernel, name: object, fits: Callable[[Op], bool]) -> None:
         return False
 
     if torch_private.earlier_compilations() is not None:
-        text = f"the kernel {kernel._op.name}, or something that it reads, has changed"
+        text = f"the kernel {kernel._name}, or something that it reads, has changed"
         _guards.setdefault(name, GraphGuard(holds, text)).add_to_graph()

@@ -13,7 +13,8 @@ from ...core.context import DeviceContext
 from ...core.dtypes import FLOAT32, FLOATS, INT64, UINT64
 from ...core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ...ops import ragged
-from ...ops.op import Op, PerCall
+from ...ops.definition import PerCall
+from ...ops.op import Op
 from ..keys.slots import MAX_POSITIONS, Slots
 from .optimizers import Batch
 from .table import SparseTable

@@ -1,0 +1,185 @@
+"""`foreach` gives what a loop of calls does, in one launch."""
+
+import contextlib
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import numba_phi as phi
+from numba_phi.funcs import batching
+from support import BFLOAT16, assert_same_bits, sample
+
+E = phi.ElementwiseKernel
+SHAPES = [(5,), (), (0, 3), (3, 70), (2, 3, 4), (1,)]
+axpy = E(lambda a, x, y: a * x + y)
+
+
+@E
+def adamw(p, g, m, v, lr, step):
+    m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+    change = m / (1 - 0.9**step) / (math.sqrt(v / (1 - 0.999**step)) + 1e-8)
+    return p * (1 - lr * 0.01) - lr * change, m, v
+
+
+def arrays(seed, dtype="f4"):
+    return [sample(shape, dtype, seed + k) for k, shape in enumerate(SHAPES)]
+
+
+def fetched(results):
+    return [phi.to_numpy(x) for x in results]
+
+
+@contextlib.contextmanager
+def launches():
+    run = batching.JoinedLaunch.run
+    with mock.patch.object(batching.JoinedLaunch, "run", autospec=True, side_effect=run) as spy:
+        yield spy
+
+
+def test_any_shapes_strides_and_dtypes_take_one_launch(device):
+    whole = sample((20, 24))
+    xs = [*arrays(0)[:4], whole.T, whole[::2, 1::3], sample(9, "f8"), sample(40, BFLOAT16)]
+    ys = [*arrays(9)[:4], whole[:, 0], whole[:10, :8], np.ones((), "f4"), sample(40, BFLOAT16, 1)]
+    rates = [0.5 * k for k in range(len(xs))]
+    with launches() as spy:
+        got = axpy.foreach(rates, list(map(device.put, xs)), y=list(map(device.put, ys)))
+    assert spy.call_count == 1
+    with phi.backend("cpu"):
+        assert_same_bits(fetched(got), list(map(axpy, rates, xs, ys)))
+    np.testing.assert_allclose(fetched(got)[4], 2 * whole.T + whole[:, 0], 1e-6)
+
+
+def test_an_optimizer_steps_in_place(device):
+    state = [arrays(0), arrays(1), [abs(x) + np.zeros_like(x) for x in arrays(2)]]
+    state[2] = list(map(np.array, state[2]))
+    p, m, v = ([device.put(x.copy()) for x in each] for each in state)
+    for step in 1, 2:
+        grads = arrays(10 * step)
+        found = adamw.foreach(
+            p, list(map(device.put, grads)), m, v, 0.1 / step, step, out=(p, m, v)
+        )
+        assert found[0][0] is p[0]
+        rows = zip(state[0], grads, *state[1:], strict=True)
+        state = list(zip(*(device.call(adamw, *x, 0.1 / step, step) for x in rows), strict=True))
+    for got, want in zip((p, m, v), state, strict=True):
+        assert_same_bits(fetched(got), list(want))
+
+
+def test_one_array_and_numbers_of_any_kind_serve_all_items(device):
+    xs, bias = [np.int64([1, 2]), np.int64([[3], [4]])], np.int64([10, 20])
+    got = axpy.foreach([-2, 1.5], list(map(device.put, xs)), device.put(bias))
+    assert_same_bits(fetched(got), [-2 * xs[0] + bias, 1.5 * xs[1] + bias])
+    got = axpy.foreach([1j, np.float32(2)], list(map(device.put, xs)), True)
+    assert_same_bits(fetched(got), [1j * xs[0] + 1, np.float32(2) * xs[1] + 1])
+    assert axpy.foreach(1, [], []) == []
+    with pytest.raises(OverflowError, match="300 out of bounds"):
+        axpy.foreach([1, 300], [device.put(np.uint8([1]))] * 2, 0)
+
+
+def test_noise_goes_on_from_item_to_item_and_an_index_starts_again(device):
+    kernel, xs = E(lambda x, u, i: (x + u, i)), [np.zeros(n, "f4") for n in (8, 3, 6)]
+
+    def lazies():
+        return phi.lazy.uniform(generator=phi.Generator(3)), phi.lazy.index()
+
+    whole = device.call(kernel, np.zeros(17, "f4"), *lazies())[0]
+    for given in [device.put(x) for x in xs], [x.astype(">f4") for x in xs]:
+        noise, places = kernel.foreach(given, *lazies())
+        assert_same_bits(np.concatenate(fetched(noise)), whole)
+        assert [x.tolist() for x in fetched(places)] == [list(range(len(x))) for x in xs]
+
+
+def test_a_body_may_raise_and_read_a_large_table(device):
+    table = np.arange(10_000.0)
+
+    @E
+    def look_up(k):
+        if k < 0:
+            raise ValueError("negative")
+        return table[k] * 2
+
+    got = look_up.foreach([device.put(np.int32([9_999])), device.put(np.int64([1, 2]))])
+    assert [x.tolist() for x in fetched(got)] == [[19_998], [2, 4]]
+    with pytest.raises(ValueError, match="negative"):
+        look_up.foreach([device.put(np.int32([1])), device.put(np.int32([-1]))])
+
+
+@pytest.mark.parametrize("order", "=>")  # the second has to be staged, and so takes a loop of calls
+def test_bad_lists_change_nothing(order):
+    whole = np.ones(8, f"{order}f4")
+    a, b, other = whole[:4], whole[4:], np.ones(4, f"{order}f4")
+    for error, message, xs, out in [
+        (ValueError, r"one length, got \[2, 1\]", [a, b], [a]),
+        (ValueError, "item 1 overlaps an out of item 0", [other, other], [a, a]),
+        (ValueError, "overlaps an out", [other, other], [a, whole[2:6]]),
+        (ValueError, "overlaps an input of item", [a, b], [b, a]),
+        (ValueError, "overlaps an input of item 1", [a, a], [a, b]),
+        (ValueError, "shape", [a, b], [a, b[:3]]),
+        (TypeError, "out must be a list", [a], a),
+        (TypeError, "needs a list", a, None),
+    ]:
+        with pytest.raises(error, match=message), phi.backend("cpu"):
+            axpy.foreach(2.0, xs, 1.0, out=out)
+    assert whole.tolist() == [1] * 8
+    columns = list(whole.reshape(4, 2).T)
+    axpy.foreach([2.0, 3.0], columns, 0.0, out=columns)
+    assert whole.tolist() == [2, 3] * 4
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(ValueError, match="on one device"):
+        axpy.foreach(1.0, [phi.to_device(np.ones(2)), np.ones(2)], 0.0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ones(request):
+    torch = pytest.importorskip("torch")
+    with phi.backend("cpu"):
+        yield lambda *shape, **options: torch.ones(*shape, device=request.param, **options)
+
+
+def test_a_repeated_call_on_tensors_sees_each_change(ones):
+    import torch
+
+    whole, xs = ones(9), [ones(4), ones(2, 2)]
+    for k, change in enumerate([None, None, whole[1:5], whole[::2][:4], ones(3), ones(4).double()]):
+        xs[0] = xs[0] if change is None else change
+        version, want = xs[1]._version, [2 * x + k for x in xs]
+        axpy.foreach(2.0, xs, float(k), out=xs)
+        torch.testing.assert_close(xs, want)
+        assert xs[1]._version > version
+    xs[0] = torch.complex(xs[0], xs[0]).conj().imag
+    torch.testing.assert_close(axpy.foreach(1.0, xs, 0.0), [x.resolve_neg() for x in xs])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_gradients_flow_and_a_compiled_step_is_whole(ones):
+    import torch
+
+    xs = [ones(2, requires_grad=True), ones(3, requires_grad=True)]
+    with torch.no_grad():
+        axpy.foreach(1.0, xs, 1.0, out=xs)
+    with pytest.raises(TypeError, match="requires grad"):
+        axpy.foreach(1.0, xs, 1.0, out=xs)
+    sum(y.sum() for y in axpy.foreach([2.0, 3.0], xs, 0.0)).backward()
+    assert [x.grad.tolist() for x in xs] == [[2] * 2, [3] * 3]
+    torch.compiler.reset()
+    step = torch.compile(
+        lambda: axpy.foreach(0.5, xs, 3.0, out=xs), fullgraph=True, backend="aot_eager"
+    )
+    with torch.no_grad():
+        step()
+    assert [x.tolist() for x in xs] == [[4] * 2, [4] * 3]
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_a_step():
+    torch = pytest.importorskip("torch")
+    xs = [torch.ones(n, device="cuda") for n in range(1, 400)]
+    axpy.foreach(1.0, xs, 1.0, out=xs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        axpy.foreach(2.0, xs, 0.0, out=xs)
+    graph.replay(), graph.replay()
+    assert set(torch.cat(xs).tolist()) == {8}
