@@ -10,16 +10,15 @@ from torch import Tensor
 
 from .core.context import DeviceContext
 from .core.dtypes import FLOAT32, INT64
-from .core.tensor import DenseTensor
 from .nn import tensor_bags
-from .nn.memory import TorchContext, dense, device_of, one_slot
+from .nn.memory import context_for, dense, device_of, one_slot
 from .nn.shards import Route, Sharded
 from .nn.tensor_bags import TensorBags
 from .sparse.box.optimizers import EMBED_W, Batch
 from .sparse.box.table import SparseTable
 from .sparse.files.files import PathLike, Progress
 from .sparse.keys import routing
-from .sparse.keys.slots import Slots
+from .sparse.keys.slots import SlotList
 
 __all__ = ["ShardedTable"]
 
@@ -65,23 +64,23 @@ class ShardedTable(Sharded, SparseTable):
             )
         return torch.cuda.stream(torch.cuda.default_stream(device_of(self._target)))
 
-    def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
+    def _pull(self, dev_ctx: DeviceContext, slots: SlotList, out: int) -> None:
         def look_up(keys: Tensor) -> Tensor:
             rows = ctx.tensor((len(keys), self.size), FLOAT32)
-            SparseTable._pull(self, ctx, one_slot(ctx, keys), dense(rows))
+            SparseTable._pull(self, ctx, one_slot(keys), rows.data_ptr())
             return rows
 
         with self._on_stream(dev_ctx):
-            ctx = TorchContext(self._target)
+            ctx = context_for(self._target)
             ids = ctx.tensor((slots.positions,), INT64)
             routing.join(ctx, slots, dense(ids))
             self._pool_from_owners(
                 ctx, TensorBags(ids, len(ids), padding=0), self.size, look_up, out
             )
 
-    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch: Batch) -> None:
+    def _push(self, dev_ctx: DeviceContext, slots: SlotList, batch: Batch) -> None:
         with self._on_stream(dev_ctx):
-            ctx, n = TorchContext(self._target), slots.positions
+            ctx, n = context_for(self._target), slots.positions
             ids, grads = ctx.tensor((n,), INT64), ctx.tensor((n, self.size), FLOAT32)
             routing.join(ctx, slots, dense(ids), dense(grads))
             merged = tensor_bags.merge(ctx, TensorBags(ids, n, padding=0), grads)
@@ -94,7 +93,7 @@ class ShardedTable(Sharded, SparseTable):
             for part, own in zip(grads.split(route.receive), route.notes, strict=True):
                 if own != largest:  # each is the gradient of a mean over its own rank's batch
                     part[:, EMBED_W:] *= own / largest
-            super()._push(ctx, one_slot(ctx, keys, grads), batch._replace(samples=float(largest)))
+            super()._push(ctx, one_slot(keys, grads), batch._replace(samples=float(largest)))
 
     @classmethod
     def load(

@@ -12,7 +12,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from .core import checks
-from .nn import box, lookup, states
+from .nn import box, hooks, lookup, states
 from .nn.keyed import Keyed
 from .nn.layer import TableLayer
 from .nn.weight import Gradient, Weight
@@ -65,6 +65,7 @@ class _Optimizer(torch.optim.Optimizer):
     _table_type: ClassVar[type] = EmbeddingTable
     _layer_names: ClassVar[str] = "phi.nn.Embedding or phi.nn.EmbeddingBag"
     _dense_state: ClassVar[tuple[str, ...]] = ()  # the names of a dense parameter's moments
+    profile_hook_step = staticmethod(hooks.hooked_if_needed)
 
     def __init__(self, model: Model, defaults: Group) -> None:
         groups = [model] if isinstance(model, torch.nn.Module | Tensor) else list(model)

@@ -33,6 +33,7 @@ class Case:
     check: Callable[..., bool]
     peers: dict[str, Callable[..., Any]] = field(default_factory=dict)
     per_call: bool = False  # time the host's cost of a call, and not the kernel
+    wall_too: bool = False  # also time a loop of calls, since the host may be what limits them
     calls: int = 1  # that one run of such a case makes; 0 if this machine cannot run it
     exact: bool = False  # every peer gives the same bits
     rivals: dict[str, Callable[[], Any]] = field(default_factory=dict)  # peers that need no set-up

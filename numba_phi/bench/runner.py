@@ -56,6 +56,8 @@ def measure(name: str, case: Case, machine: Machine) -> Row:
         row["ours"] = machine.time(ours)
         if not machine.on_gpu:
             row["also"]["one thread"] = _on_one_thread(lambda: machine.time(ours))
+        elif case.wall_too:
+            [row["also"]["the wall clock"]] = machine.time_calls([ours])
     for label, function in case.peers.items():
         peer = label.split()[0]
         if peer in machine.peers and not (case.per_call and peer in ("jax", "compile")):

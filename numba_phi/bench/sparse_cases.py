@@ -1,6 +1,7 @@
 """The cases for pull and push: 26 slots of keys, drawn from a table that is already full."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -107,4 +108,9 @@ def sparse(steps: str, size: int, rows: int, batch: int, is_zipf: bool, m: Machi
         "rows": stats["rows"],
         "bytes per row": stats["bytes"] // stats["rows"],
     }
-    return Case([], ours, traffic, check, {"torch": with_torch}, notes=notes)
+    return Case([], ours, traffic, check, {"torch": with_torch}, wall_too=True, notes=notes)
+
+
+def small_batch(steps: str, m: Machine) -> Case:
+    """Make a case of 2048 keys in each slot, whose time is the host's."""
+    return replace(sparse(steps, 11, 1 << 22, 2048, False, m), traffic=0, per_call=True)

@@ -16,7 +16,7 @@ from ..core.tensor import Array, Shape, contiguous_strides
 from . import cases, embedding_cases, fold_cases, grad_cases, plain_cases, programs
 from .cases import Case
 from .machines import Machine
-from .sparse_cases import sparse
+from .sparse_cases import small_batch, sparse
 
 Workload = Callable[[Machine], Case]
 f16, f32, f64, u8 = np.float16, np.float32, np.float64, np.uint8
@@ -212,6 +212,7 @@ WORKLOADS: dict[str, Workload] = {
         for size in (11, 67)
         for keys in ("uniform", "zipf")
     },
+    **{f"table_{steps}_2048": partial(small_batch, steps) for steps in ("pull", "push")},
     "table_pull_10x_rows": partial(sparse, "pull", 11, 10 * _ROWS, 65536, False),
     "table_push_10x_rows": partial(sparse, "push", 11, 10 * _ROWS, 65536, False),
     "table_step_131": partial(sparse, "both", 131, _ROWS // 4, 40330, False),  # 2**20 keys

@@ -15,7 +15,7 @@ from .backend import chosen
 from .dispatch import Binding, Redispatch, hooks, is_compiling
 from .tensor import Array, Meta, Shape, contiguous_strides
 
-Spec = tuple[Any, ...]  # an adapter, and then all that a plan depends on, in its library's terms
+Spec = tuple[Any, ...]  # an adapter, a shape, and all else that a plan depends on, in any terms
 Place = int | str  # a GPU's ordinal, or one of the two names below
 Allocator = Callable[[Array], tuple[Array, int]]
 ViewLayout = tuple[Shape, Shape] | None  # the shape and the strides of a view, if there is one

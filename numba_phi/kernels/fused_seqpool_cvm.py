@@ -5,7 +5,6 @@ sample of one slot, and finds that slot's arrays in a small table of addresses.
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -19,13 +18,14 @@ from ..compiler.primitives.memory import pointer_at
 from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dispatch import is_compiling
-from ..core.dtypes import FLOATS, INT64, compute_dtype
-from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, Size
+from ..core.dtypes import FLOAT32, FLOATS, INT64, compute_dtype
+from ..core.tensor import Array, DenseTensor, HostArray, Meta, Shape, Size, scalar, vector_at
 from ..funcs.indexing import Divisor, divisors, unravel
 from ..funcs.loops import for_range
 from ..ops import ragged
 from ..ops.definition import Args
 from ..ops.op import Op
+from ..ops.replay import Replay
 from . import _offsets
 from ._offsets import log_counts, rows_of
 from ._window import as_list
@@ -224,43 +224,60 @@ class Parts(NamedTuple):
     use_cvm: bool
 
 
-def _table_of_parts(
-    dev_ctx: DeviceContext, parts: Parts, matrix: DenseTensor, is_pooled: bool
-) -> DenseTensor:
-    """Upload the table for a matrix that has the slots' rows, or else their samples."""
+def _table_of_parts(parts: Parts, matrix: int, is_pooled: bool) -> list[int]:
+    """List the table for the matrix at an address, which has the slots' rows or their samples."""
     rows, samples, columns, offsets, use_cvm = parts
     stride, earlier = 4 * (columns - 2 * (is_pooled and not use_cvm)), 0
     table: list[int] = []
     for k, count in enumerate(rows):
-        start = matrix.address + stride * (k * samples if is_pooled else earlier)
+        start = matrix + stride * (k * samples if is_pooled else earlier)
         table += start, stride, offsets.address + 8 * k * (samples + 1), 8, count, earlier
         earlier += count
-    return dev_ctx.upload(np.array(table, INT64))
+    return table
 
 
-@functools.lru_cache(maxsize=64)
 def _sizes(space: Shape, dropped: int) -> _Sizes:
     _, samples, columns = space
     return _Sizes(divisors(space), samples, columns, dropped)
 
 
-def pool_parts(
-    dev_ctx: DeviceContext, parts: Parts, input: DenseTensor, pad_value: float, out: DenseTensor
+@Replay
+def _over_parts(
+    dev_ctx: DeviceContext,
+    space: Shape,
+    rows: int,
+    use_cvm: bool,
+    body: Callable[..., None],
+    fields: list[int],
+    out: int,
+    *others: Number,
 ) -> None:
-    dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, input, False)
-    space = len(parts.rows), parts.samples, parts.columns - dropped
-    args = _sizes(space, dropped), np.float32(pad_value), parts.use_cvm
-    for_range(dev_ctx, _seqpool_cvm, out.size, out, table, *args, cost=4)
+    """Run one of the two bodies, for a result of so many rows."""
+    table = dev_ctx.upload(fields, dev_ctx.empty(_FIELDS * space[0], INT64))
+    args = vector_at(out, rows * space[2], FLOAT32, None), table, _sizes(space, 2 * (not use_cvm))
+    last = (scalar(others[0], FLOAT32), use_cvm) if body is _seqpool_cvm else others
+    for_range(dev_ctx, body, space[0] * space[1] * space[2], *args, *last, cost=4)
+
+
+def pool_parts(dev_ctx: DeviceContext, parts: Parts, input: int, pad: float, out: int) -> None:
+    """Pool the matrix at one address into that at another."""
+    rows, samples, columns, _, use_cvm = parts
+    sizes = (len(rows), samples, columns - 2 * (not use_cvm)), len(rows) * samples
+    fields = _table_of_parts(parts, input, False)
+    _over_parts(dev_ctx, sizes, (use_cvm, _seqpool_cvm), fields, out, np.float32(pad))
 
 
 def pool_parts_grad(
-    dev_ctx: DeviceContext, parts: Parts, out_grad: DenseTensor, cvm: DenseTensor, out: DenseTensor
+    dev_ctx: DeviceContext, parts: Parts, out_grad: int, cvm: DenseTensor, out: int
 ) -> None:
     """Spread a gradient over the rows. `cvm` has two columns, or else none."""
-    dropped, table = 2 * (not parts.use_cvm), _table_of_parts(dev_ctx, parts, out_grad, True)
-    space = len(parts.rows), parts.samples, parts.columns
-    args = out, table, _sizes(space, dropped), cvm.address, 8, cvm.size // parts.samples
-    for_range(dev_ctx, _seqpool_cvm_grad, space[0] * space[1] * space[2], *args, cost=4)
+    rows, samples, columns, _, use_cvm = parts
+    sizes, fields = (
+        ((len(rows), samples, columns), sum(rows)),
+        _table_of_parts(parts, out_grad, True),
+    )
+    counts = cvm.address, 8, cvm.size // samples
+    _over_parts(dev_ctx, sizes, (use_cvm, _seqpool_cvm_grad), fields, out, *counts)
 
 
 def _split(joined: Array, rows: Sequence[int]) -> list[Array]:

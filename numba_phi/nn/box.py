@@ -1,5 +1,6 @@
 """A `SparseEmbedding`'s two passes, and its step."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,17 +8,20 @@ import torch
 from torch import Tensor
 
 from ..core import checks
-from ..core.dtypes import FLOAT32
+from ..core.dtypes import FLOAT32, INT32
 from ..interop.torch.torch_autograd import Context, as_tensor, quick_apply
 from ..interop.torch.torch_library import with_metas
 from ..interop.torch.torch_private import backward_pass_id
+from ..kernels._offsets import are_rising
 from ..sparse.box.box_sparse import PULL, PUSH
+from ..sparse.box.counts import spread_counts
 from ..sparse.box.optimizers import EMBED_W, Batch
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.slots import MAX_POSITIONS
 from .keyed import Keyed, LayerCall, Pull
 from .lookup import final
-from .memory import TorchContext, dense, device_of, one_slot
+from .memory import context_for, device_of, one_slot, plain
+from .pooling import stacked
 from .weight import Weight
 
 UPGRADE = (
@@ -32,9 +36,9 @@ class _PullRows(torch.autograd.Function):
         ctx.weight, (ctx.call, ctx.slot_lengths, device), table = weight, others, weight.table
         # A reentrant checkpoint pulls inside a backward pass, and starts another for its part.
         ctx.outer_task = backward_pass_id()  # or -1
-        context = TorchContext(table._target)
+        context = context_for(table._target)
         rows = context.tensor((ids.numel(), table.size), FLOAT32)
-        args = context, one_slot(context, ids), dense(rows)
+        args = context, one_slot(ids), rows.data_ptr()
         table._guard.run(PULL.name, table._pull, *args, only_reads=True)
         return rows.to(device)
 
@@ -48,7 +52,8 @@ class _PullRows(torch.autograd.Function):
                 "requires_grad_(False)"
             )
         task = ctx.outer_task if ctx.outer_task >= 0 else backward_pass_id()
-        pull = Pull(call, task, grad.detach()[:, EMBED_W:].to(call.ids.device, copy=True))
+        own = grad.detach()[:, EMBED_W:].to(call.ids.device)
+        pull = Pull(call, task, torch.cat([call.counts, own], 1))
         return final(weight.passed_back(Keyed(weight.table, (), (pull,))), grad), *[None] * 4
 
 
@@ -57,8 +62,8 @@ _pull_rows = quick_apply(_PullRows)
 
 def _joined_ids(table: SparseTable, slots: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
     """Copy the slots into one, which costs the host less than many, and return their lengths."""
-    first, lengths = slots[0].device, [x.numel() for x in slots]
-    is_flat = all([x.dtype is torch.int64 and x.ndim == 1 and x.device == first for x in slots])
+    first, lengths = slots[0].device, list(map(Tensor.numel, slots))
+    is_flat = {(x.dtype, x.ndim, x.device) for x in slots} == {(torch.int64, 1, first)}
     if not is_flat or sum(lengths) > MAX_POSITIONS:
         PULL.infer_meta(PULL.name, *with_metas(PULL, (slots, table.size, None)))
         slots = [x.view(torch.int64).flatten() for x in slots]
@@ -71,13 +76,10 @@ def _joined_ids(table: SparseTable, slots: Sequence[Tensor]) -> tuple[Tensor, li
     return torch.cat(slots).to(device_of(table._target)), lengths
 
 
-def _counts(clicks: Any, shows: Any, device: torch.device) -> Tensor:
-    """Return each sample's show and click."""
-    given = [as_tensor(x).detach() for x in ([clicks] if shows is None else [shows, clicks])]
-    given = [(x[:, 0] if x.shape[1:] == (1,) else x).to(device, torch.float32) for x in given]
-    checks.shape("SparseEmbedding", "clicks", given[-1].shape, "B")
-    checks.shape("SparseEmbedding", "shows", given[0].shape, given[-1].shape)
-    return torch.stack([torch.ones_like(given[0]) if shows is None else given[0], given[-1]], 1)
+def _per_sample(values: Any, device: torch.device) -> Tensor:
+    x = as_tensor(values)
+    x = x.detach() if x.requires_grad else x
+    return plain(x[:, 0] if x.shape[1:] == (1,) else x, device, torch.float32)
 
 
 def _offsets(k: int, slot: Tensor, offsets: Any, samples: int) -> Tensor:
@@ -93,16 +95,39 @@ def _offsets(k: int, slot: Tensor, offsets: Any, samples: int) -> Tensor:
     return offsets if offsets.dtype is torch.int64 else offsets.long()
 
 
-def _for_each_id(counts: Tensor, offsets: list[Tensor], lengths: list[int]) -> Tensor:
-    """Repeat each sample's counts for its ids, slot after slot."""
-    if any(x.device != offsets[0].device for x in offsets):
-        offsets = [x.cpu() for x in offsets]
-    repeats = (stacked := torch.stack(offsets)).diff()
-    ends = torch.stack([stacked[:, -1], repeats.abs().sum(1), stacked[:, 0]]).tolist()
-    if ends != [lengths, lengths, [0] * len(lengths)]:
+def _all_offsets(slots: Sequence[Tensor], offsets: Sequence[Any], samples: int) -> Tensor | None:
+    """Return a row of offsets for each slot, or None if the slots' shapes tell their samples."""
+    if all([each is None for each in offsets]):
+        if all([len(x) == samples for x in slots]):
+            return None
+    elif (joined := stacked(offsets)) is not None and joined.shape[1] == samples + 1:
+        return joined
+    rows = [_offsets(k, x, offsets[k], samples) for k, x in enumerate(slots)]
+    is_mixed = any(x.device != rows[0].device for x in rows)
+    return torch.stack([x.cpu() for x in rows] if is_mixed else rows)
+
+
+def _counts(
+    table: SparseTable, lengths: list[int], clicks: Tensor, shows: Tensor | None, offsets: Any
+) -> Tensor:
+    """Repeat each sample's show and click for its ids, slot after slot.
+
+    Offsets on the table's device are checked there, which makes this wait.
+    """
+    ctx, starts = context_for(table._target), list(itertools.accumulate(lengths, initial=0))
+    out, is_wrong = ctx.tensor((starts[-1], 2), FLOAT32), ctx.tensor((1,), INT32)
+    address, has = 0, (offsets is not None, shows is not None)
+    if is_beside := offsets is not None and offsets.device == ctx.device:
+        address = offsets.data_ptr()
+    elif offsets is not None:
+        uploaded = ctx.upload(offsets := offsets.cpu().numpy())
+        address = uploaded.address
+    inputs = address, 0 if shows is None else shows.data_ptr(), clicks.data_ptr()
+    sizes = starts[-1], len(lengths), clicks.shape[0], has
+    spread_counts(ctx, sizes, (), starts, (*inputs, out.data_ptr(), is_wrong.data_ptr()))
+    if offsets is not None and (is_wrong.item() if is_beside else not are_rising(offsets, lengths)):
         raise ValueError(f"SparseEmbedding: offsets must rise from 0 to the lengths {lengths}")
-    repeats = repeats.flatten().to(counts.device)
-    return counts.repeat(len(lengths), 1).repeat_interleave(repeats, 0, output_size=sum(lengths))
+    return out
 
 
 def pull_for_training(
@@ -111,13 +136,13 @@ def pull_for_training(
     """Pull the joined rows. The backward pass gives the weight their gradient, with the counts."""
     (ids, lengths), call = _joined_ids(weight.table, slots), None
     if clicks is not None:
-        samples = len(counts := _counts(clicks, shows, ids.device))
-        bounds = [_offsets(k, x, offsets[k], samples) for k, x in enumerate(slots)]
-        if all(each is None for each in offsets):  # which needs no check, and so no wait
-            spread = torch.cat([counts.repeat_interleave(n // max(samples, 1), 0) for n in lengths])
-        else:
-            spread = _for_each_id(counts, bounds, lengths)
-        call = LayerCall(ids, spread, samples)
+        clicks = _per_sample(clicks, ids.device)
+        checks.shape("SparseEmbedding", "clicks", clicks.shape, "B")
+        if shows is not None:
+            shows = _per_sample(shows, ids.device)
+            checks.shape("SparseEmbedding", "shows", shows.shape, clicks.shape)
+        bounds = _all_offsets(slots, offsets, samples := clicks.shape[0])
+        call = LayerCall(ids, _counts(weight.table, lengths, clicks, shows, bounds), samples)
     return _pull_rows(weight, ids, call, lengths, slots[0].device)
 
 
@@ -126,19 +151,18 @@ def prepare_step(content: Keyed, rate: float) -> Callable[[], None]:
 
     def step() -> None:
         ids, counts = [x.ids for x in calls], [x.counts for x in calls]
-        grads, total = [x.grad for x in content.pulls], samples
-        if not content.terms and len(grads) == len(calls):
-            rows = torch.cat([_joined(counts), _joined(grads)], 1)
+        if not content.terms and len(content.pulls) == len(calls):
+            rows, total = _joined([x.rows for x in content.pulls]), samples
         else:
             keys, values = content.merged().terms[0].trimmed()
             ids, total = [*ids, keys.keys[:, 1]], content.samples(over_ranks=True)
             rows = torch.block_diag(_joined(counts), values[:, : table.size - EMBED_W])
-        ctx, batch = TorchContext(table._target), Batch(float(total), not is_counted, rate)
+        ctx, batch = context_for(table._target), Batch(float(total), not is_counted, rate)
         joined = _joined(ids)
-        table._guard.run(PUSH.name, table._push, ctx, one_slot(ctx, joined, rows), batch)
+        table._guard.run(PUSH.name, table._push, ctx, one_slot(joined, rows), batch)
         for call in calls:
             call.is_counted = True
-        table._warn_of_skipped_keys(stacklevel=2)
+        table._warn_of_skipped_keys()
 
     calls = list(dict.fromkeys(each.call for each in content.pulls))
     if not calls:

@@ -1,5 +1,7 @@
 """Keep PyTorch's optimizers and `DistributedDataParallel` from passing over a table in silence."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ..interop.torch.torch_private import is_step_watched
 from ..sparse.box.table import SparseTable
 from .weight import Gradient, Weight
 
@@ -29,13 +32,15 @@ def _check_held(optimizer: Optimizer, weight: Weight) -> None:
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, *args: object) -> None:
     """Hide the weights that other optimizers step, and refuse one that none does."""
-    _after_step(optimizer)  # in case the last step raised
+    if _HIDDEN in vars(optimizer):  # the last step raised
+        _after_step(optimizer)
     found = [
         (group["params"], k, x)
         for group in optimizer.param_groups
         for k, x in enumerate(group["params"])
+        if type(x) is Weight and optimizer not in x.optimizers
         # An optimizer that wraps one of ours shares its groups.
-        if type(x) is Weight and not any(group is y for z in x.optimizers for y in z.param_groups)
+        if not any(group is y for z in x.optimizers for y in z.param_groups)
     ]
     for _, _, weight in found:
         _check_held(optimizer, weight)
@@ -50,6 +55,26 @@ def _before_step(optimizer: Optimizer, *args: object) -> None:
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     for params, k, weight in vars(optimizer).pop(_HIDDEN, ()):
         params.insert(k, weight)
+
+
+def hooked_if_needed(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the step of one of our optimizers as PyTorch does, unless that would do nothing.
+
+    PyTorch's wrapper takes the host as long as the step of a table does.
+    """
+
+    @functools.wraps(step)
+    def either(self: Any, *args: Any, **named: Any) -> Any:
+        if torch.compiler.is_compiling() or _HIDDEN in vars(self) or is_step_watched(self, ours):
+            return hooked(self, *args, **named)
+        for group in self.param_groups:
+            for x in group["params"]:
+                if type(x) is Weight and self not in x.optimizers:
+                    return hooked(self, *args, **named)
+        return step(self, *args, **named)
+
+    hooked, ours = Optimizer.profile_hook_step(step), [_before_step, _after_step]
+    return either
 
 
 def _on_registration(*args: Any) -> None:

@@ -12,7 +12,7 @@ from ..sparse.box.optimizers import EMBED_W
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.lanes import padded
 from . import tensor_bags
-from .memory import TorchContext, plain
+from .memory import context_for, plain
 from .shards import Route, Sharded
 from .tensor_bags import Merged, TensorBags, TensorKeys
 
@@ -28,7 +28,7 @@ def width_of(table: Any) -> int:
 
 def merge_on_owners(table: Any, bags: TensorBags, grad: Tensor, divisor: float) -> Merged:
     """Merge a gradient by key. The ranks of a sharded table add up theirs, each over a divisor."""
-    ctx = TorchContext(table._target)
+    ctx = context_for(table._target)
     merged = tensor_bags.merge(ctx, bags, plain(grad, ctx.device, torch.float32))
     if not isinstance(table, Sharded):
         return merged
@@ -53,7 +53,7 @@ class Pull(NamedTuple):
 
     call: LayerCall
     task: int  # which names the backward pass
-    grad: Tensor | None  # for each id, until it has moved into the terms
+    rows: Tensor | None  # the counts and the gradient of each id, until that is in the terms
 
 
 class Keyed(NamedTuple):
@@ -75,7 +75,7 @@ class Keyed(NamedTuple):
         return Keyed(self.table, terms, self.pulls + other.pulls, waiting_bytes=waiting)
 
     def _sum_of(self, terms: Sequence[Merged]) -> Merged:
-        ctx, width = TorchContext(self.table._target), width_of(self.table)
+        ctx, width = context_for(self.table._target), width_of(self.table)
         if not terms:
             return Merged(TensorKeys.with_room(ctx, 0), ctx.tensor((0, padded(width)), FLOAT32))
         if len(terms) == 1:
@@ -87,13 +87,16 @@ class Keyed(NamedTuple):
     def merged(self) -> "Keyed":
         """Return the same as one term."""
         terms, pulls = self.terms, self.pulls
-        if raw := [each for each in pulls if each.grad is not None]:
-            ids, grad = torch.cat([x.call.ids for x in raw]), torch.cat([x.grad for x in raw])
+        if len(terms) == 1 and not (pulls or self.waiting_bytes):
+            return self
+        if raw := [each for each in pulls if each.rows is not None]:
+            ids = torch.cat([x.call.ids for x in raw])
+            grad = torch.cat([x.rows for x in raw])[:, EMBED_W:]
             divisor = self.samples(over_ranks=True) / max(self.samples(), 1)
             terms += (
                 merge_on_owners(self.table, TensorBags(ids, len(ids), padding=0), grad, divisor),
             )
-            pulls = tuple(each._replace(grad=None) for each in pulls)
+            pulls = tuple(each._replace(rows=None) for each in pulls)
         return self._replace(terms=(self._sum_of(terms),), pulls=pulls, waiting_bytes=0)
 
     def samples(self, over_ranks: bool = False) -> int:
@@ -124,7 +127,7 @@ class Keyed(NamedTuple):
     def to(self, device: torch.device) -> "Keyed":
         """Follow a table that has moved."""
         terms = [
-            Merged(TensorKeys(*(x.to(device) for x in k)), v.to(device)) for k, v in self.terms
+            Merged(k._replace(memory=k.memory.to(device)), v.to(device)) for k, v in self.terms
         ]
         return self._replace(terms=tuple(terms))
 
@@ -142,7 +145,7 @@ class Keyed(NamedTuple):
         keys, matrices = parts[0][0], [torch.cat(each[1:]) for each in parts]
         if others:
             bags = TensorBags.of_keys(torch.cat([each[0].keys for each in parts]))
-            keys, numbers = tensor_bags.number_keys(TorchContext(self.table._target), bags)
+            keys, numbers = tensor_bags.number_keys(context_for(self.table._target), bags)
             keys.counts.zero_()
             places = (numbers.long() - 1).split([len(each[1]) for each in parts])
             for k, ((own, values, rest), at) in enumerate(zip(parts, places, strict=True)):

@@ -325,7 +325,7 @@ class SparseEmbedding(TableLayer):
         else:
             trains = self._trains()
         slots, is_list = as_slots(op, table, ids)
-        slots = [as_tensor(slot) for slot in slots]
+        slots = [x if type(x) is Tensor else as_tensor(x) for x in slots]
         shapes = [slot.shape for slot in slots]
         is_flat = all([len(shape) == 1 for shape in shapes])
         if not is_flat:

@@ -15,7 +15,7 @@ from ..sparse.embedding.embedding_table import EmbeddingTable
 from ..sparse.keys.lanes import padded
 from . import tensor_bags
 from .keyed import Keyed, merge_on_owners
-from .memory import TorchContext, dense, plain
+from .memory import TorchContext, context_for, plain
 from .shards import Sharded
 from .tensor_bags import TensorBags
 from .weight import Weight
@@ -36,7 +36,7 @@ class ShardedEmbeddingTable(Sharded, EmbeddingTable):
 
 def _own_rows(table: EmbeddingTable, ctx: TorchContext, keys: Tensor) -> Tensor:
     rows = ctx.tensor((len(keys), table._dim), FLOAT32)
-    table._look_up(ctx, TensorBags.of_keys(keys).for_kernels(), len(keys), dense(rows))
+    table._look_up(ctx, *TensorBags.of_keys(keys).described(), rows.data_ptr())
     return rows
 
 
@@ -44,19 +44,19 @@ def _pool(
     table: EmbeddingTable, bags: TensorBags, shape: tuple[int, ...], keeps_rows: bool
 ) -> tuple[Tensor, ...]:
     """Return the result, and with `keeps_rows` the distinct rows and each position's number."""
-    ctx, dim = TorchContext(table._target), table._dim
+    ctx, dim = context_for(table._target), table._dim
     out = ctx.tensor((*shape, dim), FLOAT32)
     if isinstance(table, Sharded):
         look_up = functools.partial(_own_rows, table, ctx)
-        kept = table._pool_from_owners(ctx, bags, dim, look_up, dense(out))
+        kept = table._pool_from_owners(ctx, bags, dim, look_up, out.data_ptr())
         return (out, *kept) if keeps_rows else (out,)
     if not keeps_rows:
-        table._look_up(ctx, bags.for_kernels(), bags.positions, dense(out))
+        table._look_up(ctx, *bags.described(), out.data_ptr())
         return (out,)
     keys, numbers = tensor_bags.number_keys(ctx, bags)
     found = _own_rows(table, ctx, keys.keys[: int(keys.total)])
     rows = torch.nn.functional.pad(found, (0, padded(dim) - dim, 1, 0))
-    tensor_bags.pool(ctx, bags, numbers, rows, dim, dense(out))
+    tensor_bags.pool(ctx, bags, numbers, rows, dim, out.data_ptr())
     return out, rows, numbers
 
 
@@ -127,10 +127,10 @@ def prepare_step(
     """Check an optimizer's state for a table, and return what then takes the step."""
 
     def step() -> None:
-        ctx, (keys, values) = TorchContext(table._target), content.merged().terms[0]
-        if missing := padded(table._dim) - values.shape[1]:
+        ctx, (keys, values) = context_for(table._target), content.merged().terms[0]
+        if missing := table._pitch - values.shape[1]:
             values = torch.nn.functional.pad(values, (0, missing))
-        gradient = updates.KeyedGradient(keys.for_kernels(), dense(values))
+        gradient = keys.length, keys.room, (keys.memory.data_ptr(), values.data_ptr())
         table._guard.run("step", table._step, ctx, gradient, rule, numbers, state["step"])
         if rule != updates.SGD:
             state["moments"] = table._moments_name

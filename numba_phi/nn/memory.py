@@ -1,6 +1,7 @@
 """Run a table's kernels on contiguous tensors, in PyTorch's stream and with its allocator."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,15 +16,17 @@ from ..core.dtypes import FLOAT32, INT32, INT64, UINT8
 from ..core.tensor import DenseTensor, Shape, contiguous_strides
 from ..interop.torch.torch_arrays import ADAPTER
 from ..interop.torch.torch_private import is_zero_tensor, stream_getter
-from ..sparse.keys.slots import MAX_POSITIONS, Slots
+from ..sparse.keys.slots import MAX_POSITIONS, SlotList
 
 _DTYPES = {torch.int32: INT32, torch.int64: INT64, torch.float32: FLOAT32}
-_device = functools.cache(torch.device)
 
 
-def device_of(target: Target) -> torch.device:
+def _device_of(target: Target) -> torch.device:
     """Return where a target's tensors are. The simulator's are on the CPU."""
-    return _device(target.name if isinstance(target, Gpu) else "cpu")
+    return torch.device(target.name if isinstance(target, Gpu) else "cpu")
+
+
+device_of: Callable[..., torch.device] = functools.cache(_device_of)
 
 
 def dense(x: Tensor) -> DenseTensor:
@@ -49,19 +52,19 @@ def _allocator(ordinal: int | None, shape: Shape, dtype: np.dtype) -> Allocator:
     return ADAPTER.allocator(device, shape, contiguous_strides(shape), dtype)
 
 
-def one_slot(dev_ctx: DeviceContext, keys: Tensor, grads: Tensor | None = None) -> Slots:
+def one_slot(keys: Tensor, grads: Tensor | None = None) -> SlotList:
     """Describe contiguous int64 keys, and any float32 gradients, for a pull or a push."""
     checks.at_most("a table", "the number of keys in a call", n := keys.numel(), MAX_POSITIONS)
     fields = [0, keys.data_ptr(), 8]
     fields += [] if grads is None else [grads.data_ptr(), 4 * grads.shape[1]]
-    return Slots(dev_ctx.upload(fields, dev_ctx.empty(len(fields), INT64)), 1, n)
+    return SlotList(n, 1, fields)
 
 
 class TorchContext(DeviceContext):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, stream: int) -> None:
+        super().__init__(target, stream)
         self.device = device_of(target)
-        self._ordinal = ordinal = self.device.index
-        super().__init__(target, 0 if ordinal is None else stream_getter()(ordinal))
+        self._ordinal = self.device.index
 
     def allocate(self, size: int) -> tuple[object, int]:
         return _allocator(self._ordinal, (size,), UINT8)(None)
@@ -69,3 +72,12 @@ class TorchContext(DeviceContext):
     def tensor(self, shape: Shape, dtype: np.dtype) -> Tensor:
         """Allocate a contiguous tensor."""
         return _allocator(self._ordinal, shape, dtype)(None)[0]
+
+
+_contexts: Callable[..., TorchContext] = functools.lru_cache(maxsize=64)(TorchContext)
+
+
+def context_for(target: Target) -> TorchContext:
+    """Return a context for PyTorch's current stream."""
+    ordinal = device_of(target).index
+    return _contexts(target, 0 if ordinal is None else stream_getter()(ordinal))

@@ -16,7 +16,7 @@ from ..interop.torch.torch_autograd import Context, as_tensor, quick_apply
 from ..interop.torch.torch_table import is_traced
 from ..kernels import _offsets
 from ..kernels import fused_seqpool_cvm as seqpool
-from .memory import TorchContext, dense, plain
+from .memory import context_for, dense, plain
 
 
 class Pooling(NamedTuple):
@@ -40,7 +40,7 @@ class _PoolSlots(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, call: Pooling, *slots: Tensor) -> Tensor:
         ctx.target = _target_for(slots[0])
-        joined, context = slots[0]._base, TorchContext(ctx.target)
+        joined, context = slots[0]._base, context_for(ctx.target)
         (count, ends), size = call.offsets.shape, joined.shape[1]
         offsets = dense(call.offsets)
         if call.offsets.device != context.device:
@@ -50,7 +50,7 @@ class _PoolSlots(torch.autograd.Function):
             seqpool.Parts(call.lengths, ends - 1, size, offsets, call.use_cvm),
         )
         out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
-        seqpool.pool_parts(context, ctx.parts, dense(joined), call.pad_value, dense(out))
+        seqpool.pool_parts(context, ctx.parts, joined.data_ptr(), call.pad_value, out.data_ptr())
         ctx.save_for_backward(call.cvm, out if call.use_cvm and call.cvm is None else None)
         return out
 
@@ -58,7 +58,7 @@ class _PoolSlots(torch.autograd.Function):
     @torch.compiler.disable
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         call, parts, (cvm, logs) = ctx.call, ctx.parts, ctx.saved_tensors
-        context, lengths, counts = TorchContext(ctx.target), call.lengths, 2
+        context, lengths, counts = context_for(ctx.target), call.lengths, 2
         if logs is not None:
             grad, counts = _offsets.log_counts_grad(torch, grad, logs[:, :2].cumsum(1).expm1()), 0
         cvm = grad.new_zeros(parts.samples, counts) if cvm is None else cvm
@@ -72,7 +72,7 @@ class _PoolSlots(torch.autograd.Function):
                 context.tensor((sum(lengths), parts.columns), FLOAT32),
                 plain(grad, grad.device, torch.float32),
             )
-            seqpool.pool_parts_grad(context, parts, dense(grad), dense(cvm), dense(out))
+            seqpool.pool_parts_grad(context, parts, grad.data_ptr(), dense(cvm), out.data_ptr())
         return None, *out.split_with_sizes(lengths)
 
 
@@ -84,10 +84,10 @@ def pool(slots: list[Tensor], offsets: list[Any], cvm: Any, *attrs: Any) -> Tens
     base = slots[0]._base
     lengths = [] if base is None else getattr(base.grad_fn, "slot_lengths", [])
     is_quick = lengths and attrs[2] == 2 and not is_traced()
-    if not is_quick or (stacked := _stacked_offsets(lengths, slots, offsets)) is None:
+    if not is_quick or (joined := _stacked_offsets(lengths, slots, offsets)) is None:
         return seqpool.FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)
     cvm = None if cvm is None else as_tensor(cvm).detach()
-    return _pool_slots(Pooling(lengths, stacked, cvm, *attrs[:2]), *slots)
+    return _pool_slots(Pooling(lengths, joined, cvm, *attrs[:2]), *slots)
 
 
 def _stacked_offsets(
@@ -104,15 +104,24 @@ def _stacked_offsets(
     for k, x in enumerate(slots):
         if getattr(x, "grad_fn", None) is not split or x.output_nr != k or x.ndim != 2:
             return None
+    if (joined := stacked(offsets)) is None or joined.shape[1] < 2:
+        return None
+    if joined.is_cpu:
+        return joined if _offsets.are_rising(joined.numpy(), lengths) else None
+    return joined if joined.device == slots[0].device else None
+
+
+def stacked(offsets: Sequence[Any]) -> Tensor | None:
+    """Copy vectors of int32 or int64 to the rows of an int64 matrix, unless they are not alike."""
     try:
-        stacked = torch.stack([as_tensor(each) for each in offsets])
-    except (RuntimeError, TypeError, ValueError):  # which the operator itself explains
+        rows = [x if type(x) is Tensor else as_tensor(x) for x in offsets]
+        [shape] = {x.shape for x in rows}
+        joined = torch.cat(rows).view(len(rows), *shape)  # `stack` would first view each of them
+    except (RuntimeError, TypeError, ValueError):  # which the caller's slower way explains
         return None
-    if stacked.dtype not in (torch.int32, torch.int64) or stacked.ndim != 2 or stacked.shape[1] < 2:
+    if joined.ndim != 2 or joined.dtype not in (torch.int32, torch.int64):
         return None
-    if stacked.is_cpu:
-        return stacked.long() if _offsets.are_rising(stacked.numpy(), lengths) else None
-    return stacked.long() if stacked.device == slots[0].device else None
+    return joined if joined.dtype is torch.int64 else joined.long()
 
 
 seqpool.POOLS[Tensor] = pool

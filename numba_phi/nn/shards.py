@@ -14,10 +14,10 @@ from torch import Tensor
 from ..backends.gpu import driver
 from ..backends.gpu import target as gpu
 from ..core.dtypes import INT32
-from ..core.tensor import DenseTensor
 from ..sparse.files import checkpoints
 from ..sparse.files.files import Settings
 from ..sparse.keys import routing
+from ..sparse.keys.distinct import keys_at
 from ..sparse.keys.lanes import padded
 from ..sparse.storage.table import Table
 from . import tensor_bags
@@ -98,7 +98,7 @@ class Sharded(Table):
         bags: TensorBags,
         dim: int,
         look_up: Callable[[Tensor], Tensor],
-        out: DenseTensor,
+        out: int,
     ) -> tuple[Tensor, Tensor]:
         """Fetch each distinct key's row from its owner's `look_up`, and pool them.
 
@@ -153,13 +153,13 @@ class Route:
         self._table, self._keys, ranks = table, keys.keys, table._ranks
         row, ones = np.array([0, note], np.int64).view(np.int32), [1] * ranks
         own = torch.from_numpy(np.tile(row, (ranks, 1))).to(device_of(ctx.target))
-        distinct, places = keys.for_kernels(), ctx.empty(len(keys.counts), INT32)
+        distinct, places = keys_at(keys.memory.data_ptr(), keys.room), ctx.empty(keys.length, INT32)
         routing.count_for_each(ctx, distinct, dense(own), ranks, places)
         both = torch.stack([own, table._exchange(own, ones, ones)]).view(torch.int64)
         (self.send, _), (self.receive, self.notes) = both.mT.tolist()
         if min(self.notes) == PULL < max(self.notes):
             raise RuntimeError(f"{table._name}: some ranks called pull while others called push")
-        self.order = keys.keys.new_empty(sum(self.send))
+        self.order = self._keys.new_empty(sum(self.send))
         routing.sort(ctx, distinct, self.send, places, dense(self.order))
 
     def to_owners(self, rows: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.dtypes import FLOAT32, INT32, INT64
-from ..core.tensor import DenseTensor, vector_at
+from ..compiler.launch import Tree
+from ..core.dtypes import FLOAT32, INT32
 from ..sparse.embedding import pooling
 from ..sparse.keys import gradients
-from ..sparse.keys.bags import Bags
+from ..sparse.keys.bags import bags_at
 from ..sparse.keys.lanes import padded
 from ..sparse.storage.rows import rows_in
 from .memory import TorchContext, dense
@@ -41,34 +41,41 @@ class TensorBags(NamedTuple):
     def positions(self) -> int:
         return self.ids.numel() // self.words
 
-    def for_kernels(self) -> Bags:
-        ids, weights, shares = dense(self.ids), self.weights, self.shares
-        no_floats = vector_at(ids.address, 0, FLOAT32, None)
-        return Bags(
-            *(ids, self.words, self.size, self.length),
-            ids if self.offsets is None else dense(self.offsets),
-            *(self.features, self.padding or 0, self.padding is not None),
-            *(no_floats if weights is None else dense(weights), weights is not None),
-            *(no_floats if shares is None else dense(shares), shares is not None),
+    def described(self) -> tuple[Tree, Tree]:
+        """Return the arguments of `bags_at`."""
+        ids, size, length, words, features, padding, offsets, weights, shares = self
+        flags = padding is not None, weights is not None, shares is not None
+        return (ids.numel() // words, words, size, length, features, padding or 0, *flags), (
+            ids.data_ptr(),
+            0 if offsets is None else offsets.data_ptr(),
+            0 if weights is None else weights.data_ptr(),
+            0 if shares is None else shares.data_ptr(),
         )
 
 
 class TensorKeys(NamedTuple):
-    """`gradients.Keys` as tensors."""
+    """`Keys` in one tensor, as `keys_at` lays them out."""
 
-    keys: Tensor
-    counts: Tensor
-    total: Tensor
+    memory: Tensor
+    room: int
+    length: int  # of the views, which no key is past
 
     @classmethod
     def with_room(cls, ctx: TorchContext, n: int) -> Self:
-        total = ctx.tensor((1,), INT32)
-        return cls(
-            ctx.tensor((n, 2), INT64), ctx.tensor((n,), INT32), total if n else total.zero_()
-        )
+        memory = ctx.tensor((5 * n + 1,), INT32)
+        return cls(memory if n else memory.zero_(), n, n)
 
-    def for_kernels(self) -> gradients.Keys:
-        return gradients.Keys(dense(self.keys), dense(self.counts), dense(self.total))
+    @property
+    def keys(self) -> Tensor:
+        return self.memory[: 4 * self.length].view(torch.int64).view(self.length, 2)
+
+    @property
+    def counts(self) -> Tensor:
+        return self.memory.narrow(0, 4 * self.room, self.length)
+
+    @property
+    def total(self) -> Tensor:
+        return self.memory[-1]
 
 
 class Merged(NamedTuple):
@@ -83,8 +90,8 @@ class Merged(NamedTuple):
 
     def trimmed(self) -> "Merged":
         """Wait for the number of keys, and view only the rows in use."""
-        (keys, counts, total), n = self.keys, int(self.keys.total)
-        return Merged(TensorKeys(keys[:n], counts[:n], total), self.values[:n])
+        n = int(self.keys.total)
+        return Merged(self.keys._replace(length=n), self.values[:n])
 
 
 def number_keys(ctx: TorchContext, bags: TensorBags) -> tuple[TensorKeys, Tensor]:
@@ -92,16 +99,17 @@ def number_keys(ctx: TorchContext, bags: TensorBags) -> tuple[TensorKeys, Tensor
     n = bags.positions
     keys, numbers = TensorKeys.with_room(ctx, n), ctx.tensor((n,), INT32)
     if n:
-        gradients.number_keys(ctx, (n,), (), bags.for_kernels(), keys.for_kernels(), dense(numbers))
+        form, places = bags.described()
+        gradients.number_keys(ctx, (form,), (), places, keys.memory.data_ptr(), numbers.data_ptr())
     return keys, numbers
 
 
 def pool(
-    ctx: TorchContext, bags: TensorBags, numbers: Tensor, rows: Tensor, dim: int, out: DenseTensor
+    ctx: TorchContext, bags: TensorBags, numbers: Tensor, rows: Tensor, dim: int, out: int
 ) -> None:
     """Pool the numbered rows of a matrix, whose rows are whole vectors."""
     args = dense(numbers), rows_in(dense(rows), padded(dim)), _NO_ROWS._replace(dim=dim)
-    pooling.pool(ctx, bags.size, dim, bags.for_kernels(), *args, out)
+    pooling.pool(ctx, dim, bags_at(*bags.described())[1], *args, out)
 
 
 def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor, clears: bool = False) -> Merged:
@@ -109,14 +117,15 @@ def merge(ctx: TorchContext, bags: TensorBags, grad: Tensor, clears: bool = Fals
 
     With `clears`, the rows of values that no key uses are zeros, so that they may be read.
     """
-    n, dim = bags.positions, grad.shape[-1]
+    (form, places), dim = bags.described(), grad.shape[-1]
+    n = form[0]
     keys, values = TensorKeys.with_room(ctx, n), ctx.tensor((n, padded(dim)), FLOAT32)
     if not n:
         return Merged(keys, values)
     if clears:
         values.zero_()
-    outputs = keys.for_kernels(), dense(values)
-    gradients.merge_gradients(ctx, (n,), (dim,), bags.for_kernels(), dense(grad), *outputs)
+    addresses = grad.data_ptr(), keys.memory.data_ptr(), values.data_ptr()
+    gradients.merge_gradients(ctx, (form,), (dim,), places, *addresses)
     return Merged(keys, values)
 
 
@@ -125,6 +134,6 @@ def merge_counted(ctx: TorchContext, keys: Sequence[Tensor], counted: Sequence[T
     bags = TensorBags.of_keys(torch.cat(keys))
     found, values = merge(ctx, bags, torch.cat(counted), clears=True)
     dim = counted[0].shape[1] - 1
-    counts = values[:, dim].clamp(0, 2**30).int()
+    found.counts.copy_(values[:, dim].clamp(0, 2**30))
     values[:, dim] = 0
-    return Merged(found._replace(counts=counts), values[:, : padded(dim)].contiguous())
+    return Merged(found, values[:, : padded(dim)].contiguous())

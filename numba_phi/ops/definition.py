@@ -103,6 +103,7 @@ class Definition:
     on_host: tuple[str, ...] = ()  # arrays that may stay on the host, and arrive as a `HostArray`
     unread: tuple[str, ...] = ()  # arrays that only `vjp` reads, and that arrive as None
     recorded: bool = True  # False for many arrays of changing lengths, which no plan would fit
+    planner: Callable[..., Any] | None = None  # (attrs, specs, general) gives its own plan, or None
     target: Callable[..., Target] | None = None  # where it runs, if the arrays do not decide that
     writes: Callable[..., Sequence[int]] | None = None  # the positions of inputs that it writes
     owner: Any = None  # the version of a user's kernel that this is, if any

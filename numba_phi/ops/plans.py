@@ -47,6 +47,8 @@ class Recorder:
                 return _by_overlap(functools.partial(make, specs), arrays, first, outs)
         elif tracker := next((spec[0] for spec in specs if spec[0].is_tracking), None):
             return tracker.tracked(op, attrs, specs, make)
+        elif op.planner and (own := op.planner(attrs, specs, functools.partial(make, specs))):
+            return own
         return make(specs)
 
     def _direct(

@@ -1,7 +1,7 @@
 """`Replay`: plans for a host function whose kernels take memory that is no array of the call.
 
 An `Op` finds its plan by the layouts of its arrays. A table's kernels take its index and its rows,
-which move as it grows, so here every argument is a value that each call brings.
+which move as it grows, so here the caller states what a plan depends on.
 """
 
 import functools
@@ -11,59 +11,67 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..backends.simulator.target import SIMULATOR
-from ..compiler.launch import Constant, PointerType, Target, Tree, map_leaves
+from ..compiler.launch import Constant, PointerType, Target, Tree, map_leaves, scalar_type
 from ..core.context import DeviceContext, flatten
-from ..core.symbols import Tape
-from ..core.tensor import Argument, Shape
+from ..core.dtypes import INT64
+from ..core.symbols import Tape, Term
+from ..core.tensor import Argument
 
-MAX_PLANS = 256
+_MAX_PLANS = 1024  # each table has its own
 _Fixed = tuple[Hashable, ...]
 
 
 def packed(target: Target, tree: Tree) -> Any:
-    """Flatten a kernel's argument once, for many launches on one target."""
+    """Flatten a kernel's argument once. It can then be one of the sizes of a `Replay`."""
     values: list[Any] = []
     return Argument(flatten(tree, values, target is SIMULATOR), tuple(values))
 
 
-class Replay:
-    """Records `function(dev_ctx, *sizes, *fixed, *args)` for symbolic sizes, and then replays it.
+def like(example: Tree, values: Term) -> Any:
+    """Pass a call's tuple of numbers to a kernel, with the types of an example."""
+    return Argument(flatten(example, [], False), tuple(values[k] for k in range(len(example))))
 
-    The function may only hand the leaves of `args` to its kernels, and it returns nothing.
+
+class Replay:
+    """Records `function(dev_ctx, *sizes, *fixed, *values)`, and then replays it.
+
+    A recording is for one `fixed`, and a plan for one `sizes`, which holds numbers, results of
+    `packed` and tuples of those. Each call brings its own `values`, such as addresses.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
-        self._plans: Callable[..., Any] = functools.lru_cache(MAX_PLANS)(self._plan)
+        self._plans: Callable[..., Any] = functools.lru_cache(_MAX_PLANS)(self._plan)
         self._recordings: defaultdict[object, list[Callable[..., Any]]] = defaultdict(list)
 
-    def __call__(self, dev_ctx: DeviceContext, sizes: Shape, fixed: _Fixed, *args: Tree) -> None:
-        target, values = dev_ctx.target, list[Any]((dev_ctx.stream, dev_ctx.allocate))
-        types = flatten(args, values, target is SIMULATOR)
-        self._plans(target, sizes, fixed, types)(None, None, values)
+    def __call__(self, dev_ctx: DeviceContext, sizes: Tree, fixed: _Fixed, *values: Any) -> None:
+        plan = self._plans(dev_ctx.target, sizes, fixed, len(values))
+        plan(None, None, (dev_ctx.stream, dev_ctx.allocate, *values))
 
-    def _plan(
-        self, target: Target, sizes: Shape, fixed: _Fixed, types: Tree
-    ) -> Callable[..., None]:
-        recordings = self._recordings[target, fixed, types]
+    def _plan(self, target: Target, sizes: Tree, fixed: _Fixed, count: int) -> Callable[..., None]:
+        numbers: list[Any] = []
+        types = flatten(sizes, numbers, target is SIMULATOR)
+        recordings = self._recordings[target, types, fixed]
         for build in recordings:
-            if not isinstance(plan := build(sizes), int):
+            if not isinstance(plan := build(numbers), int):
                 return plan
-        recordings.append(build := self._record(target, sizes, fixed, types))
-        return build(sizes)
+        recordings.append(build := self._record(target, Tape(numbers), types, fixed, count))
+        return build(numbers)
 
     def _record(
-        self, target: Target, sizes: Shape, fixed: _Fixed, types: Tree
+        self, target: Target, tape: Tape, types: Tree, fixed: _Fixed, count: int
     ) -> Callable[..., Any]:
         def symbolic(leaf: Tree) -> Tree:
+            if leaf is scalar_type(INT64, True):
+                return next(symbols)
             if isinstance(leaf, Constant):
                 return leaf
             has_bounds = target is SIMULATOR and isinstance(leaf, PointerType)
-            return Argument(leaf, tuple(itertools.islice(values, 3 if has_bounds else 1)))
+            return Argument(leaf, tuple(itertools.islice(symbols, 3 if has_bounds else 1)))
 
-        tape, name = Tape(sizes), self._function.__name__
-        values = (tape.scalars[k] for k in itertools.count())
-        dev_ctx = DeviceContext(target, next(values), name, tape)
-        dev_ctx.allocate = functools.partial(tape.call, next(values))  # type: ignore
-        self._function(dev_ctx, *tape.sizes, *fixed, *map_leaves(symbolic, types))
+        name, symbols = self._function.__name__, iter(tape.sizes)
+        stream, allocate, *values = (tape.scalars[k] for k in range(2 + count))
+        dev_ctx = DeviceContext(target, stream, name, tape)
+        dev_ctx.allocate = functools.partial(tape.call, allocate)  # type: ignore
+        self._function(dev_ctx, *map_leaves(symbolic, types), *fixed, *values)
         return tape.finish(name, None)

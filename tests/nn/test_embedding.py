@@ -1,6 +1,7 @@
 """`Embedding`, `EmbeddingBag` and `phi.optim`, against PyTorch's dense layers and optimizers."""
 
 import copy
+import importlib
 import math
 
 import hypothesis
@@ -267,6 +268,27 @@ def test_a_write_to_the_result_of_autograd_grad_reaches_no_other_layer():
         second([key]).backward()
     optimizer.step()
     assert second([1, 2]).tolist() == [[-1], [-2]]
+
+
+@pytest.mark.unsanitized
+def test_hooks_and_the_profiler_see_a_step():
+    optimizer, seen = phi.optim.SGD(phi.nn.Embedding(4, device="cpu")), []
+    hooks = importlib.import_module("torch.optim.optimizer")
+    for count, register in enumerate(
+        [
+            optimizer.register_step_pre_hook,
+            optimizer.register_step_post_hook,
+            hooks.register_optimizer_step_pre_hook,
+            hooks.register_optimizer_step_post_hook,
+        ]
+    ):
+        with register(lambda *_: seen.append(None)):
+            optimizer.step()
+        optimizer.step()
+        assert len(seen) == count + 1
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
 
 
 def test_an_optimizer_may_step_in_a_hook_of_the_backward_pass():

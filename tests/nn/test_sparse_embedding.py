@@ -152,6 +152,17 @@ def test_pooling_all_slots_at_once_equals_the_operator(place, use_cvm, cvm):
         phi.fused_seqpool_cvm(rows, [offsets[0]] * 3)
 
 
+@pytest.mark.parametrize(
+    "wrong", [[1, 1, 2], [0, 1, 1], [0, 1, 3], [0, -(2**40), 2], [0, 2**40, 2]]
+)
+def test_offsets_that_do_not_rise_are_refused_on_either_device(place, wrong):
+    layer, slots = start(place)[0], [torch.tensor([1, 2], device=place)] * 2
+    for device in "cpu", place:
+        offsets = list(torch.tensor([[0, 0, 2], wrong], device=device))
+        with pytest.raises(ValueError, match="must rise"):
+            layer(slots, clicks=[0, 1], offsets=offsets)
+
+
 def test_a_program_that_gives_no_counts_is_told_what_to_change():
     (layer, _), ids = start("cpu"), torch.tensor(IDS)
     for error, message, call in [

@@ -498,6 +498,22 @@ def check_host_arrays_and_tables_keep_off_the_default_stream():
     assert {*copies, *(launch.stream for launch in fake.launches)} == {DEVICE.own_stream}
 
 
+def check_a_table_orders_its_calls_and_only_the_default_stream_skips_the_wait():
+    def waits(*streams):
+        fake.calls.clear()
+        for stream in streams:
+            phi.pull_box_sparse(table, slots[stream])
+        return [args[0] for args in fake.arguments("cuStreamWaitEvent")]
+
+    table, ids = phi.SparseTable(4), phi.to_device(np.ones(8, "i8"))
+    slots = {0: ids, SIDE: ids.bind(cuda.external_stream(SIDE))}
+    assert waits(0, 0, SIDE, SIDE, 0, 0) == [0, SIDE, SIDE, 0]
+    assert not fake.names("cuMemcpyHtoDAsync")  # a lone slot needs no table
+    with capturing():
+        waits(SIDE)
+    assert waits(0, 0) == [0, 0]  # since a replay may come between them
+
+
 def check_limits_are_named_before_anything_is_launched():
     target, x = gpu.gpu(0), phi.to_device(np.ones((1,) * 32))
     with (

@@ -190,7 +190,7 @@ def test_a_push_that_ran_out_of_memory_is_no_change(table, device, tmp_path):
     table.save(tmp_path / "base.npz")
     loaded = phi.SparseTable.load(tmp_path / "base.npz", device=device.backend)
     with (
-        mock.patch("numba_phi.sparse.box.table.merge", side_effect=MemoryError),
+        mock.patch("numba_phi.sparse.box.table.push_keys", side_effect=MemoryError),
         pytest.raises(MemoryError),
     ):
         train(loaded, 1)

@@ -217,7 +217,7 @@ def test_bad_gradients_keep_their_rows_and_warn_once(device):
         stats = table.stats()
         push(device, table, ids[:1], grads[:1])
         after = pull(device, table, ids)
-    assert len(caught) == 1
+    assert [each.filename for each in caught] == [__file__]
     assert (stats["rows"], stats["skipped_no_show"], stats["skipped_not_finite"]) == (6, 3, 2)
     assert_same_bits(after[ids != 5], before[ids != 5])
     assert after[6, 0] == 2
@@ -299,7 +299,7 @@ def test_running_out_of_memory_leaves_the_table_as_it_was(device, allowed):
     """The merge takes one allocation, growing three, and the sums one more."""
     table, allocate, large = device.table(5), context._allocate, []
     push(device, table, np.arange(1, 4), gradients(3, 5))
-    before, more = table.export(), (np.arange(1, 61), gradients(60, 5))
+    before, more = table.export(), (np.arange(120) % 60 + 1, gradients(120, 5))
 
     def scarce(gpu, size, stream):
         if size >= 60 * 8 and (stream is None or size > 60 * 5 * 4):  # and not for the arguments
@@ -312,7 +312,7 @@ def test_running_out_of_memory_leaves_the_table_as_it_was(device, allowed):
         push(device, table, *more)
     assert_same_bits(table.export(), before)
     push(device, table, *more)
-    assert pull(device, table, more[0])[:, 0].tolist() == [2] * 3 + [1] * 57
+    assert pull(device, table, more[0][:60])[:, 0].tolist() == [3] * 3 + [2] * 57
 
 
 def test_shrink_works_with_no_memory_to_move_the_rows_to(device):

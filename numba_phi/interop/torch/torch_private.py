@@ -88,6 +88,21 @@ def seeing_tangents() -> contextlib.AbstractContextManager[None]:
     return _excluding(torch.DispatchKey.ADInplaceOrView, False)
 
 
+# ---- Optimizers ----
+
+_profiler = _find("torch.autograd.profiler")
+_find("torch.autograd.profiler:_is_profiler_enabled")
+_before_steps = _find("torch.optim.optimizer:_global_optimizer_pre_hooks")
+_after_steps = _find("torch.optim.optimizer:_global_optimizer_post_hooks")
+
+
+def is_step_watched(optimizer: Any, known: list[Any]) -> bool:
+    """Tell whether a profiler is on, or the hooks of a step are not just those `known`."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    has_others = [*_before_steps.values(), *_after_steps.values()] != known
+    return bool(own or has_others or _profiler._is_profiler_enabled)
+
+
 # ---- Checkpoints ----
 
 

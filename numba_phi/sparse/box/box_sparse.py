@@ -2,25 +2,31 @@
 
 import functools
 import itertools
+import math
 import numbers
-from collections.abc import Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...backends.gpu.target import Gpu
+from ...compiler.launch import Target
 from ...core import adapters, checks
+from ...core.adapters import HOST, Adapter, Allocator, Place, Spec
 from ...core.context import DeviceContext
 from ...core.dtypes import FLOAT32, FLOATS, INT64, UINT64
 from ...core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ...ops import ragged
 from ...ops.definition import PerCall
+from ...ops.execution import CallArray, target_of
 from ...ops.op import Op
-from ..keys.slots import MAX_POSITIONS, Slots
+from ...ops.plans import Plan
+from ..keys.slots import MAX_POSITIONS, SlotList
 from .optimizers import Batch
 from .table import SparseTable
 
 _KEY_DTYPES = INT64, UINT64
-_TO_THE_CALLER = 7  # stack frames from a kernel, for a warning
 
 
 def as_slots(op: str, table: SparseTable, ids: Array) -> tuple[list[Array], bool]:
@@ -93,22 +99,20 @@ def push_infer_meta(
     as_batch_size(batch_size, _count_keys(op, tuple(ids), tuple(grads), size))
 
 
-def _slots(dev_ctx: DeviceContext, ids: list[DenseTensor], grads: list[DenseTensor]) -> Slots:
+def _slots(dev_ctx: DeviceContext, ids: list[DenseTensor], grads: list[DenseTensor]) -> SlotList:
     *starts, positions = itertools.accumulate([slot.size for slot in ids], initial=0)
     addresses, steps = ragged.locate(dev_ctx, ids, _KEY_DTYPES, rows=False)
     fields = starts + addresses + steps
     if grads:
         addresses, steps = ragged.locate(dev_ctx, grads, [FLOAT32], rows=True)
         fields += addresses + steps
-    return Slots(dev_ctx.upload(fields, dev_ctx.empty(len(fields), INT64)), len(ids), positions)
+    return SlotList(positions, len(ids), fields)
 
 
 def pull_kernel(
     dev_ctx: DeviceContext, ids: list[DenseTensor], size: int, table: SparseTable, out: DenseTensor
 ) -> None:
-    slots = _slots(dev_ctx, ids, [])
-    table._guard.run(PULL.name, table._pull, dev_ctx, slots, out, only_reads=True)
-    table._warn_of_skipped_keys(_TO_THE_CALLER)
+    table._run_pull(dev_ctx, _slots(dev_ctx, ids, []), out.address)
 
 
 def push_kernel(
@@ -119,19 +123,89 @@ def push_kernel(
     batch_size: int,
     table: SparseTable,
 ) -> None:
-    batch = Batch(float(batch_size))
-    table._guard.run(PUSH.name, table._push, dev_ctx, _slots(dev_ctx, ids, grads), batch)
-    table._warn_of_skipped_keys(_TO_THE_CALLER)
+    table._run_push(dev_ctx, _slots(dev_ctx, ids, grads), Batch(float(batch_size)))
+
+
+class _Form(NamedTuple):
+    """A slot's ids or gradients, but for the length of the first axis."""
+
+    place: tuple[Adapter, Place, Target | None]  # with no target on the host
+    keys: int  # for each index of the first axis
+    step: int  # in bytes, from one key's id or gradient to the next
+    inner: Shape  # the axes between the first and the last
+    columns: int
+
+
+@functools.lru_cache(maxsize=256)
+def _form(op: str, is_grad: bool, adapter: Adapter, shape: Shape, rest: Spec) -> _Form | None:
+    """Return None unless the array is valid, and kernels can read it where it lies."""
+    info = adapters.read_spec(op, (adapter, (2, *shape), *rest))
+    x = CallArray.of(adapter, info).meta
+    if is_grad:
+        is_valid = x.dtype == FLOAT32 and len(shape) > 0
+    else:
+        is_valid = x.dtype in _KEY_DTYPES and x.shape[1:][-1:] in ((), (1,))
+    if not (is_valid and x.strides) or (step := ragged.step_of(x, is_grad)) is None:
+        return None
+    place = adapter, info.device, None if info.device == HOST else target_of(info)
+    inner = x.shape[1:-1]
+    return _Form(place, math.prod(inner), step * x.dtype.itemsize, inner, x.shape[-1])
+
+
+def _planner(
+    attrs: Sequence[range], specs: Sequence[Spec], general: Callable[[], Plan]
+) -> Plan | None:
+    """Return a plan that only reads addresses, if the arrays are of one kind and need no copy.
+
+    The slots' lengths change with each batch, so little here may depend on them.
+    """
+    count, is_push = len(attrs[0]), len(attrs) > 1
+    op, lengths = (PUSH if is_push else PULL).name, [x[1][0] if x[1] else None for x in specs]
+    if set(map(type, lengths)) != {int}:  # `torch.jit.trace` makes tensors of them
+        return None
+    forms: list[Any] = [_form(op, k >= count, x[0], x[1][1:], x[2:]) for k, x in enumerate(specs)]
+    if None in forms:
+        return None
+    places, keys, steps, inner, columns = zip(*forms, strict=True)
+    *starts, n = itertools.accumulate(map(operator.mul, lengths[:count], keys), initial=0)
+    are_alike = (lengths[:count], inner[:count]) == (lengths[count:], inner[count:])
+    if len(set(places)) > 1 or n > MAX_POSITIONS or (is_push and not are_alike):
+        return None
+    (adapter, device, own), widths = places[0], set(columns[count:])
+    stream_of = adapter.stream(device)
+
+    def plan(arrays: Sequence[Array], addresses: Sequence[int], scalars: Sequence[Any]) -> Array:
+        size, table, stream = scalars[0], scalars[-1], stream_of(arrays[0])
+        is_beside = table._target is own if own else not isinstance(table._target, Gpu)
+        is_in_order = adapter.shares_streams or set(map(stream_of, arrays)) == {stream}
+        if not (is_beside and is_in_order and widths <= {size}):
+            return general()(arrays, addresses, scalars)
+        fields = [*starts, *addresses[:count], *steps[:count], *addresses[count:], *steps[count:]]
+        dev_ctx, slots = DeviceContext(table._target, stream), SlotList(n, count, fields)
+        if is_push:
+            return table._run_push(dev_ctx, slots, Batch(float(as_batch_size(scalars[1], n))))
+        out, address = _allocator(adapter, device, n, size)(arrays[0])
+        table._run_pull(dev_ctx, slots, address)
+        return out
+
+    return plan
+
+
+@functools.lru_cache(maxsize=64)
+def _allocator(adapter: Adapter, device: Place, n: int, size: int) -> Allocator:
+    return adapter.allocator(device, (n, size), (size, 1), FLOAT32)
 
 
 _ON_THE_TABLE: dict[str, Any] = {"target": lambda *args: args[-1]._target, "recorded": False}
+_ON_THE_TABLE["planner"] = _planner
 PULL = Op("pull_box_sparse", pull_infer_meta, pull_kernel, **_ON_THE_TABLE)
 PUSH = Op("push_box_sparse", push_infer_meta, push_kernel, stops_gradient=True, **_ON_THE_TABLE)
 
 
 def split_rows(joined: Array, slots: Sequence[Array], size: int) -> list[Array]:
     """View the rows of each slot in a pull's one matrix."""
-    shapes = [_rows_shape(adapters.shape_of(slot), size) for slot in slots]
+    own = [getattr(slot, "shape", None) or adapters.shape_of(slot) for slot in slots]
+    shapes = [(shape[0], size) if len(shape) < 3 else _rows_shape(shape, size) for shape in own]
     return adapters.of(joined).split(joined, shapes)
 
 
@@ -144,8 +218,8 @@ def pull_box_sparse(table: SparseTable, ids: Array) -> Array:
     >>> [rows.shape for rows in phi.pull_box_sparse(phi.SparseTable(11), [[5, 0], [2**63]])]
     [(2, 11), (1, 11)]
     """
-    slots, is_list = as_slots("pull_box_sparse", table, ids)
-    rows = split_rows(PULL(slots, table.size, table), slots, table.size)
+    (slots, is_list), size = as_slots("pull_box_sparse", table, ids), table.size
+    rows = split_rows(PULL(slots, size, table), slots, size)
     return rows[: len(ids)] if is_list else rows[0]
 
 

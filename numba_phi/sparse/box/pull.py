@@ -1,16 +1,18 @@
 """Pull: find the row of each key, and then copy the rows."""
 
+from collections.abc import Sequence
+
 from ...compiler.aliases import Ptr
 from ...compiler.jit import jitable
 from ...compiler.launch import Tree
 from ...compiler.primitives.memory import pointer_at
 from ...core.context import DeviceContext
-from ...core.dtypes import INT32
-from ...core.tensor import DenseTensor
+from ...core.dtypes import FLOAT32, INT32, INT64
+from ...core.tensor import DenseTensor, vector_at
 from ...funcs.loops import for_range
 from ...ops.replay import Replay
 from ..keys.hash_index import HashIndex, find
-from ..keys.slots import Slots, key_at, slot_of
+from ..keys.slots import FIELDS, SlotList, Slots, key_at, on_device, slot_of
 from ..storage.gather import gather, gather_vectors, over_vectors
 from ..storage.rows import Rows
 
@@ -20,10 +22,16 @@ def _look_up(i: int, slots: Slots, index: HashIndex, numbers: Ptr) -> None:
     numbers[i] = find(index, key_at(slots, slot_of(slots, i), i), 0)
 
 
-def look_up(dev_ctx: DeviceContext, n: int, slots: Slots, index: HashIndex) -> DenseTensor:
-    """Return the row numbers of the slots' n positions."""
-    numbers = dev_ctx.empty(n, INT32)
-    for_range(dev_ctx, _look_up, n, slots, index, numbers, cost=8)
+def _prepare(dev_ctx: DeviceContext, given: SlotList) -> tuple[Slots, DenseTensor]:
+    """Return the slots for kernels, and room for each position's row number."""
+    room, numbers = dev_ctx.carve((FIELDS * given.length, INT64), (given.positions, INT32))
+    return on_device(dev_ctx, given.length, given.fields, room, False), numbers
+
+
+def look_up(dev_ctx: DeviceContext, given: SlotList, index: HashIndex) -> DenseTensor:
+    """Return the row numbers of the slots' positions."""
+    slots, numbers = _prepare(dev_ctx, given)
+    for_range(dev_ctx, _look_up, given.positions, slots, index, numbers, cost=8)
     return numbers
 
 
@@ -31,13 +39,15 @@ def look_up(dev_ctx: DeviceContext, n: int, slots: Slots, index: HashIndex) -> D
 def pull(
     dev_ctx: DeviceContext,
     n: int,
+    length: int,
+    stored: tuple[HashIndex, Rows],
     size: int,
-    slots: Slots,
-    index: HashIndex,
-    rows: Rows,
-    out: DenseTensor,
+    fields: Sequence[int],
+    out: int,
 ) -> None:
-    gather(dev_ctx, rows, look_up(dev_ctx, n, slots, index), size, out)
+    """Copy the rows of a `SlotList` to the address `out`."""
+    numbers = look_up(dev_ctx, SlotList(n, length, fields), stored[0])
+    gather(dev_ctx, stored[1], numbers, size, vector_at(out, n * size, FLOAT32, None))
 
 
 @jitable
@@ -54,15 +64,11 @@ def _gather_latest(i: int, out: Ptr, where: Ptr, width: int, *others: Tree) -> N
 
 
 def pull_latest(
-    dev_ctx: DeviceContext,
-    slots: Slots,
-    descriptor: DenseTensor,
-    width: int,
-    size: int,
-    out: DenseTensor,
+    dev_ctx: DeviceContext, given: SlotList, where: DenseTensor, width: int, size: int, out: int
 ) -> None:
     """Pull in a CUDA graph, through `Store.descriptor`: the table may move before a replay."""
-    numbers = dev_ctx.empty(slots.positions, INT32)
-    for_range(dev_ctx, _look_up_latest, slots.positions, slots, descriptor, numbers, cost=8)
+    slots, numbers = _prepare(dev_ctx, given)
+    for_range(dev_ctx, _look_up_latest, given.positions, slots, where, numbers, cost=8)
     threads, args = over_vectors(numbers, size)
-    for_range(dev_ctx, _gather_latest, threads, out, descriptor, width, *args)
+    rows = vector_at(out, given.positions * size, FLOAT32, None)
+    for_range(dev_ctx, _gather_latest, threads, rows, where, width, *args)

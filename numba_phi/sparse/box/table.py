@@ -1,6 +1,9 @@
 """`SparseTable`: its settings, its pull and push, and its own public methods."""
 
 import dataclasses
+import itertools
+import sys
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any, Self
@@ -12,13 +15,11 @@ from ...compiler.launch import Constant
 from ...core import checks
 from ...core.context import DeviceContext
 from ...core.saved import restore
-from ...core.tensor import DenseTensor
 from ...ops.replay import packed
 from ..files import checkpoints, files
 from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
-from ..keys.merge import merge
-from ..keys.slots import Slots
+from ..keys.slots import SlotList
 from ..storage.live import ALARM
 from ..storage.store import Coefficients, Counters
 from ..storage.table import Table, as_budget, number, refuse_delta, target_for
@@ -37,7 +38,7 @@ from .optimizers import (
     TableRule,
 )
 from .pull import look_up, pull, pull_latest
-from .push import push, step_rows
+from .push import push, push_keys
 
 MIN_SIZE, MAX_SIZE = 3, 1027
 _OPTIMIZERS = {each.__name__: each for each in (SparseAdagrad, SparseAdam)}
@@ -123,45 +124,55 @@ class SparseTable(Table):
 
     # ---- Pull and push ----
 
-    def _pull(self, dev_ctx: DeviceContext, slots: Slots, out: DenseTensor) -> None:
-        store, n, is_captured = self._store, slots.positions, driver.is_capturing(dev_ctx.stream)
-        if store.budget is not None:
-            driver.refuse_capture("pull_box_sparse", dev_ctx.stream, "rows move between the tiers")
-        with self._in_order(dev_ctx, is_captured):
-            if is_captured:
-                pull_latest(dev_ctx, slots, store.descriptor, store.width, self.size, out)
-            else:
-                self._promote(dev_ctx, lambda: look_up(dev_ctx, n, slots, store.index))
-                pull(dev_ctx, (n,), (self.size,), slots, *store.packed, out)
+    def _run_pull(self, dev_ctx: DeviceContext, slots: SlotList, out: int) -> None:
+        self._guard.run("pull_box_sparse", self._pull, dev_ctx, slots, out, only_reads=True)
+        self._warn_of_skipped_keys()
 
-    def _push(self, dev_ctx: DeviceContext, slots: Slots, batch: Batch) -> None:
-        store, n, rule = self._store, slots.positions, self._packed_rule
-        driver.refuse_capture(
-            "push_box_sparse", dev_ctx.stream, "a replay could not grow the table"
-        )
+    def _run_push(self, dev_ctx: DeviceContext, slots: SlotList, batch: Batch) -> None:
+        self._guard.run("push_box_sparse", self._push, dev_ctx, slots, batch)
+        self._warn_of_skipped_keys()
+
+    def _pull(self, dev_ctx: DeviceContext, slots: SlotList, out: int) -> None:
+        """Copy the rows to an address, which is on 16 bytes."""
+        store, size, stream = self._store, self._rule.size, dev_ctx.stream
+        if store.budget is not None:
+            driver.refuse_capture("pull_box_sparse", stream, "rows move between the tiers")
+            self._promote(dev_ctx, lambda: look_up(dev_ctx, slots, store.index))
+        if driver.is_capturing(stream):
+            args = dev_ctx, slots, store.descriptor, store.width, size, out
+            self._order.run(stream, pull_latest, *args, is_captured=True)
+        else:
+            sizes = slots.positions, slots.length, store.packed
+            self._order.run(stream, pull, dev_ctx, sizes, (size,), slots.fields, out)
+
+    def _push(self, dev_ctx: DeviceContext, slots: SlotList, batch: Batch) -> None:
+        store, (n, length, fields), stream = self._store, slots, dev_ctx.stream
+        driver.refuse_capture("push_box_sparse", stream, "a replay could not grow the table")
         if not n:
             return
         with self._guard.changing():
-            make_room, layout = self._room_maker(n), (self.size, store.columns, store.width)
-            with self._in_order(dev_ctx):
-                if make_room:
-                    keys = merge(dev_ctx, n, self.size, slots, make_room)
-                    step_rows(dev_ctx, keys, layout, *store.packed, batch, rule, self._report(n))
-                else:
-                    push(
-                        dev_ctx, (n,), (layout,), slots, *store.packed, batch, rule, self._report(n)
-                    )
+            sizes = n, length, store.packed, self._packed_rule, self._report
+            layout = self._rule.size, store.columns, store.width
+            values = fields, batch, self._pushed + n
+            if make_room := self._room_maker(n):
+                self._order.run(stream, push_keys, dev_ctx, *sizes, layout, *values, make_room)
+            else:
+                self._order.run(stream, push, dev_ctx, sizes, (layout,), *values)
             self._note_change(n)
 
-    def _warn_of_skipped_keys(self, stacklevel: int) -> None:
+    def _warn_of_skipped_keys(self) -> None:
         if self._status[ALARM] and not self._has_warned:
             self._has_warned = True
+            scopes = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe()))
+            # The frames of generated code belong to no module.
+            names = (scope.get("__name__", "numba_phi").partition(".")[0] for scope in scopes)
+            ours = list(itertools.takewhile("numba_phi".__eq__, names))
             warnings.warn(
                 "push_box_sparse skipped keys whose merged show was not positive or whose gradient "
                 "was not finite; table.stats() counts them. Columns 0 and 1 of a gradient must be "
                 "the show and click counts, which cvm_grad puts there.",
                 RuntimeWarning,
-                stacklevel=1 + stacklevel,
+                stacklevel=1 + len(ours),
             )
 
     # ---- Upkeep, which waits for the device ----
@@ -181,7 +192,7 @@ class SparseTable(Table):
         0
         """
         totals = super().stats()
-        self._warn_of_skipped_keys(stacklevel=2)
+        self._warn_of_skipped_keys()
         return totals
 
     def export(self) -> tuple[np.ndarray, np.ndarray]:

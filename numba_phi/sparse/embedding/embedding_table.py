@@ -3,7 +3,6 @@
 import functools
 import secrets
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,10 +11,10 @@ import numpy as np
 from ...backends.gpu import driver
 from ...compiler.aliases import Ptr
 from ...compiler.jit import jitable
-from ...compiler.launch import Target
+from ...compiler.launch import Target, Tree
 from ...core import checks
 from ...core.context import DeviceContext
-from ...core.dtypes import INT32, INT64
+from ...core.dtypes import INT64
 from ...core.saved import restore
 from ...core.tensor import DenseTensor
 from ...funcs.loops import for_range
@@ -24,7 +23,7 @@ from ..files import checkpoints, files
 from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
 from ..keys import admission
-from ..keys.bags import Bags
+from ..keys.bags import bags_at
 from ..keys.hash_index import has_duplicates
 from ..keys.lanes import padded
 from ..storage.host_memory import HostContext
@@ -34,7 +33,7 @@ from ..storage.table import Table, as_budget, number, refuse_delta, target_for, 
 from ..storage.tiers import new_store
 from . import pooling, updates
 from .pooling import FirstRows
-from .updates import SGD, Admission, KeyedGradient, RowLayout, StepNumbers
+from .updates import SGD, Admission, RowLayout, StepNumbers
 
 MAX_DIM, MAX_FEATURES = 1 << 16, 1 << 24
 _CELL_BYTES = 8 * admission.CELLS
@@ -86,7 +85,7 @@ class EmbeddingTable(Table):
         self._first = _first_rows(op, seed, init_range, self._dim)
         self._budget, self._pitch = as_budget(op, max_device_bytes), padded(self._dim)
         store = self._new_store(target_for(op, device), SGD)
-        self._admission = self._new_admission(store)
+        self._admission: Admission = self._new_admission(store)
         super().__init__(store)
 
     def __repr__(self) -> str:
@@ -128,8 +127,10 @@ class EmbeddingTable(Table):
         cells = memory.empty(admission.CELLS * (self._min_count > 1), INT64)
         return Admission(dev_ctx.clear(cells), self._min_count)
 
-    def _settle(self, store: Store) -> None:
+    def _settle(self, store: Store, rule: Admission | None = None) -> None:
         super()._settle(store)
+        self._admission = rule or self._admission
+        self._packed_admission = packed(self._target, self._admission)
         self._packed_first = packed(self._target, self._first)
 
     def _start_moments(self, moments: int, room: int = 0) -> None:
@@ -151,23 +152,20 @@ class EmbeddingTable(Table):
         with self._guard.changing(), self._synchronized() as store:
             rule = self._new_admission(new)
             new.dev_ctx.upload(store.dev_ctx.download(self._admission.cells), rule.cells)
-            self._settle(store.copy_to(new, 0, np.asarray))
-            self._admission = rule
+            store.copy_to(new, 0, np.asarray)
+            self._settle(new, rule)
 
     # ---- Look-ups and steps ----
 
-    def _look_up(self, dev_ctx: DeviceContext, bags: Bags, n: int, out: DenseTensor) -> None:
-        """Pool the rows of bags with n positions in all."""
-
-        def numbers() -> DenseTensor:
-            pooling.find_keys(dev_ctx, n, bags, store.index, found := dev_ctx.empty(n, INT32))
-            return found
-
-        store, first = self._store, self._packed_first
-        driver.refuse_capture("Embedding", dev_ctx.stream, "the table may move before a replay")
-        with self._in_order(dev_ctx):
-            self._promote(dev_ctx, numbers)
-            pooling.look_up(dev_ctx, (n, bags.size), (self._dim,), bags, *store.packed, first, out)
+    def _look_up(self, dev_ctx: DeviceContext, form: Tree, places: Tree, out: int) -> None:
+        """Pool the rows of `bags_at(form, places)`, into an address that is on 16 bytes."""
+        store, stream = self._store, dev_ctx.stream
+        driver.refuse_capture("Embedding", stream, "the table may move before a replay")
+        if store.budget is not None:
+            args = dev_ctx, *bags_at(form, places), store.index
+            self._promote(dev_ctx, lambda: pooling.find_keys(*args))
+        sizes = form, store.packed, self._packed_first
+        self._order.run(stream, pooling.look_up, dev_ctx, sizes, (self._dim,), places, out)
 
     def _check_moments(self, rule: int, steps: int, name: int | None) -> None:
         """Refuse an optimizer that has taken so many steps, unless the rows hold its moments."""
@@ -183,13 +181,15 @@ class EmbeddingTable(Table):
     def _step(
         self,
         dev_ctx: DeviceContext,
-        gradient: KeyedGradient,
+        gradient: tuple[int, int, tuple[int, int]],
         rule: int,
         step: StepNumbers,
         steps: int,
     ) -> None:
-        """Update the rows, after so many steps. An optimizer's first starts its moments anew."""
-        n = gradient.keys.counts.size
+        """Update the rows, after so many steps. An optimizer's first starts its moments anew.
+
+        `gradient` is the `n`, the `room` and the `addresses` of `update_rows`.
+        """
         driver.refuse_capture("step", dev_ctx.stream, "a replay could not grow the table")
         with self._guard.changing():
             if rule != SGD and not steps:
@@ -197,36 +197,23 @@ class EmbeddingTable(Table):
                 self._moments_name, self._moments_steps, self._is_modified = None, 0, True
             if rule != SGD and self._moments_name is None:
                 self._moments_name = self._on_each_shard(lambda: secrets.randbits(63))[0]
-            if n:
-                self._update(dev_ctx, n, gradient, rule, step)
+            if gradient[0]:
+                self._update(dev_ctx, *gradient, rule, step)
             if rule != SGD:
                 self._moments_steps = steps + 1
 
     def _update(
-        self, dev_ctx: DeviceContext, n: int, gradient: KeyedGradient, rule: int, step: StepNumbers
+        self, dev_ctx: DeviceContext, n: int, room: int, places: Tree, rule: int, step: StepNumbers
     ) -> None:
-        store, make_room = self._store, self._room_maker(n)
+        store, run, stream = self._store, self._order.run, dev_ctx.stream
+        sizes = n, room, store.packed, self._packed_admission, self._packed_first, self._report
         layout = RowLayout(rule, self._pitch, store.columns, self._min_count > 1)
-        with self._in_order(dev_ctx):
-            found = self._count_new(dev_ctx, gradient, make_room) if make_room else None
-            (index, rows), report = store.packed, self._report(n)
-            args = gradient, index, self._admission, rows, self._packed_first, step, report
-            if found:
-                updates.update_rows(dev_ctx, n, layout, *args, found=found)
-            else:
-                updates.update(dev_ctx, (n,), (layout,), *args)
+        values = places, step, self._pushed + n
+        if make_room := self._room_maker(n):
+            run(stream, updates.update_rows, dev_ctx, *sizes, layout, *values, make_room)
+        else:
+            run(stream, updates.update, dev_ctx, sizes, (layout,), *values)
         self._note_change(n)
-
-    def _count_new(
-        self, dev_ctx: DeviceContext, gradient: KeyedGradient, make_room: Callable[[int], None]
-    ) -> updates.Found:
-        """Wait for the number of keys that get rows, and make room for them."""
-        keys, total = gradient.keys, dev_ctx.clear(dev_ctx.empty(1, INT32))
-        n = keys.counts.size
-        found = updates.find_rows(dev_ctx, n, keys, self._store.index, self._admission)
-        for_range(dev_ctx, updates.count_new, n, keys, found, total)
-        make_room(int(dev_ctx.download(total)[0]))
-        return found
 
     # ---- Upkeep ----
 

@@ -6,23 +6,25 @@ import numpy as np
 
 from ...compiler.aliases import Float, Int, Ptr
 from ...compiler.jit import jitable
+from ...compiler.launch import Tree
 from ...compiler.primitives.floats import unfused_product
 from ...compiler.primitives.integers import unsigned
 from ...core.context import DeviceContext
-from ...core.dtypes import INT32
-from ...core.tensor import DenseTensor
+from ...core.dtypes import FLOAT32, INT32
+from ...core.tensor import DenseTensor, vector_at
 from ...device import philox
 from ...funcs.access import load_quad
 from ...funcs.indexing import Divisor, ceil_div, unravel
 from ...funcs.loops import for_range
 from ...ops.replay import Replay
-from ..keys.bags import PADDING, Bags, bag_of, key_at, positions_of, weight_at
+from ..keys.bags import PADDING, Bags, bag_of, bags_at, key_at, positions_of, weight_at
 from ..keys.hash_index import HashIndex, find
 from ..keys.lanes import LANES, ZEROS, Lanes, lanewise, store_in_row
 from ..keys.slots import matrix_axes
 from ..storage.rows import Rows, row_at
 
 _REGISTERS = 48  # so that more threads wait for rows at once, while little but Philox spills
+_FEW_VALUES = 1 << 21  # a GPU pools so many in about the time that the host takes for a launch
 
 
 class FirstRows(NamedTuple):
@@ -101,42 +103,62 @@ def _pool(
     store_in_row(out, bag, right, first.dim, b)
 
 
-def find_keys(
-    dev_ctx: DeviceContext, n: int, bags: Bags, index: HashIndex, numbers: DenseTensor
+@jitable
+def _find_and_pool(
+    i: int,
+    index: HashIndex,
+    bags: Bags,
+    numbers: Ptr,
+    rows: Rows,
+    first: FirstRows,
+    out: Ptr,
+    axes: tuple[Divisor, ...],
 ) -> None:
-    """Write the row number of each of the n positions, which is 0 for a key with no row."""
+    """Do both for a bag of one key. All its threads write the same number."""
+    _find_keys(int(np.int64(unravel(i, axes)[0])), bags, index, numbers)
+    _pool(i, bags, numbers, rows, first, out, axes)
+
+
+def find_keys(dev_ctx: DeviceContext, n: int, bags: Bags, index: HashIndex) -> DenseTensor:
+    """Return the row number of each of the n positions, which is 0 for a key with no row."""
+    numbers = dev_ctx.empty(n, INT32)
     for_range(dev_ctx, _find_keys, n, bags, index, numbers, cost=8)
+    return numbers
 
 
 def pool(
     dev_ctx: DeviceContext,
-    size: int,
     dim: int,
     bags: Bags,
     numbers: DenseTensor,
     rows: Rows,
     first: FirstRows,
-    out: DenseTensor,
+    out: int,
+    index: HashIndex | None = None,
 ) -> None:
-    """Fill the contiguous `[size, dim]` result, which starts on 16 bytes."""
-    pairs = ceil_div(dim, 2 * LANES)
-    args = bags, numbers, rows, first, out, matrix_axes(size, pairs)
-    for_range(dev_ctx, _pool, size * pairs, *args, registers=_REGISTERS)
+    """Fill a contiguous row of the result for each bag, from an address that is on 16 bytes.
+
+    With an index, each bag has one key, and this finds its number too.
+    """
+    pairs, result = ceil_div(dim, 2 * LANES), vector_at(out, bags.size * dim, FLOAT32, None)
+    args: Tree = bags, numbers, rows, first, result, matrix_axes(bags.size, pairs)
+    body, args = (_pool, args) if index is None else (_find_and_pool, (index, *args))
+    for_range(dev_ctx, body, bags.size * pairs, *args, registers=_REGISTERS)
 
 
 @Replay
 def look_up(
     dev_ctx: DeviceContext,
-    n: int,
-    size: int,
-    dim: int,
-    bags: Bags,
-    index: HashIndex,
-    rows: Rows,
+    form: Tree,
+    stored: tuple[HashIndex, Rows],
     first: FirstRows,
-    out: DenseTensor,
+    dim: int,
+    places: Tree,
+    out: int,
 ) -> None:
-    """Do `find_keys` and `pool`, for n positions in `size` bags."""
-    numbers = dev_ctx.empty(n, INT32)
-    find_keys(dev_ctx, n, bags, index, numbers)
-    pool(dev_ctx, size, dim, bags, numbers, rows, first, out)
+    """Do `find_keys` and `pool`, for the arguments of `bags_at`."""
+    (n, bags), (index, rows) = bags_at(form, places), stored
+    if dev_ctx.target.is_cuda and bags.length == 1 and n * dim <= _FEW_VALUES:
+        pool(dev_ctx, dim, bags, dev_ctx.empty(n, INT32), rows, first, out, index)
+    else:
+        pool(dev_ctx, dim, bags, find_keys(dev_ctx, n, bags, index), rows, first, out)

@@ -4,23 +4,25 @@ A row holds its weights, then each of the rule's moments, all in whole vectors, 
 steps have seen its key. The rules are those of `torch.optim.SGD`, `Adagrad` and `SparseAdam`.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ...compiler.aliases import Float, Ptr
 from ...compiler.jit import jitable
-from ...compiler.launch import Constant, Tree
+from ...compiler.launch import Constant
 from ...compiler.primitives.atomics import atomic_count
 from ...compiler.primitives.floats import sqrt, unfused_product
 from ...core.context import DeviceContext
-from ...core.dtypes import INT32
+from ...core.dtypes import FLOAT32, INT32
+from ...core.tensor import vector_at
 from ...funcs.access import load_pair, load_quad, store_vector
 from ...funcs.indexing import Divisor, unravel
 from ...funcs.loops import for_range
-from ...ops.replay import Replay
+from ...ops.replay import Replay, like
 from ..keys import admission
-from ..keys.gradients import Keys
+from ..keys.distinct import Keys, keys_at
 from ..keys.hash_index import HashIndex, find, find_or_insert
 from ..keys.lanes import LANES, ZEROS, lanewise, threads_for
 from ..keys.slots import matrix_axes
@@ -42,7 +44,7 @@ class StepNumbers(NamedTuple):
     square_gain: Float = ZEROS[0]
 
 
-class KeyedGradient(NamedTuple):
+class _Gradient(NamedTuple):
     keys: Keys
     values: Ptr  # a row of whole vectors for each key
 
@@ -78,19 +80,19 @@ def _find_rows(j: int, keys: Keys, index: HashIndex, rule: Admission, out: Found
 
 
 @jitable
-def count_new(j: int, keys: Keys, found: Found, total: Ptr) -> None:
+def _count_new(j: int, keys: Keys, found: Found, total: Ptr) -> None:
     if j < keys.total[0] and found.numbers[j] == _NEW:
         atomic_count(total, 0)
 
 
 @jitable
-def _count_waiting(j: int, keys: Keys, cells: Ptr, found: Found, stage: int) -> None:
+def _count_waiting(j: int, keys: Keys, rule: Admission, found: Found, stage: int) -> None:
     if j < keys.total[0] and found.numbers[j] <= _NEW:
         tag, key = load_pair(keys.keys, j)
         if stage == 0:
-            admission.vacate(cells, key, tag, found.numbers[j] == _NEW)
+            admission.vacate(rule.cells, key, tag, found.numbers[j] == _NEW)
         elif found.numbers[j] == _WAITING:
-            admission.note(cells, key, tag, found.seen[j])
+            admission.note(rule.cells, key, tag, found.seen[j])
 
 
 @jitable
@@ -134,19 +136,20 @@ def _adapt(w: Float, g: Float, square: Float, step: StepNumbers) -> Float:
 @jitable
 def _update_rows(
     i: int,
-    gradient: KeyedGradient,
+    gradient: _Gradient,
     found: Found,
     rows: Rows,
     first: FirstRows,
     step: StepNumbers,
     report: Report,
+    pushed: int,
     sizes: tuple[int, int, int],
     axes: tuple[Divisor, ...],
     rule: int,
 ) -> None:
     pitch, columns, threads = sizes
     if i == 0:
-        report.status[UNUSED] = report.pushed - report.rows[0]
+        report.status[UNUSED] = pushed - report.rows[0]
     end = np.int64(gradient.keys.total[0]) * (pitch // LANES)
     while i < end:
         j, vector = unravel(i, axes)
@@ -177,41 +180,42 @@ def _update_rows(
         i += threads
 
 
-def find_rows(
-    dev_ctx: DeviceContext, n: int, keys: Keys, index: HashIndex, rule: Admission
-) -> Found:
-    """Look up at most n keys, and decide which of the new ones get rows. Nothing changes."""
-    found = Found(*dev_ctx.carve((n, INT32), (n, INT32)))
-    for_range(dev_ctx, _find_rows, n, keys, index, rule, found, cost=8)
-    return found
-
-
 def update_rows(
     dev_ctx: DeviceContext,
     n: int,
-    layout: RowLayout,
-    gradient: KeyedGradient,
-    index: HashIndex,
+    room: int,
+    stored: tuple[HashIndex, Rows],
     rule: Admission,
-    *others: Tree,
-    found: Found | None = None,
+    first: FirstRows,
+    report: Report,
+    layout: RowLayout,
+    addresses: tuple[int, int],
+    step: StepNumbers,
+    pushed: int,
+    make_room: Callable[[int], tuple[HashIndex, Rows]] | None = None,
 ) -> None:
-    """Take a step, in a store with room for the new keys that were `found`, or else for all n.
+    """Take a step for at most n keys, from the addresses of `keys_at` and of their gradients.
 
-    The other arguments are the `Rows`, `FirstRows`, `StepNumbers` and `Report`.
+    If the keys might not fit, this waits for the number of new rows and calls `make_room` with it.
     """
-    keys, vectors = gradient.keys, layout.pitch // LANES
-    if found or layout.counts_keys:
-        found = found or find_rows(dev_ctx, n, keys, index, rule)
+    keys, vectors = keys_at(addresses[0], room), layout.pitch // LANES
+    gradient = _Gradient(keys, vector_at(addresses[1], n * layout.pitch, FLOAT32, None))
+    numbers, seen, total = dev_ctx.carve((n, INT32), (n, INT32), (1, INT32))
+    found = Found(numbers, seen)
+    if make_room or layout.counts_keys:
+        for_range(dev_ctx, _find_rows, n, keys, stored[0], rule, found, cost=8)
+        if make_room:
+            for_range(dev_ctx, _count_new, n, keys, found, dev_ctx.clear(total))
+            stored = make_room(int(dev_ctx.download(total)[0]))
         for stage in range(2 * layout.counts_keys):
-            for_range(dev_ctx, _count_waiting, n, keys, rule.cells, found, stage, cost=8)
-        for_range(dev_ctx, _admit, n, keys, index, found, cost=8)
+            for_range(dev_ctx, _count_waiting, n, keys, rule, found, stage, cost=8)
+        for_range(dev_ctx, _admit, n, keys, stored[0], found, cost=8)
     else:
-        found = Found(*dev_ctx.carve((n, INT32), (n, INT32)))
-        for_range(dev_ctx, _find_and_admit, n, keys, index, rule, found, cost=8)
+        for_range(dev_ctx, _find_and_admit, n, keys, stored[0], rule, found, cost=8)
     threads = threads_for(dev_ctx, n * vectors)
+    args = gradient, found, stored[1], first, like(StepNumbers(ZEROS[0]), step), report, pushed
     last = (layout.pitch, layout.columns, threads), matrix_axes(n, vectors), Constant(layout.rule)
-    for_range(dev_ctx, _update_rows, threads, gradient, found, *others, *last, cost=4)
+    for_range(dev_ctx, _update_rows, threads, *args, *last, cost=4)
 
 
 update = Replay(update_rows)

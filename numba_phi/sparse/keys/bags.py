@@ -6,6 +6,9 @@ import numpy as np
 
 from ...compiler.aliases import Float, Int, Ptr
 from ...compiler.jit import jitable
+from ...compiler.launch import Tree
+from ...core.dtypes import FLOAT32, INT64
+from ...core.tensor import vector_at
 from ...funcs.indexing import segment_of
 from .hash_index import key_in
 
@@ -26,6 +29,18 @@ class Bags(NamedTuple):
     has_weights: bool
     shares: Ptr  # for each bag, 1 over the number of its keys, which the look-up writes
     is_mean: bool
+
+
+def bags_at(form: Tree, places: Tree) -> tuple[int, Bags]:
+    """Return the positions and the `Bags`, from their numbers and flags and their four addresses.
+
+    An address may be 0 if the form has no use for it.
+    """
+    n, words, size, length, features, padding, has_padding, has_weights, is_mean = form
+    parts = (n * words, INT64), (size + 1, INT64), (n, FLOAT32), (size, FLOAT32)
+    ids, offsets, weights, shares = (vector_at(places[k], *x, None) for k, x in enumerate(parts))
+    options = features, padding, has_padding, weights, has_weights, shares, is_mean
+    return n, Bags(ids, words, size, length, offsets, *options)
 
 
 @jitable

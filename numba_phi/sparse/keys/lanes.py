@@ -41,7 +41,9 @@ def lanewise(function: Callable[..., Any], a: Lanes, b: Lanes, c: Lanes, shared:
 
 
 @jitable
-def load_in_row(matrix: Ptr, row: Int, column: int, columns: int, is_whole: Constant) -> Lanes:
+def load_in_row(
+    matrix: Ptr, row: Int, column: int, columns: int, is_whole: Constant | bool
+) -> Lanes:
     """Read a vector of a contiguous matrix on 16 bytes, whose rows may be whole vectors.
 
     Past the end of its row, it is zeros.

@@ -8,14 +8,14 @@ from ...compiler.jit import jitable
 from ...compiler.primitives.atomics import atomic_count
 from ...compiler.primitives.memory import pointer_at
 from ...core.context import DeviceContext
-from ...core.dtypes import INT32
+from ...core.dtypes import INT32, INT64
 from ...core.tensor import DenseTensor
 from ...funcs.indexing import Divisor, unravel
 from ...funcs.loops import for_range
 from .admission import region_of
-from .gradients import Keys
+from .distinct import Keys
 from .hash_index import key_in
-from .slots import GRADS, Slots, address_at, key_at, matrix_axes, slot_of
+from .slots import FIELDS, SlotList, Slots, gradient_at, key_at, matrix_axes, on_device, slot_of
 
 
 @jitable
@@ -73,13 +73,15 @@ def _copy_keys(i: int, slots: Slots, out: Ptr) -> None:
 @jitable
 def _copy_gradients(i: int, slots: Slots, out: Ptr, axes: tuple[Divisor, ...]) -> None:
     row, column = unravel(i, axes)
-    out[i] = pointer_at(address_at(slots, slot_of(slots, row), GRADS, row), out, column + 1)[column]
+    out[i] = pointer_at(gradient_at(slots, slot_of(slots, row), row), out, column + 1)[column]
 
 
 def join(
-    dev_ctx: DeviceContext, slots: Slots, keys: DenseTensor, grads: DenseTensor | None = None
+    dev_ctx: DeviceContext, given: SlotList, keys: DenseTensor, grads: DenseTensor | None = None
 ) -> None:
     """Copy the slots' keys, and for a push their gradients, one slot after the other."""
+    room = dev_ctx.empty(FIELDS * given.length, INT64)
+    slots = on_device(dev_ctx, given.length, given.fields, room, grads is not None)
     for_range(dev_ctx, _copy_keys, keys.size, slots, keys)
     if grads and grads.size:
         axes = matrix_axes(keys.size, grads.size // keys.size)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...backends.gpu import driver
 from ...compiler.aliases import Ptr
@@ -11,6 +11,7 @@ from ...core import handles
 from ...core.context import DeviceContext
 from ...core.dtypes import INT64
 from ...core.tensor import DenseTensor
+from ...ops.replay import packed
 from .guard import Guard
 from .store import Store
 from .tiers import TieredStore
@@ -26,24 +27,37 @@ class Report(NamedTuple):
 
     skipped: Ptr  # a count for each reason that `step` gives
     status: Ptr  # UNUSED: positions pushed that did not become rows. ALARM: a key was skipped.
-    pushed: int  # positions so far, with this push
     rows: Ptr  # the index's count
 
 
-class _InOrder(NamedTuple):
-    """Puts a stream's work in a block after a table's earlier calls, and before its later ones."""
+class _Order:
+    """Puts a stream's work after a table's earlier calls, and before its later ones."""
 
-    last_use: driver.Event | None
-    stream: int
-    is_captured: bool
+    def __init__(self, last_use: driver.Event | None) -> None:
+        self._last_use = last_use
+        # The default stream need not wait for itself, unless a graph's replay may record the event.
+        # Any other handle may name a new stream in each call.
+        self._was_default = self._is_in_graph = False
 
-    def __enter__(self) -> None:
-        if self.last_use:
-            self.last_use.block(self.stream, self.is_captured)
+    def enter(self, stream: int, is_captured: bool = False) -> None:
+        if self._last_use and (stream or not self._was_default):
+            self._is_in_graph |= is_captured
+            self._last_use.block(stream, is_captured)
 
-    def __exit__(self, *error: object) -> None:
-        if self.last_use:
-            self.last_use.record(self.stream, self.is_captured)
+    def leave(self, stream: int, is_captured: bool = False) -> None:
+        if self._last_use:
+            self._was_default = False
+            self._last_use.record(stream, is_captured)
+            self._was_default = not (stream or self._is_in_graph)
+
+    def run(
+        self, stream: int, work: Callable[..., object], *args: object, is_captured: bool = False
+    ) -> None:
+        self.enter(stream, is_captured)
+        try:
+            work(*args)
+        finally:
+            self.leave(stream, is_captured)
 
 
 class LiveTable:
@@ -62,20 +76,22 @@ class LiveTable:
         skipped, (pinned, status) = dev_ctx.clear(dev_ctx.empty(3, INT64)), dev_ctx.pinned(2)
         self._pushed = store.count()  # which waits for the memory to be ready
         self._store, self._target, self._skipped = store, dev_ctx.target, skipped
-        self._pinned_status, self._status = pinned, status.data
+        self._report = packed(dev_ctx.target, Report(skipped, pinned, store.index.count))
+        self._status = status.data  # which keeps the pinned memory alive
         self._runs_ahead = dev_ctx.gpu is not None and store.budget is None
         self._spare_bytes = SPARE_BYTES
-        self._last_use = driver.Event(dev_ctx.gpu) if dev_ctx.gpu else None
-
-    def _in_order(self, dev_ctx: DeviceContext, is_captured: bool = False) -> _InOrder:
-        return _InOrder(self._last_use, dev_ctx.stream, is_captured)
+        self._order = _Order(driver.Event(dev_ctx.gpu) if dev_ctx.gpu else None)
 
     @contextlib.contextmanager
     def _synchronized(self) -> Iterator[Store]:
         """Give the store to work that waits for the device, and then note the number of rows."""
+        order, stream = self._order, self._store.dev_ctx.stream
         try:
-            with self._in_order(self._store.dev_ctx):
+            order.enter(stream)
+            try:
                 yield self._store
+            finally:
+                order.leave(stream)
         finally:
             self._status[UNUSED] = self._pushed - self._store.count()
 
@@ -84,11 +100,11 @@ class LiveTable:
         store = self._store
         if isinstance(store, TieredStore) and store.has_cold_rows and not self._guard.is_nested:
             with self._guard.changing():
-                store.promote(dev_ctx, look_up())
+                self._order.run(dev_ctx.stream, lambda: store.promote(dev_ctx, look_up()))
 
     # ---- Room for new keys ----
 
-    def _room_maker(self, positions: int) -> Callable[[int], None] | None:
+    def _room_maker(self, positions: int) -> Callable[[int], Any] | None:
         """Return None if each position may become a row, and else what makes room for the keys."""
         store = self._store
         fits = self._pushed - self._status[UNUSED] + positions <= store.capacity
@@ -97,8 +113,11 @@ class LiveTable:
                 fits = store.count() + _room_to_run_ahead(positions) <= store.capacity
         return None if fits else functools.partial(self._make_room, positions)
 
-    def _make_room(self, positions: int, keys: int) -> None:
-        """Grow for some keys, and on a GPU so that the next pushes need not wait."""
+    def _make_room(self, positions: int, keys: int) -> Any:
+        """Grow for some keys, and return the store's `packed` index and rows.
+
+        On a GPU it grows further, so that the next pushes need not wait.
+        """
         with self._synchronized() as store:
             count, spare = store.count(), 0
             if self._runs_ahead:
@@ -106,14 +125,10 @@ class LiveTable:
                 spare = min(_room_to_run_ahead(positions), limit) if limit >= positions else 0
                 self._spare_bytes = self._spare_bytes if spare else MOST_SPARE_BYTES
             store.reserve(count + keys, count + spare)
-
-    def _report(self, positions: int) -> Report:
-        """Return where the last kernel of a change by so many positions reports."""
-        pushed = self._pushed + positions
-        return Report(self._skipped, self._pinned_status, pushed, self._store.index.count)
+        return store.packed
 
     def _note_change(self, positions: int) -> None:
-        """Note that such a change has been launched, and so has not failed for want of memory."""
+        """Note that a change by so many positions has been launched, and so has not failed."""
         self._pushed, self._is_modified = self._pushed + positions, True
 
 
