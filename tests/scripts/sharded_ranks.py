@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -63,6 +64,9 @@ def train(folder, rank, ranks, device="cpu", put=np.asarray):
     assert len(table) == table.stats()["rows"] == len(whole)
     assert ranks == 1 or 0 < table._store.count() < 0.7 * len(whole)
     assert table.shrink(delete_threshold=0.5) == whole.shrink(delete_threshold=0.5) > 0
+    if rank == 0:  # a delta never replaces that of an earlier scenario
+        shutil.rmtree(folder / "delta", ignore_errors=True)
+    dist.barrier()
     table.save_delta(folder / "delta")
     keys, rows = table.export()
     if rank == 0:
