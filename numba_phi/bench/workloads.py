@@ -13,7 +13,7 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, embedding_cases, fold_cases, grad_cases, plain_cases, programs
+from . import call_cases, cases, embedding_cases, fold_cases, grad_cases, plain_cases, programs
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import small_batch, sparse
@@ -233,6 +233,13 @@ WORKLOADS: dict[str, Workload] = {
     "call_reduce": partial(_call, lambda x: fold_cases.reduce("sum", x, (1,))),
     "call_scan": partial(_call, lambda x: fold_cases.cumsum(x, 1)),
     "call_prior_box_ssd300": _ssd300,
+    **{
+        f"call_{name}_{way}": partial(case, call)
+        for way, case in [("out", call_cases.with_out), ("grad", call_cases.with_gradient)]
+        for name, call in call_cases.SMALL_CALLS.items()
+    },
+    "foreach_adamw_gpt2": call_cases.adamw_gpt2,
+    "foreach_adamw_lora": call_cases.adamw_lora,
     "plain_launch": plain_cases.plain_launch,
     "new_shape_flip": partial(programs.new_shape, lambda x: cases.flip(x, (0,))),
     "new_shape_tril": partial(programs.new_shape, cases.tril),
@@ -243,6 +250,7 @@ WORKLOADS: dict[str, Workload] = {
     "grad_snake": grad_cases.snake,
     "grad_bias_gelu": grad_cases.bias_gelu,
     "grad_negbin_sum": grad_cases.negbin,
+    "jax_eager": call_cases.jax_eager,
     "jax_jit_small": partial(grad_cases.jax_jit, (32, 32)),
     "jax_jit_large": partial(grad_cases.jax_jit, (1 << 26,)),
     **{

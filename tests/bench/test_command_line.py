@@ -41,9 +41,9 @@ def test_info(capsys):
 
 def test_bench_writes_json(tmp_path, capsys):
     path = tmp_path / "times.json"
-    assert main(["bench", "flip_f16", "call_tril", "--peers", "numpy", "--json", str(path)]) == 0
+    assert main(["bench", "flip_f16", "call_tril_o", "--peers", "numpy", "--json", str(path)]) == 0
     flip, call = json.loads(path.read_text())["rows"]
-    assert (flip["name"], call["name"]) == ("flip_f16_last", "call_tril")
+    assert (flip["name"], call["name"]) == ("flip_f16_last", "call_tril_out")
     assert min(flip["ours"], flip["floor"], call["ours"]) > 0
     assert "[  2/  2] call_tril" in capsys.readouterr().out
 
@@ -71,6 +71,8 @@ def test_bench_refuses_bad_arguments(arguments, capsys):
         "poisson_50",
         "box_coder_decode",
         "nms_2000",
+        "call_axpy_out",
+        "call_reduce_out",
     ],
 )
 def test_bench_times_a_right_result_and_no_wrong_one(name):
@@ -80,6 +82,16 @@ def test_bench_times_a_right_result_and_no_wrong_one(name):
         assert runner.measure(name, case, machine)["ours"] > 0
         with pytest.raises(SystemExit, match="wrong result"):
             runner.measure(name, replace(case, ours=lambda *xs: case.ours(*xs) + 1), machine)
+
+
+@pytest.mark.parametrize("name", ["foreach_adamw_gpt2", "foreach_adamw_lora"])
+def test_bench_checks_one_step_of_an_optimizer(name):
+    machine = SmallMachine(())
+    case = workloads.WORKLOADS[name](machine)
+    with phi.backend("cpu"):
+        assert runner.measure(name, case, machine)["ours"] > 0
+        with pytest.raises(SystemExit, match="wrong result"):  # since the weights have moved on
+            runner.measure(name, case, machine)
 
 
 def test_the_sweep_is_seeded_and_its_cases_are_right(monkeypatch, capsys, tmp_path):
