@@ -49,7 +49,7 @@ def _gradient_of(weight: Weight) -> Keyed | None:
     """Return the gradient that a step is to apply, unless there is none."""
     grad = weight.grad
     if grad is None:
-        return weight.kept
+        return None
     if not isinstance(grad, Gradient) or grad.table is not weight.table:
         raise RuntimeError(f"step: the grad of the {weight!r} was not made from its own gradients")
     content = grad.box[0]
@@ -58,7 +58,7 @@ def _gradient_of(weight: Weight) -> Keyed | None:
             f"step: the {grad!r} would change every id's row, since something was added to it or "
             "it was scaled by a number that is not finite. Skip this step"
         )
-    return content if content.terms or content.pulls else weight.kept or content
+    return content
 
 
 class _Optimizer(torch.optim.Optimizer):
@@ -92,6 +92,9 @@ class _Optimizer(torch.optim.Optimizer):
                 )
             others = [x for x in params if not isinstance(x, torch.nn.Module)]
             params = list(dict.fromkeys([*found, *others]))
+        known = {"params", "param_names", "name", "initial_lr", "weight_decay", *self.defaults}
+        if unknown := param_group.keys() - known:
+            raise TypeError(f"{type(self).__name__}: there is no setting {min(unknown)!r}")
         self._check({**self.defaults, **param_group, "params": params})
         super().add_param_group({**param_group, "params": params})
         self._adopt()
@@ -99,6 +102,7 @@ class _Optimizer(torch.optim.Optimizer):
     def _adopt(self) -> None:
         for weight in self._weights():
             weight.optimizers.add(self)
+            weight.is_passed_over = False
             state = self.state[weight]
             state.update({name: int(x) for name, x in {"step": 0, **state}.items()})
 
@@ -180,7 +184,12 @@ class _Optimizer(torch.optim.Optimizer):
         tables, others = [], []
         for group in self.param_groups:
             for x in group["params"]:
-                if self._is_own(x) and (content := _gradient_of(x)):
+                if not self._is_own(x):
+                    continue
+                x.is_passed_over = False
+                if content := _gradient_of(x):
+                    if group.get("weight_decay"):
+                        raise ValueError(f"step: the {x!r} needs a group with no weight_decay")
                     tables.append((x, self._table_step(x, content, group)))
             if dense := [
                 x for x in group["params"] if type(x) is not Weight and x.grad is not None
@@ -189,18 +198,18 @@ class _Optimizer(torch.optim.Optimizer):
         for weight, step in tables:
             step()
             self.state[weight]["step"] += 1
-            weight.is_due, weight.kept = False, None
+            weight.is_due = False
         for step in others:
             step()
         return loss
 
-    @torch.compiler.disable
+    @hooks.sparing
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients."""
         for group in self.param_groups:
             for x in group["params"]:
                 if self._is_own(x):
-                    x.kept = None
+                    x.is_due = x.is_passed_over = False
                 if set_to_none:
                     x.grad = None
                 elif x.grad is not None:
@@ -241,14 +250,9 @@ class _Rule(_Optimizer):
         raise NotImplementedError
 
     def _check(self, group: Group) -> None:
-        known = {"params", "param_names", "name", "initial_lr", "weight_decay", *self.defaults}
-        if unknown := group.keys() - known:
-            raise TypeError(f"{type(self).__name__}: there is no setting {min(unknown)!r}")
         self._numbers(group, 1)
 
     def _table_step(self, weight: Weight, content: Keyed, group: Group) -> Step:
-        if group.get("weight_decay"):
-            raise ValueError(f"step: the {weight!r} needs a group with no weight_decay")
         state = self.state[weight]
         numbers = updates.StepNumbers(*map(np.float32, self._numbers(group, state["step"] + 1)))
         return lookup.prepare_step(content, self._rule, numbers, state)

@@ -11,14 +11,14 @@ from ..core import checks
 from ..core.dtypes import FLOAT32, INT32
 from ..interop.torch.torch_autograd import Context, as_tensor, quick_apply
 from ..interop.torch.torch_library import with_metas
-from ..interop.torch.torch_private import backward_pass_id
+from ..interop.torch.torch_private import backward_pass_id, version_of
 from ..kernels._offsets import are_rising
 from ..sparse.box.box_sparse import PULL, PUSH
 from ..sparse.box.counts import spread_counts
 from ..sparse.box.optimizers import EMBED_W, Batch
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.slots import MAX_POSITIONS
-from .keyed import Keyed, LayerCall, Pull
+from .keyed import Keyed, LayerCall, Pull, original
 from .lookup import final
 from .memory import context_for, device_of, one_slot, plain
 from .pooling import stacked
@@ -107,15 +107,33 @@ def _all_offsets(slots: Sequence[Tensor], offsets: Sequence[Any], samples: int) 
     return torch.stack([x.cpu() for x in rows] if is_mixed else rows)
 
 
+def _batch_of(clicks: Any) -> object:
+    """Name some clicks by their memory, which their views share, and by the writes to it."""
+    if isinstance(clicks, list | tuple):
+        return id(clicks)
+    x = as_tensor(clicks)
+    return x.data_ptr(), x.shape[0], x.stride(0), x.is_inference() or version_of(x)
+
+
 def _counts(
     table: SparseTable, lengths: list[int], clicks: Tensor, shows: Tensor | None, offsets: Any
-) -> Tensor:
-    """Repeat each sample's show and click for its ids, slot after slot.
+) -> tuple[Tensor, Callable[[], None]]:
+    """Repeat each sample's show and click for its ids, slot after slot, and return their check.
 
-    Offsets on the table's device are checked there, which makes this wait.
+    On a GPU the step makes that check, unless the offsets are there too, which makes this wait.
     """
+
+    def check() -> None:
+        if done is not None:
+            done.synchronize()
+        if is_wrong[1]:
+            raise ValueError(
+                "SparseEmbedding: each sample's clicks must be from 0 to its shows, which must be "
+                "finite. Give labels of 0 or 1, or give shows= too"
+            )
+
     ctx, starts = context_for(table._target), list(itertools.accumulate(lengths, initial=0))
-    out, is_wrong = ctx.tensor((starts[-1], 2), FLOAT32), ctx.tensor((1,), INT32)
+    out, is_wrong = ctx.tensor((starts[-1], 2), FLOAT32), ctx.tensor((2,), INT32)
     address, has = 0, (offsets is not None, shows is not None)
     if is_beside := offsets is not None and offsets.device == ctx.device:
         address = offsets.data_ptr()
@@ -125,9 +143,14 @@ def _counts(
     inputs = address, 0 if shows is None else shows.data_ptr(), clicks.data_ptr()
     sizes = starts[-1], len(lengths), clicks.shape[0], has
     spread_counts(ctx, sizes, (), starts, (*inputs, out.data_ptr(), is_wrong.data_ptr()))
-    if offsets is not None and (is_wrong.item() if is_beside else not are_rising(offsets, lengths)):
+    is_wrong, done = is_wrong.to("cpu", non_blocking=True), None
+    if out.is_cuda:
+        done = torch.cuda.current_stream(ctx.device).record_event()
+    if is_beside or done is None:
+        check()
+    if offsets is not None and (is_wrong[0] if is_beside else not are_rising(offsets, lengths)):
         raise ValueError(f"SparseEmbedding: offsets must rise from 0 to the lengths {lengths}")
-    return out
+    return out, check
 
 
 def pull_for_training(
@@ -135,14 +158,15 @@ def pull_for_training(
 ) -> Tensor:
     """Pull the joined rows. The backward pass gives the weight their gradient, with the counts."""
     (ids, lengths), call = _joined_ids(weight.table, slots), None
-    if clicks is not None:
+    if (given := clicks) is not None:
         clicks = _per_sample(clicks, ids.device)
         checks.shape("SparseEmbedding", "clicks", clicks.shape, "B")
         if shows is not None:
             shows = _per_sample(shows, ids.device)
             checks.shape("SparseEmbedding", "shows", shows.shape, clicks.shape)
         bounds = _all_offsets(slots, offsets, samples := clicks.shape[0])
-        call = LayerCall(ids, _counts(weight.table, lengths, clicks, shows, bounds), samples)
+        counts, check = _counts(weight.table, lengths, clicks, shows, bounds)
+        call = original(LayerCall(ids, counts, samples, _batch_of(given), given, check), ids)
     return _pull_rows(weight, ids, call, lengths, slots[0].device)
 
 
@@ -167,6 +191,8 @@ def prepare_step(content: Keyed, rate: float) -> Callable[[], None]:
     calls = list(dict.fromkeys(each.call for each in content.pulls))
     if not calls:
         return lambda: None
+    for call in calls:
+        call.check()
     table, samples, is_counted = content.table, content.samples(), calls[0].is_counted
     if any(call.is_counted != is_counted for call in calls):
         raise RuntimeError("TableStep: an earlier step took only some of these calls: step apart")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -16,9 +17,10 @@ from torch.optim.optimizer import (
 
 from ..interop.torch.torch_private import is_step_watched
 from ..sparse.box.table import SparseTable
-from .weight import Gradient, Weight
+from .weight import Weight
 
-_HIDDEN = "_numba_phi_hidden"  # the weights that an optimizer's lists lack while it steps
+_HIDDEN = "_numba_phi_hidden"  # the weights that an optimizer's lists lack while it steps or clears
+_Places = list[tuple[list[Any], int, Weight]]
 
 
 def _check_held(optimizer: Optimizer, weight: Weight) -> None:
@@ -29,12 +31,9 @@ def _check_held(optimizer: Optimizer, weight: Weight) -> None:
         raise RuntimeError(f"{type(optimizer).__name__} cannot train the {weight!r}: {cure}")
 
 
-@torch.compiler.disable
-def _before_step(optimizer: Optimizer, *args: object) -> None:
-    """Hide the weights that other optimizers step, and refuse one that none does."""
-    if _HIDDEN in vars(optimizer):  # the last step raised
-        _after_step(optimizer)
-    found = [
+def _others(optimizer: Optimizer) -> _Places:
+    """Find the weights that an optimizer holds and cannot step, each after its list and place."""
+    return [
         (group["params"], k, x)
         for group in optimizer.param_groups
         for k, x in enumerate(group["params"])
@@ -42,19 +41,55 @@ def _before_step(optimizer: Optimizer, *args: object) -> None:
         # An optimizer that wraps one of ours shares its groups.
         if not any(group is y for z in x.optimizers for y in z.param_groups)
     ]
-    for _, _, weight in found:
-        _check_held(optimizer, weight)
-    for params, k, weight in reversed(found):
-        is_due = weight.is_due and isinstance(weight.grad, Gradient)
-        weight.kept = weight.grad.box[0] if is_due else weight.kept
-        optimizer.state.setdefault(params.pop(k), {})  # which `set_state_dict` looks for
+
+
+def _hide(optimizer: Optimizer, found: _Places) -> None:
     vars(optimizer)[_HIDDEN] = found
+    for params, k, _ in reversed(found):
+        del params[k]
+
+
+def _show(optimizer: Optimizer) -> list[Weight]:
+    for params, k, weight in (found := vars(optimizer).pop(_HIDDEN, ())):
+        params.insert(k, weight)
+    return [weight for _, _, weight in found]
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, *args: object) -> None:
+    """Hide the weights that other optimizers step, and refuse one that none does."""
+    _show(optimizer)  # in case the last step raised
+    for _, _, weight in (found := _others(optimizer)):
+        _check_held(optimizer, weight)
+        optimizer.state.setdefault(weight, {})  # which `set_state_dict` looks for
+    _hide(optimizer, found)
 
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    for params, k, weight in vars(optimizer).pop(_HIDDEN, ()):
-        params.insert(k, weight)
+    for weight in _show(optimizer):
+        if not getattr(optimizer, "found_inf", False):  # how a `GradScaler` skips a fused step
+            weight.pass_over()
+
+
+def sparing(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    """Make a `zero_grad` leave the gradients that await the step of another optimizer."""
+
+    @torch.compiler.disable
+    @functools.wraps(zero_grad)
+    def spare(self: Optimizer, set_to_none: bool = True) -> None:
+        if not (is_in_step := _HIDDEN in vars(self)):
+            _hide(self, _others(self))
+        try:
+            for _, _, x in vars(self)[_HIDDEN]:
+                if x.grad is not None and not x.pass_over():
+                    x.grad = None if set_to_none else x.grad.detach().zero_()
+            zero_grad(self, set_to_none)
+        finally:
+            if not is_in_step:
+                _show(self)
+
+    return spare
 
 
 def hooked_if_needed(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,12 +100,9 @@ def hooked_if_needed(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def either(self: Any, *args: Any, **named: Any) -> Any:
-        if torch.compiler.is_compiling() or _HIDDEN in vars(self) or is_step_watched(self, ours):
+        is_watched = torch.compiler.is_compiling() or is_step_watched(self, ours)
+        if is_watched or _HIDDEN in vars(self) or _others(self):
             return hooked(self, *args, **named)
-        for group in self.param_groups:
-            for x in group["params"]:
-                if type(x) is Weight and self not in x.optimizers:
-                    return hooked(self, *args, **named)
         return step(self, *args, **named)
 
     hooked, ours = Optimizer.profile_hook_step(step), [_before_step, _after_step]
@@ -87,16 +119,19 @@ def _on_wrapping(wrapper: DistributedDataParallel, model: Module) -> None:
     """Keep a sharded table from `DistributedDataParallel`, since it exchanges its own gradient."""
     for key, x in model.named_parameters(remove_duplicate=False):
         if isinstance(x, Weight) and key not in wrapper.parameters_to_ignore:
-            if not x.table._is_collective and wrapper.process_group.size() > 1:
+            ranks, table = dist.get_process_group_ranks, x.table
+            sharing = ranks(table._group) if table._is_collective else [dist.get_rank()]
+            if not set(ranks(wrapper.process_group)) <= set(sharing):
                 raise RuntimeError(
-                    f"DistributedDataParallel: each rank would have its own table for {key}. "
-                    "Give an Embedding or an EmbeddingBag a group, or give a SparseEmbedding a "
-                    "phi.distributed.ShardedTable"
+                    f"DistributedDataParallel: its ranks would have different tables for {key}. "
+                    "Give an Embedding or an EmbeddingBag a group that has them all, or give a "
+                    "SparseEmbedding a phi.distributed.ShardedTable on such a group"
                 )
             wrapper.parameters_to_ignore |= {key, f".{key}"}
 
 
 def install() -> None:
+    Optimizer.zero_grad = sparing(Optimizer.zero_grad)  # which has no hook
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     register_module_module_registration_hook(_on_registration)

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..core.dtypes import FLOAT32
+from ..interop.torch.torch_private import backward_pass_id, running_node
 from ..sparse.box.optimizers import EMBED_W
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.lanes import padded
@@ -16,6 +17,7 @@ from .memory import context_for, plain
 from .shards import Route, Sharded
 from .tensor_bags import Merged, TensorBags, TensorKeys
 
+T = TypeVar("T")
 # Terms wait to be merged until they outgrow this, and four times the first. So accumulation takes
 # linear time. A term counts for at least a thousandth of it.
 _WAITING_BYTES = 64 << 20
@@ -38,6 +40,21 @@ def merge_on_owners(table: Any, bags: TensorBags, grad: Tensor, divisor: float) 
     return tensor_bags.merge_counted(ctx, [keys], [route.to_owners(counted)])
 
 
+def original(call: T, ids: Tensor) -> T:
+    """Return a call, or else the one that it repeats.
+
+    A reentrant checkpoint makes its calls anew in each backward pass, and their ids count once.
+    """
+    if (node := running_node()) is None:
+        return call
+    task, made = backward_pass_id(), node.metadata.setdefault(__name__, [])
+    if made and made[0][0] != task:
+        _, first, known = made.pop(0)
+        call = first if type(first) is type(call) and torch.equal(known, ids) else call
+    made.append((task, call, ids))
+    return call
+
+
 @dataclasses.dataclass(eq=False)
 class LayerCall:
     """What a `SparseEmbedding` was given."""
@@ -45,6 +62,9 @@ class LayerCall:
     ids: Tensor
     counts: Tensor  # a show and a click for each id
     samples: int
+    batch: object  # which is equal for calls that were given the same clicks, unchanged
+    clicks: object  # kept so that no others come to be in their place
+    check: Callable[[], None]  # which waits for the device to have looked at the counts
     is_counted: bool = False  # by an earlier step
 
 
@@ -65,14 +85,18 @@ class Keyed(NamedTuple):
     rest: Tensor | None = None  # the row of all other keys, unless that is float32 zeros
     unscaled_by: Tensor | None = None  # what a `GradScaler` has multiplied it by
     waiting_bytes: int = 0
+    look_ups: frozenset[object] = frozenset()  # whose ids the terms' counts include
 
     def plus(self, other: "Keyed") -> "Keyed":
         """Add a gradient to this one. Neither may have a `rest`."""
+        if not self.look_ups.isdisjoint(other.look_ups):
+            return self.merged().map(torch.add, other.merged())
         added = sum(max(x.values.nbytes, _WAITING_BYTES >> 10) for x in other.terms)
         terms, waiting = self.terms + other.terms, self.waiting_bytes + added
         if waiting > _WAITING_BYTES and waiting > 4 * terms[0].values.nbytes:
             terms, waiting = (self._sum_of(terms),), 0
-        return Keyed(self.table, terms, self.pulls + other.pulls, waiting_bytes=waiting)
+        pulls, look_ups = self.pulls + other.pulls, self.look_ups | other.look_ups
+        return Keyed(self.table, terms, pulls, waiting_bytes=waiting, look_ups=look_ups)
 
     def _sum_of(self, terms: Sequence[Merged]) -> Merged:
         ctx, width = context_for(self.table._target), width_of(self.table)
@@ -100,24 +124,25 @@ class Keyed(NamedTuple):
         return self._replace(terms=(self._sum_of(terms),), pulls=pulls, waiting_bytes=0)
 
     def samples(self, over_ranks: bool = False) -> int:
-        """Count the samples of the pulls. The calls of one backward pass have the same ones."""
+        """Count the samples of the pulls. A batch has its own clicks, and its own passes."""
         passes: dict[int, set[LayerCall]] = {}
         for call, task, _ in self.pulls:
             passes.setdefault(task, set()).add(call)
-        total, seen = 0, set[LayerCall]()
+        sizes, seen = dict[object, int](), set[LayerCall]()
         for calls in passes.values():
-            if len(sizes := {call.samples for call in calls}) > 1:
+            (batch, size), *others = {call.batch: call.samples for call in calls}.items()
+            if others or (batch in sizes and seen.isdisjoint(calls)):
                 raise ValueError(
-                    f"SparseEmbedding: one backward pass had calls with {sorted(sizes)} clicks. "
-                    "Give its calls the same samples, or each batch a backward pass of its own"
+                    "SparseEmbedding: cannot tell which calls have the same samples. Give calls on "
+                    "the same samples one clicks tensor and one backward pass. Give each other "
+                    "batch a clicks tensor and a backward pass of its own"
                 )
-            total += sizes.pop() * seen.isdisjoint(calls)
+            sizes[batch] = size
             seen |= calls
-        return (
-            int(self._of_each_rank(torch.tensor(total, device="cpu")).sum())
-            if over_ranks
-            else total
-        )
+        total = sum(sizes.values())
+        if over_ranks:
+            total = int(self._of_each_rank(torch.tensor(total, device="cpu")).sum())
+        return total
 
     def _of_each_rank(self, number: Tensor) -> Tensor:
         if not isinstance(table := self.table, Sharded):
@@ -141,7 +166,8 @@ class Keyed(NamedTuple):
 
     def map(self, function: Callable[..., Tensor], *others: "Keyed") -> "Keyed":
         """Apply a pointwise function to copies of the rows, with the `rest` as the last row."""
-        parts = [each._rows() for each in (self, *others)]
+        operands, look_ups = (self, *others), self.look_ups
+        parts = [each._rows() for each in operands]
         keys, matrices = parts[0][0], [torch.cat(each[1:]) for each in parts]
         if others:
             bags = TensorBags.of_keys(torch.cat([each[0].keys for each in parts]))
@@ -150,12 +176,17 @@ class Keyed(NamedTuple):
             places = (numbers.long() - 1).split([len(each[1]) for each in parts])
             for k, ((own, values, rest), at) in enumerate(zip(parts, places, strict=True)):
                 matrices[k] = rest.repeat(int(keys.total) + 1, 1).index_copy_(0, at, values)
-                keys.counts.scatter_reduce_(0, at, own.counts, "amax")
+                is_new = look_ups.isdisjoint(operands[k].look_ups)  # or else they count once
+                keys.counts.scatter_reduce_(0, at, own.counts, "sum" if is_new else "amax")
+                look_ups |= operands[k].look_ups
         values, rest = function(*matrices).split([len(matrices[0]) - 1, 1])
-        is_zero = rest.dtype is torch.float32 and not rest.any()
-        pulls = tuple(dict.fromkeys(x for each in (self, *others) for x in each.pulls))
-        term = Merged(keys, values).trimmed()
-        return self._replace(terms=(term,), pulls=pulls, rest=None if is_zero else rest)
+        rest = None if rest.dtype is torch.float32 and not rest.any() else rest
+        pulls = tuple(dict.fromkeys(x for each in operands for x in each.pulls))
+        # A gradient that has met a scaled one has to be unscaled again.
+        marks = [x.unscaled_by for x, part in zip(operands, parts, strict=True) if len(part[1])]
+        mark = marks[0] if marks and all(x is not None for x in marks) else None
+        terms = (Merged(keys, values).trimmed(),)
+        return Keyed(self.table, terms, pulls, rest, mark, look_ups=look_ups)
 
     def fold(self, function: Callable[..., Tensor]) -> Tensor:
         """Fold all values on all ranks, with a `function(x, dim)` that may be taken in stages.

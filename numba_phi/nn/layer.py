@@ -1,6 +1,5 @@
 """`TableLayer`: a module whose parameter stands for a table, and whose state is its file."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ def scale_of(layer: "TableLayer") -> Weight:
 
 class TableLayer(torch.nn.Module):
     weight: Weight
+    _checksum: int | None = None  # of the last state that it loaded
 
     def __init__(self, table: Any) -> None:
         super().__init__()
@@ -28,8 +28,13 @@ class TableLayer(torch.nn.Module):
         self.weight = weight_of(table, device_of(table._target))
 
     def register_parameter(self, name: str, param: Any) -> None:
-        """Tie this layer to the table of another one's weight."""
+        """Tie this layer to the table of another one's weight.
+
+        A loader such as `from_pretrained` assigns the placeholder of the state that it has set.
+        """
         if name == "weight":
+            if states.is_placeholder(param, self._checksum):
+                return
             if not isinstance(param, Weight) or type(param.table) is not type(self.table):
                 raise TypeError("weight must be that of a like layer: use assign to set rows")
             self.table = param.table
@@ -61,13 +66,19 @@ class TableLayer(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._save_to_state_dict(destination, prefix, *args)
-        # PyTorch's tools want a key for each parameter. The rows are in the extra state.
-        destination[f"{prefix}weight"] = torch.zeros(1, device=self.weight.device)
+        file = destination[f"{prefix}_extra_state"]
+        destination[f"{prefix}weight"] = states.weight_beside(file, self.table)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         key, missing = f"{prefix}weight", args[2]
-        if key in state and state[key].ndim != 1 and not isinstance(state[key], Weight):
+        weight, file = state.get(key), state.get(f"{prefix}_extra_state")
+        if weight is not None and weight.shape[:1] != (1,):
             raise RuntimeError(f"load_state_dict: {key} is a dense table: use assign")
+        if weight is not None and (
+            file is None
+            or not (weight.ndim == 1 or states.is_placeholder(weight, states.checksum(file)))
+        ):
+            states.refuse(f"load_state_dict of {key}")
         state = {k: x for k, x in state.items() if k not in (key, f"{prefix}anchor")}
         super()._load_from_state_dict(state, prefix, *args)
         missing[:] = [each for each in missing if each != key]
@@ -77,12 +88,9 @@ class TableLayer(torch.nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """Return the bytes of the file that `save` would write."""
-        states.extend_planner()
-        content = self.table._content("state_dict")
-        state = torch.frombuffer(content, dtype=torch.uint8).as_subclass(states.TableState)
-        state.table = weakref.ref(self.table)
-        return state
+        return states.file_of(self.table)
 
     def set_extra_state(self, state: Tensor) -> None:
         """Replace the table's rows with those of a table of the same kind and size."""
         states.load(self.table, state)
+        self._checksum = states.checksum(state)

@@ -14,7 +14,7 @@ from ..sparse.embedding import updates
 from ..sparse.embedding.embedding_table import EmbeddingTable
 from ..sparse.keys.lanes import padded
 from . import tensor_bags
-from .keyed import Keyed, merge_on_owners
+from .keyed import Keyed, merge_on_owners, original
 from .memory import TorchContext, context_for, plain
 from .shards import Sharded
 from .tensor_bags import TensorBags
@@ -23,14 +23,19 @@ from .weight import Weight
 
 class ShardedEmbeddingTable(Sharded, EmbeddingTable):
     def __init__(
-        self, dim: int, *, group: dist.ProcessGroup, device: str | None, **settings: Any
+        self,
+        dim: int,
+        *,
+        group: dist.ProcessGroup,
+        device: str | None,
+        is_seed_drawn: bool = False,  # then all ranks take the first one's
+        **settings: Any,
     ) -> None:
         def create(place: str | None) -> None:
             seeds = self._on_each_shard(lambda: settings["seed"])
-            seed = seeds[0] if is_drawn else settings["seed"]
+            seed = seeds[0] if is_seed_drawn else settings["seed"]
             EmbeddingTable.__init__(self, dim, **{**settings, "seed": seed}, device=place)
 
-        is_drawn = settings.pop("is_seed_drawn", False)  # then all ranks take the first one's
         self._join(settings.get("op", "Embedding"), group, device, create)
 
 
@@ -70,6 +75,7 @@ class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, weight: Weight, weights: Tensor | None, call: Any) -> Tensor:
         ctx.weight, (ctx.table, ctx.bags, shape) = weight, call
+        ctx.look_ups = original(frozenset([object()]), ctx.bags.ids)
         args = ctx.table, ctx.bags, shape, ctx.needs_input_grad[1]
         out, *kept = ctx.table._guard.run("Embedding", _pool, *args, only_reads=True)
         ctx.save_for_backward(ctx.bags.ids, weights, *kept)  # so that autograd sees a later write
@@ -87,7 +93,8 @@ class _LookUp(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             table = ctx.table  # whose ranks take their mean, as `DistributedDataParallel` does
             term = merge_on_owners(table, bags, grad.detach(), getattr(table, "_ranks", 1))
-            for_table = final(ctx.weight.passed_back(Keyed(table, (term,))), grad)
+            content = Keyed(table, (term,), look_ups=ctx.look_ups)
+            for_table = final(ctx.weight.passed_back(content), grad)
         if kept:
             for_weights = final(_weights_gradient(bags, grad, *kept), ctx.weight)
             for_weights = for_weights.view(weights.shape)

@@ -53,7 +53,7 @@ class Weight(_StandIn):
     grad: Any
     optimizers: "weakref.WeakSet[torch.optim.Optimizer]"  # those that can step the table
     is_due = False  # a backward pass has come since the last step
-    kept: Keyed | None = None  # for that step, from the `zero_grad` of another optimizer
+    is_passed_over = False  # since then, an optimizer that cannot step it has stepped or cleared
 
     def _alias(self) -> "Weight":
         return Weight(self.table, self.device)
@@ -82,14 +82,27 @@ class Weight(_StandIn):
             grad, table = self.grad, self.table
             if moves := hasattr(table, "_move"):
                 table._guard.run("to", table._move, str(device))
-            self.grad, self.kept, self.data = None, None, Weight(table, device)
+            self.grad, self.data = None, Weight(table, device)
             if grad is not None:
                 self.grad = gradient(grad.box[0].to(device) if moves else grad.box[0], device)
 
     def passed_back(self, content: Keyed) -> "Gradient":
         """Return what a backward pass gives autograd."""
-        self.is_due, self.kept = True, None
+        if self.is_passed_over:
+            raise RuntimeError(
+                f"the {self!r} is in an optimizer that cannot train it, which has stepped or "
+                "cleared since the last backward pass, while no phi.optim optimizer has. Call that "
+                "one's step or zero_grad too, or give the other only the dense parameters"
+            )
+        self.is_due = True
         return gradient(content, self.device)
+
+    def pass_over(self) -> bool:
+        """Tell whether a gradient awaits its step. If so, it must get one, or be dropped."""
+        content = self.grad.box[0] if self.is_due and isinstance(self.grad, Gradient) else None
+        if awaits := bool(self.optimizers and content and (content.terms or content.pulls)):
+            self.is_passed_over = True
+        return awaits
 
 
 @torch.inference_mode(False)
@@ -219,16 +232,16 @@ def _pointwise(op: Any, name: str, grads: list[Gradient], args: Any, named: Any)
         by_id = dict(zip(map(id, grads), matrices, strict=True))
         return op(*map(plain, args), **{key: plain(x) for key, x in named.items()})
 
+    if name == "zero" or (name == "fill" and not isinstance(args[1], Tensor) and args[1] == 0):
+        dtype, table = grads[0].dtype, grads[0].table
+        zeros = None if dtype is torch.float32 else torch.zeros(1, width_of(table), dtype=dtype)
+        return Keyed(table, rest=zeros)
     if all(x.box[0].rest is None for x in grads):  # these need no merge, and no wait
         boxes = [x.box[0] for x in args if isinstance(x, Gradient)]
-        if name == "zero":
-            return Keyed(grads[0].table)
         if name == "clone" or (name == "copy" and len(boxes) == 2):
             return boxes[-1]
         if name == "add" and len(boxes) == 2 and not named:
             return boxes[0].plus(boxes[1])
-    if name == "zero":
-        return grads[0].merged().map(function)._replace(pulls=())
     twins = getattr(_aten, name)  # since an operator that writes in place may lack the tag
     tags = [tag for each in twins.overloads() for tag in getattr(twins, each).tags]
     if name not in ("_to_copy", "copy", "fill") and (

@@ -76,7 +76,38 @@ def stateful(old, new, folder):
     return new
 
 
+def plain_into_detached(old, new, folder):
+    """The table that is loaded into has a file of the same size."""
+    new = copy.deepcopy(old)
+    new[0][0].table.shrink(decay=0.5, delete_threshold=0)
+    if isinstance(layer := new[0][0], phi.nn.Embedding):
+        layer.assign(layer.export()[0], layer.export()[1] + 1)
+    dcp.save(through_a_file(old[0].state_dict()), checkpoint_id=folder)
+    dcp.load({k: x.detach() for k, x in new[0].state_dict().items()}, checkpoint_id=folder)
+    return new
+
+
+def into_an_earlier_state(old, new, folder):
+    new = copy.deepcopy(old)
+    dcp.save(state := new[0].state_dict(), checkpoint_id=folder)
+    train(*new, 7)
+    dcp.load(state, checkpoint_id=folder)
+    new[1].load_state_dict(old[1].state_dict())
+    return new
+
+
+def safetensors(old, new, folder):
+    pytest.importorskip("safetensors")
+    dcp.save(old[0].state_dict(), storage_writer=dcp.HuggingFaceStorageWriter(str(folder)))
+    dcp.load(new[0].state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    new[1].load_state_dict(old[1].state_dict())
+    return new
+
+
 WAYS = {
+    "plain into detached": plain_into_detached,
+    "into an earlier state": into_an_earlier_state,
+    "safetensors": safetensors,
     "stateful": stateful,
     "in place": in_place,
     "state_dict": state_dicts,

@@ -250,6 +250,16 @@ def test_an_overflow_in_a_layer_that_then_goes_unused_skips_one_step(set_to_none
     assert (model[1]([1]).item(), scaler.get_scale()) == (-2, 512)
 
 
+@pytest.mark.parametrize("clear", [torch.Tensor.zero_, lambda x: x.fill_(0)])
+def test_a_gradient_that_is_cleared_after_a_nan_keeps_no_key(clear):
+    layer = zeros()
+    layer([1]).sum().backward()
+    clear(layer.weight.grad.mul_(math.nan))
+    layer([2]).sum().backward()
+    phi.optim.Adam(layer).step()
+    assert layer.export()[0].tolist() == [2]
+
+
 def test_an_overflow_in_the_dense_parameters_clips_a_table_to_nothing():
     layer, weight = zeros(), torch.nn.Parameter(torch.ones(1))
     optimizer, scaler = phi.optim.SGD(layer, 1), torch.amp.GradScaler("cpu")
@@ -403,6 +413,25 @@ def test_min_count_admits_a_key_once_steps_have_seen_it_so_often(device, budget)
     assert layer.table.shrink(delete_threshold=math.inf) == len(want) > 0
     train_on(layer, optimizer, keys)
     assert len(layer) == 0
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_call_counts_its_ids_once_however_many_gradients_it_has(is_checkpointed):
+    def rows(one):
+        return layer([5, 6, 6]) * layer([7]) * layer([7]) * one
+
+    layer, one = phi.nn.Embedding(2, min_count=2, device="cpu"), torch.ones((), requires_grad=True)
+    out = checkpoint(rows, one, use_reentrant=True) if is_checkpointed else rows(one)
+    for k in range(3):
+        out.sum().backward(retain_graph=True)
+        if k == 0:
+            layer.zero_grad()
+    first, second, third = (
+        torch.autograd.grad(layer([k]).sum(), layer.weight)[0] for k in (8, 8, 9)
+    )
+    layer.weight.grad.add_(first, alpha=0.5).sub_(second).add_(third * third + third)
+    phi.optim.SGD(layer).step()
+    assert layer.export()[0].tolist() == [6, 7, 8]
 
 
 def test_a_flood_of_rare_keys_takes_no_memory_and_gets_no_rows():

@@ -88,6 +88,72 @@ def two_optimizers_that_each_step_and_clear(model, optim):
             optimizer.zero_grad()
 
 
+def two_optimizers(model, optim, rule=torch.optim.SGD, **options):
+    """Beside our layer, PyTorch's optimizer holds the weight too."""
+    dense = rule((model if optim is phi.optim else model[1]).parameters(), 0.1, **options)
+    return dense, optim.SGD(model[0].parameters(), 0.1)
+
+
+@program()
+def two_optimizers_and_a_closure(model, optim):
+    dense, for_rows = two_optimizers(model, optim)
+    for _ in range(2):
+        dense.step(lambda: loss_of(model).backward())
+        dense.zero_grad()
+        for_rows.step()
+        for_rows.zero_grad()
+
+
+@program()
+def two_optimizers_of_which_one_clears_for_both(model, optim):
+    dense, for_rows = two_optimizers(model, optim)
+    clear = (dense if optim is phi.optim else model).zero_grad
+    for set_to_none in True, False, True:
+        dense.step(lambda: (clear(set_to_none), loss_of(model).backward()))  # noqa: B023
+        for_rows.step()
+
+
+@program()
+def two_optimizers_with_clipping_or_clearing_between_them(model, optim):
+    dense, for_rows = two_optimizers(model, optim)
+    for between in model.zero_grad, lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01):
+        loss_of(model).backward()
+        dense.step()
+        dense.zero_grad()
+        between()
+        for_rows.step()
+
+
+@program()
+def two_optimizers_and_a_scaler(model, optim):
+    scaler = torch.amp.GradScaler(place_of(model).type)
+    for fused in False, True:
+        optimizers = two_optimizers(model, optim, torch.optim.AdamW, fused=fused)
+        for factor, set_to_none in (math.inf, True), (1, False), (math.inf, False), (1, True):
+            scaler.scale(loss_of(model) * factor).backward()
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+                optimizer.zero_grad(set_to_none)
+            scaler.update()
+
+
+@program()
+def a_scaler_and_gradients_that_are_written_to_a_buffer(model, optim):
+    params, scaler = list(model.parameters()), torch.amp.GradScaler(place_of(model).type)
+    optimizer = optim.SGD(params, lr=0.1)
+    for x in params:
+        x.grad = torch.zeros_like(x)
+    for write in [
+        lambda x, new: x.mul_(0).add_(new, alpha=0.5),
+        lambda x, new: x.lerp_(new, 1),
+    ] * 2:
+        news = torch.autograd.grad(scaler.scale(loss_of(model)), params)
+        for x, new in zip(params, news, strict=True):
+            write(x.grad, new)
+        scaler.step(optimizer)
+        scaler.update()
+
+
 @program()
 def clipping_by_norm(model, optim):
     norms = []
@@ -181,6 +247,68 @@ def tied_layers(model, optim):
 @program("use phi.optim.Adam")
 def only_pytorchs_optimizer(model, optim):
     steps(model, torch.optim.AdamW(model.parameters()))
+
+
+@program("no phi.optim optimizer has")
+def pytorchs_optimizer_beside_one_that_is_not_used(model, optim):
+    unused = optim.SGD(model.parameters())
+    steps(model, torch.optim.SGD(model.parameters(), lr=0))
+    del unused
+
+
+@program("no phi.optim optimizer has")
+def a_gradient_that_only_the_other_optimizer_clears(model, optim):
+    dense, for_rows = two_optimizers(model, optim)
+    for _ in range(2):
+        dense.zero_grad()
+        loss_of(model).backward()
+    for_rows.step()
+
+
+def another_state(model, optim):
+    optimizer = optim.SGD((other := copy.deepcopy(model))[0].parameters(), lr=0.1)
+    steps(other, optimizer)
+    return other.state_dict()
+
+
+@program("is a placeholder")
+def a_moving_average_in_the_state(model, optim):
+    other = another_state(model, optim)
+    for key, x in model.state_dict().items():
+        if x.is_floating_point():
+            x.lerp_(other[key], 0.5)
+
+
+@program("is a placeholder")
+def an_edit_of_a_view_of_the_state(model, optim):
+    model.state_dict()["0.weight"].data[0, :1] *= 0.5
+
+
+@program("is a placeholder")
+def a_soup_of_saved_states(model, optim):
+    torch.save([model.state_dict(), another_state(model, optim)], "states.pt")
+    a, b = torch.load("states.pt")
+    model.load_state_dict({k: (x + b[k]) / 2 if x.is_floating_point() else x for k, x in a.items()})
+
+
+@program("is a placeholder")
+def a_warm_start_from_the_entries_of_the_same_shape(model, optim):
+    own, other = model.state_dict(), another_state(model, optim)
+    model.load_state_dict(own | {k: x for k, x in other.items() if x.shape == own[k].shape})
+
+
+@program("is a placeholder")
+def a_warm_start_from_the_parameters_alone(model, optim):
+    other = another_state(model, optim)
+    model.load_state_dict({k: other[k] for k, _ in model.named_parameters()}, strict=False)
+
+
+@program()
+def a_state_in_half_precision(model, optim):
+    state = another_state(model, optim)
+    if optim is phi.optim:  # whose rows stay float32
+        state["0.weight"] = state["0.weight"].bfloat16().float()
+    model.load_state_dict(state)
 
 
 @program("out of averages")
@@ -318,6 +446,28 @@ def test_a_program_agrees_with_the_twin_or_raises(train, refusal, place, tmp_pat
         torch.testing.assert_close(train(ours, phi.optim), found, check_device=False)
         torch.testing.assert_close(weights(ours), weights(twin))
         assert not torch.equal(weights(ours)[0].cpu(), before[0].cpu())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_from_pretrained_gives_a_layer_that_trains_on(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Pretrained(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.net = nn.Sequential(phi.nn.Embedding(4, device="cpu"), nn.Linear(4, 1))
+            self.post_init()
+
+    saved = Pretrained(transformers.PretrainedConfig())
+    steps(saved.net, phi.optim.SGD(saved.parameters(), lr=0.1))
+    saved.save_pretrained(tmp_path)
+    loaded = Pretrained.from_pretrained(tmp_path)
+    for model in saved, loaded:
+        steps(model.net, phi.optim.SGD(model.parameters(), lr=0.1))
+    torch.testing.assert_close(weights(loaded.net), weights(saved.net), rtol=0, atol=0)
 
 
 def test_layers_start_differently_unless_pytorchs_seed_repeats():

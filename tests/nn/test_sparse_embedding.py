@@ -13,6 +13,8 @@ torch = pytest.importorskip("torch")
 
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from numba_phi.nn.memory import context_for  # noqa: E402
+
 IDS, LABELS = np.array([[1, 2], [1, 3], [4, 2]]), np.float32([1, 0, 1])
 COUNTS = np.stack([np.ones(3, "f4"), LABELS], 1)
 
@@ -163,6 +165,19 @@ def test_offsets_that_do_not_rise_are_refused_on_either_device(place, wrong):
             layer(slots, clicks=[0, 1], offsets=offsets)
 
 
+def test_offsets_are_uploaded_to_a_table_on_another_device(device, monkeypatch):
+    """Without a GPU, the table's device gets a name that no tensor has."""
+    layer, optimizer = start(device.backend)
+    if (ctx := context_for(layer.table._target)).device.type == "cpu":
+        monkeypatch.setattr(ctx, "device", torch.device("cpu", 0))
+    ids = torch.tensor(IDS, device=ctx.device)
+    with pytest.raises(ValueError, match="must rise"):
+        layer(ids.flatten(), clicks=LABELS, offsets=[0, 4, 2, 6])
+    (sum(x.sum() for x in as_slots(layer, ids, torch.tensor(LABELS))) / 3).backward()
+    optimizer.step()
+    assert_took(layer, 1)
+
+
 def test_a_program_that_gives_no_counts_is_told_what_to_change():
     (layer, _), ids = start("cpu"), torch.tensor(IDS)
     for error, message, call in [
@@ -180,6 +195,50 @@ def test_a_program_that_gives_no_counts_is_told_what_to_change():
     with pytest.raises(RuntimeError, match=r"add a phi\.optim\.TableStep"):
         torch.optim.Adam(layer.parameters()).step()
     assert len(table) == 0
+
+
+@pytest.mark.parametrize(
+    ("click", "show"), [(-1, 1), (2, 1), (math.nan, 1), (0, -1), (0, math.inf), (0, math.nan)]
+)
+def test_counts_that_cannot_be_are_refused(place, click, show):
+    (layer, optimizer), ids = start(place), torch.tensor(IDS, device=place)
+
+    def train():
+        layer(ids, clicks=[0, click, 1], shows=[1, show, 1]).sum().backward()
+        optimizer.step()
+
+    with pytest.raises(ValueError, match="from 0 to its shows"):
+        train()
+    assert len(layer.table) == 0
+
+
+def test_a_step_never_guesses_which_calls_have_the_same_samples():
+    (layer, optimizer), ids, clicks = start("cpu"), torch.tensor(IDS), torch.tensor(LABELS)
+    for passes in [[clicks, clicks.clone()]], [[clicks], [clicks]]:
+        for calls in passes:
+            sum(layer(ids, clicks=each).sum() for each in calls).backward()
+        with pytest.raises(ValueError, match="one clicks tensor and one backward pass"):
+            optimizer.step()
+        optimizer.zero_grad()
+    buffer = torch.empty(1)
+    for k in range(3):
+        buffer.fill_(LABELS[k])
+        rows = layer(ids[k, :1, None], clicks=buffer) + layer(
+            ids[k, 1:, None], clicks=buffer[:, None]
+        )
+        (rows.sum() / 3).backward()
+    optimizer.step()
+    assert_took(layer, 1)
+
+
+def test_a_table_step_refuses_settings_that_it_would_ignore():
+    layer = start("cpu")[0]
+    with pytest.raises(TypeError, match="no setting 'learning_rate'"):
+        phi.optim.TableStep([{"params": layer, "learning_rate": 9}])
+    loss_of(as_slots, layer, "cpu").backward()
+    with pytest.raises(ValueError, match="no weight_decay"):
+        phi.optim.TableStep([{"params": layer, "weight_decay": 0.5}]).step()
+    assert len(layer.table) == 0
 
 
 def test_a_table_step_unscales_skips_accumulates_and_clips(place):
@@ -206,7 +265,9 @@ def test_checkpointed_pulls_of_one_backward_pass_are_the_same_samples(place, is_
         return (layer(torch.tensor(IDS[:, k, None], device=place), clicks=LABELS) * one).sum() / 3
 
     (layer, optimizer), one = start(place), torch.ones((), requires_grad=True)
-    sum(checkpoint(column, one, k, use_reentrant=is_reentrant) for k in range(2)).backward()
+    loss = sum(checkpoint(column, one, k, use_reentrant=is_reentrant) for k in range(2))
+    for _ in range(2):
+        (loss / 2).backward(retain_graph=True)
     optimizer.step()
     assert_took(layer, 1)
 

@@ -94,8 +94,10 @@ def train_under_ddp(folder, rank, ranks, device):
     if ranks > 1:
         with pytest.raises(ValueError, match="the same keys"):
             model[0].assign([rank], [[1.0, 2]])
-        with pytest.raises(RuntimeError, match="each rank would have its own table"):
-            DistributedDataParallel(whole)
+        alone = [dist.new_group([each]) for each in range(ranks)][rank]
+        for unshared in whole, start(device, group=alone)[0]:
+            with pytest.raises(RuntimeError, match="would have different tables"):
+                DistributedDataParallel(unshared)
         if device == "cpu":
             with pytest.raises(RuntimeError, match="ignored_params"):
                 fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))

@@ -41,6 +41,8 @@ is_functional = _find("torch:_is_functional_tensor")
 is_autocasting = _find("torch:_C._is_any_autocast_enabled")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 without_memory = _find("torch:Tensor._make_wrapper_subclass")
+version_of = _find("torch:Tensor._version").__get__  # which each write in place raises
+leaves_of = _find("torch.utils._pytree:tree_leaves")
 empty_on_host = _find("torch:_C._dynamo.guards._empty_strided_cpu")  # past the dispatcher
 empty_on_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda")
 
@@ -60,7 +62,7 @@ def stream_getter() -> Callable[[int], int]:
 # ---- Autograd ----
 
 backward_pass_id = _find("torch:_C._current_graph_task_id")  # or -1 outside one
-is_plain_backward = _find("torch.autograd:_is_checkpoint_valid")  # with no `inputs=`
+running_node = _find("torch:_C._current_autograd_node")  # or None outside a backward pass
 forward_mode_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 _is_forward_mode_enabled = _find("torch:_C._is_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")

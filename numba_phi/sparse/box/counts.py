@@ -26,7 +26,7 @@ def _spread(
     out: Ptr,
     is_wrong: Ptr,
 ) -> None:
-    """Check one offset, and fill the rows of the sample that starts there."""
+    """Fill the rows of the sample at one offset, and flag a bad offset and bad counts."""
     (slot, sample), (has_offsets, has_shows) = divmod(i, samples + 1), has
     start, rows = starts[slot], starts[slot + 1] - starts[slot]
     if has_offsets:
@@ -38,6 +38,8 @@ def _spread(
         first, last = sample * width, (sample + 1) * width
     if sample < samples:
         show, click = shows[sample] if has_shows else np.float32(1), clicks[sample]
+        if not 0 <= click <= show < np.inf:
+            is_wrong[1] = 1
         low, high = rows_of(sample, samples, first, last, rows)
         for row in range(start + low, start + high):
             out[2 * row], out[2 * row + 1] = show, click
@@ -59,7 +61,7 @@ def spread_counts(
     have equally many ids.
     """
     threads = slots * (samples + 1)
-    parts = (threads, INT64), (samples, FLOAT32), (samples, FLOAT32), (2 * n, FLOAT32), (1, INT32)
+    parts = (threads, INT64), (samples, FLOAT32), (samples, FLOAT32), (2 * n, FLOAT32), (2, INT32)
     *others, is_wrong = (vector_at(addresses[k], *x, None) for k, x in enumerate(parts))
     table = dev_ctx.upload(starts, dev_ctx.empty(slots + 1, INT64))
     for_range(dev_ctx, _spread, threads, samples, has, table, *others, dev_ctx.clear(is_wrong))
