@@ -18,7 +18,7 @@ from .execution import Aliasing, CallArray, Execution
 
 Plan = Callable[[Sequence[Array], Sequence[int], Sequence[Any]], Any]  # arrays, addresses, scalars
 MAX_PLANS = 256  # of one operator
-MAX_RECORDINGS = 512  # of one operator
+MAX_RECORDINGS = 512  # of one host function
 _SYMBOLIC = Size, Shape, Real
 
 
@@ -27,12 +27,33 @@ class _Recording(NamedTuple):
     others: dict[int, "_Recording"]  # for each guard, the recording to try when it fails
 
 
+class Recordings:
+    """The recordings of one host function: for each key, a tree that branches at their guards."""
+
+    def __init__(self) -> None:
+        self._roots, self._count = dict[Any, _Recording](), 0
+
+    def plan(self, key: Hashable, sizes: Sequence[Any], record: Callable[[Tape], Any]) -> Any:
+        """Build a plan from a recording, and have `record` make one if none fits."""
+        recordings: dict[Any, _Recording] = self._roots
+        while recording := recordings.get(key):
+            plan = recording.build(sizes)
+            if not isinstance(plan, int):
+                return plan
+            recordings, key = recording.others, plan
+        build = record(Tape(sizes))
+        recordings[key] = _Recording(build, {})
+        self._count += 1
+        if self._count > MAX_RECORDINGS:
+            self._roots, self._count = {}, 0
+        return build(sizes)
+
+
 class Recorder:
     """Makes the plans of one operator, and keeps its recordings."""
 
     def __init__(self, op: Definition) -> None:
-        self._op, self._count = op, 0
-        self._recordings: dict[Any, _Recording] = {}
+        self._op, self._recordings = op, Recordings()
         parameters = op.parameters[len(op.arrays) :] if op.is_flat else op.parameters
         self._symbolic = [k for k, each in enumerate(parameters) if each.annotation in _SYMBOLIC]
 
@@ -65,7 +86,7 @@ class Recorder:
     def recorded(
         self, attrs: Attrs, specs: Sequence[Spec], aliasing: Aliasing | None = None
     ) -> Plan:
-        """Build a plan from a recording, and record the host function if none fits."""
+        """Return a plan that replays a recording of the host function."""
         key: list[Hashable] = list(attrs)  # all that is not a size
         sizes: list[int] = []
         for k in self._symbolic:
@@ -83,27 +104,16 @@ class Recorder:
             key += aliasing.outs, aliasing.pairs
             sizes += aliasing.distances
         sizes = [n if type(n) in (int, float) else int(n) for n in sizes]  # NumPy's would overflow
-        recordings: dict[Any, _Recording] = self._recordings
-        name: Hashable = tuple(key)
-        while recording := recordings.get(name):
-            plan = recording.build(sizes)
-            if not isinstance(plan, int):
-                return plan
-            recordings, name = recording.others, plan
+        record = functools.partial(self._record, attrs, aliasing, specs)
+        return self._recordings.plan(tuple(key), sizes, record)
+
+    def _record(
+        self, attrs: Attrs, aliasing: Aliasing | None, specs: Sequence[Spec], tape: Tape
+    ) -> Callable[[Sequence[int]], Any]:
+        """Put symbols in place of the sizes, in the order of `recorded`, and run the operator."""
         count = len(specs) - (aliasing.outs if aliasing else 0)
         for adapter in {spec[0] for spec in specs}:
             adapter.check_devices(specs[:count], specs[count:])
-        build = self._record(Tape(sizes), attrs, aliasing, specs)
-        recordings[name] = _Recording(build, {})
-        self._count += 1
-        if self._count > MAX_RECORDINGS:
-            self._recordings, self._count = {}, 0
-        return build(sizes)
-
-    def _record(
-        self, tape: Tape, attrs: Attrs, aliasing: Aliasing | None, specs: Sequence[Spec]
-    ) -> Callable[[Sequence[int]], Any]:
-        """Put symbols in place of the sizes, in the order of `plan`, and run the host function."""
         op, sizes, symbolic = self._op, iter(tape.sizes), list(attrs)
         for k in self._symbolic:
             symbolic[k] = _like(attrs[k], sizes)

@@ -6,7 +6,6 @@ which move as it grows, so here the caller states what a plan depends on.
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,6 +15,7 @@ from ..core.context import DeviceContext, flatten
 from ..core.dtypes import INT64
 from ..core.symbols import Tape, Term
 from ..core.tensor import Argument
+from .plans import Recordings
 
 _MAX_PLANS = 1024  # each table has its own
 _Fixed = tuple[Hashable, ...]
@@ -42,7 +42,7 @@ class Replay:
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         self._plans: Callable[..., Any] = functools.lru_cache(_MAX_PLANS)(self._plan)
-        self._recordings: defaultdict[object, list[Callable[..., Any]]] = defaultdict(list)
+        self._recordings = Recordings()
 
     def __call__(self, dev_ctx: DeviceContext, sizes: Tree, fixed: _Fixed, *values: Any) -> None:
         plan = self._plans(dev_ctx.target, sizes, fixed, len(values))
@@ -51,15 +51,11 @@ class Replay:
     def _plan(self, target: Target, sizes: Tree, fixed: _Fixed, count: int) -> Callable[..., None]:
         numbers: list[Any] = []
         types = flatten(sizes, numbers, target is SIMULATOR)
-        recordings = self._recordings[target, types, fixed]
-        for build in recordings:
-            if not isinstance(plan := build(numbers), int):
-                return plan
-        recordings.append(build := self._record(target, Tape(numbers), types, fixed, count))
-        return build(numbers)
+        key: Any = target, types, fixed, count
+        return self._recordings.plan(key, numbers, functools.partial(self._record, *key))
 
     def _record(
-        self, target: Target, tape: Tape, types: Tree, fixed: _Fixed, count: int
+        self, target: Target, types: Tree, fixed: _Fixed, count: int, tape: Tape
     ) -> Callable[..., Any]:
         def symbolic(leaf: Tree) -> Tree:
             if leaf is scalar_type(INT64, True):

@@ -147,7 +147,7 @@ def test_recordings_are_bounded(monkeypatch):
     op = Op("each_its_own", infer_meta, lambda *args: None, owner=object())
     for size in range(2, 30):
         assert op(np.ones(size)).size == size
-        assert op.plans.__wrapped__.__self__._count <= 3
+        assert op.plans.__wrapped__.__self__._recordings._count <= 3
 
 
 def test_a_repeated_call_is_recorded_once(device):
