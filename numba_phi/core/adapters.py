@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -220,6 +220,15 @@ def find(x: object) -> Adapter | None:
             return None
         by_type[cls] = found[0](cls)
     return by_type[cls]
+
+
+def is_collection(x: object) -> bool:
+    """Tell whether `x` yields items in order and is no array, as a `ParameterList` does."""
+    if isinstance(x, list | tuple):
+        return True
+    if hasattr(type(x), "__array__") or isinstance(x, str | memoryview | Mapping | Set):
+        return False
+    return isinstance(x, Iterable) and find(x) is None
 
 
 def as_array(op: str, x: Array) -> Array:

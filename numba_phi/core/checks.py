@@ -107,7 +107,7 @@ def shape(op: str, name: str, value: Sequence[int], wanted: Sequence[int | str])
 
 def broadcast(op: str, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
     """Return the shape that these broadcast to. Unlike NumPy's function, it takes symbols."""
-    result = [1] * max(map(len, shapes), default=0)
+    result = [1] * max([0, *map(len, shapes)])  # `torch.compile` takes no `default=`
     for each in shapes:
         for k, length in enumerate(each, len(result) - len(each)):
             if result[k] == 1:

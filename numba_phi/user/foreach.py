@@ -208,6 +208,13 @@ def _device_of(op: str, x: Array) -> str | None:
         return None
 
 
+def _is_tracked(arrays: Sequence[Array]) -> bool:
+    try:
+        return any(spec[0].is_tracking for spec in calls.described(arrays)[0])
+    except Redispatch:  # which the item's own call sees to
+        return False
+
+
 def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) -> None:
     """Refuse now what an item's own call would, and what only all the items together show."""
     op, known, addresses, places, devices = lists.op, list[CallArray](), list[int](), [], set()
@@ -218,6 +225,11 @@ def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) ->
         if not outs:  # so the arrays may be tracers, or lazy
             devices |= {_device_of(op, x) for x in own if adapters.shape_of(x)} - {None}
             continue
+        if _is_tracked(own + outs):
+            raise TypeError(
+                f"{op}: a tensor of item {k} requires grad, and its gradient would be lost with "
+                "out=: pass x.detach() or call under torch.no_grad()"
+            )
         for x in own + outs:
             adapter, info, address = adapters.inspect(op, adapters.values_of(op, x))
             known.append(CallArray.of(adapter, info))

@@ -9,7 +9,7 @@ import numpy as np
 from ..compiler.aliases import Number
 from ..compiler.body.entry import Absent
 from ..core import adapters, checks
-from ..core.tensor import Array, contiguous_strides
+from ..core.tensor import Array, Shape, contiguous_strides
 from ..ops import plans
 from ..ops.definition import Args
 from ..ops.execution import CallArray, share_memory
@@ -27,13 +27,18 @@ class Lists(NamedTuple):
 
     @classmethod
     def of(cls, op: str, args: Args, out: Any) -> "Lists":
-        outs = (
-            []
-            if out is None
-            else list(out)
-            if _is_list(out) and out and _is_list(out[0])
-            else [out]
-        )
+        made: dict[int, list[Any]] = {}  # an iterator may be given twice, and yields only once
+
+        def as_list(x: Any) -> Any:
+            if _is_list(x) or not adapters.is_collection(x):
+                return x
+            if id(x) not in made:
+                made[id(x)] = list(x)
+            return made[id(x)]
+
+        args, outs = [as_list(x) for x in args], [] if out is None else [as_list(out)]
+        if outs and _is_list(outs[0]) and outs[0] and adapters.is_collection(outs[0][0]):
+            outs = [as_list(x) for x in outs[0]]
         if not all(map(_is_list, outs)):
             raise TypeError(
                 f"{op}: out must be a list of arrays, or a tuple with one for each result"
@@ -43,19 +48,22 @@ class Lists(NamedTuple):
             raise TypeError(f"{op}: needs a list among its arguments")
         if min(lengths) < max(lengths):
             raise ValueError(f"{op}: the lists must have one length, got {lengths}")
+        if lengths[0] and any(type(x) is Lazy for x in args):  # one draw serves all items
+            first = [x[0] if _is_list(x) else x for x in (*args, *outs)]
+            args = [x.beside(*first) if type(x) is Lazy else x for x in args]
         return cls(op, args, outs, lengths[0])
 
     def items(self) -> list[Args]:
         """Return each item's arguments. Random numbers go on from one item to the next."""
         found: list[Args] = []
-        done = 0
+        done, shared = 0, [j for j, x in enumerate(self.args) if _is_shared_noise(x)]
         for k in range(self.length):
             own = [x[k] if _is_list(x) else x for x in self.args]
-            if shared := [j for j, x in enumerate(self.args) if _is_shared_noise(x)]:
-                shapes = [adapters.shape_of(x) for x in own if adapters.find(x) or _is_list(x)]
-                shape = checks.broadcast(self.op, shapes)
+            own = [x.beside(*own) if type(x) is Lazy else x for x in own]
+            if shared:
+                shape = checks.broadcast(self.op, [_shape_of(x) for x in own])
                 for j in shared:
-                    own[j] = own[j].beside(*own).placed((*shape, *contiguous_strides(shape), done))
+                    own[j] = own[j].placed((*shape, *contiguous_strides(shape), done))
                 done += math.prod(shape)
             found.append(own)
         return found
@@ -63,6 +71,12 @@ class Lists(NamedTuple):
 
 def _is_list(x: object) -> bool:
     return isinstance(x, list | tuple)
+
+
+def _shape_of(x: Any) -> Shape:
+    if type(x) is Lazy:
+        return x.sizes[: x.type.rank or 0]
+    return () if x is None or x is Absent.DEFAULT or is_scalar(x) else adapters.shape_of(x)
 
 
 def _is_shared_noise(x: object) -> bool:
@@ -85,7 +99,6 @@ def flattened(lists: Lists) -> FlatLists | None:
         if x is None or x is Absent.DEFAULT:
             form.append((0, x))
         elif type(x) is Lazy:
-            x = x.beside(*(each[0] if _is_list(each) else each for each in lists.args))
             if x.key or not all(type(word) is int for word in x.state):
                 return None
             form.append((start, (x.type, x.sizes)))

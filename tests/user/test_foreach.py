@@ -1,5 +1,6 @@
 """`foreach` gives what a loop of calls does, in one launch."""
 
+import collections
 import contextlib
 import math
 from unittest import mock
@@ -91,6 +92,21 @@ def test_noise_goes_on_from_item_to_item_and_an_index_starts_again(device):
         assert [x.tolist() for x in fetched(places)] == [list(range(len(x))) for x in xs]
 
 
+def test_noise_fills_the_shape_of_another_lazy_operand(device):
+    kernel = E(lambda x, i, u: u)
+    index, noise = phi.lazy.index(shape=3), phi.lazy.uniform(generator=phi.Generator(3))
+    got = kernel.foreach([device.put(np.zeros(1))] * 2, index, noise)
+    assert_same_bits(np.concatenate(fetched(got)), device.call(kernel, np.zeros(6), 0, noise))
+
+
+def test_any_collection_is_a_list_and_not_one_array(device):
+    xs = collections.deque([device.put(np.ones(2)), device.put(np.full(2, 2.0))])
+    got = axpy.foreach(range(2), xs, dict(enumerate(xs)).values())
+    assert [x.tolist() for x in fetched(got)] == [[1, 1], [4, 4]]
+    axpy.foreach(3.0, once := iter(xs), 0.0, out=once)
+    assert [x.tolist() for x in fetched(xs)] == [[3, 3], [6, 6]]
+
+
 def test_a_body_may_raise_and_read_a_large_table(device):
     table = np.arange(10_000.0)
 
@@ -152,6 +168,51 @@ def test_a_repeated_call_on_tensors_sees_each_change(ones):
         assert xs[1]._version > version
     xs[0] = torch.complex(xs[0], xs[0]).conj().imag
     torch.testing.assert_close(axpy.foreach(1.0, xs, 0.0), [x.resolve_neg() for x in xs])
+
+
+def test_a_parameter_list_is_a_list(ones):
+    import torch
+
+    weights = torch.nn.ParameterList([ones(2), 2 * ones(2)])
+    with torch.no_grad():
+        got = axpy.foreach(1.0, weights, [ones(2), ones(2)])
+        assert [x.tolist() for x in got] == [[2, 2], [3, 3]]
+        axpy.foreach(3.0, weights.parameters(), 0.0, out=weights)
+    assert [x.tolist() for x in weights] == [[3, 3], [6, 6]]
+
+
+def test_an_item_that_requires_grad_is_refused_before_any_is_written(ones):
+    xs = [ones(1), ones(1, requires_grad=True)]
+    with pytest.raises(TypeError, match="item 1 requires grad"):
+        axpy.foreach(1.0, xs, 1.0, out=xs)
+    assert xs[0].item() == 1
+
+
+def test_a_seed_repeats_a_run_whether_or_not_its_plan_exists(ones):
+    import torch
+
+    kernel = E(lambda x, u: x * u)
+
+    def run(**options):
+        torch.manual_seed(0)
+        xs = [ones(2, **options), ones(3)]
+        return [torch.cat(kernel.foreach(xs, phi.lazy.uniform())).tolist() for _ in range(2)]
+
+    first = run()
+    assert first == run() == run(requires_grad=True)
+    assert first[0] != first[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_compiled_noise_differs_from_item_to_item(ones):
+    import torch
+
+    kernel = E(lambda x, u: x * u)
+    torch.compiler.reset()
+    noisy = torch.compile(
+        lambda xs: kernel.foreach(xs, phi.lazy.uniform()), fullgraph=True, backend="aot_eager"
+    )
+    assert len({*torch.cat([y for _ in range(2) for y in noisy([ones(2), ones(2)])]).tolist()}) == 8
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
