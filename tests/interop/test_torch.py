@@ -11,7 +11,6 @@ from operator_table import TABLE
 from support import HAS_GPU, assert_same_bits, capturing, gradients, listed, run_python, sample
 
 torch = pytest.importorskip("torch")
-torch_ops = pytest.importorskip("numba_phi.interop.torch.torch_ops")
 torch_table = pytest.importorskip("numba_phi.interop.torch.torch_table")
 pytestmark = [
     pytest.mark.filterwarnings(f"ignore::{category}:torch")
@@ -156,7 +155,11 @@ class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
 @pytest.mark.unsanitized
 def test_opcheck_passes_for_every_operator_that_calls_reach(place):
     generator, table = phi.Generator(1), phi.SparseTable(4, device=place)
-    with Recorder() as recorder, mock.patch.object(torch_ops, "differentiate", torch_ops.record):
+    as_a_tracer = mock.patch(
+        "numba_phi.interop.torch.torch_arrays.mode_is_tracing",
+        lambda: torch.utils._python_dispatch._get_current_dispatch_mode() is recorder,
+    )
+    with Recorder() as recorder, as_a_tracer:
         for op in TABLE:
             arrays = [np.asfortranarray(x) for x in op.arrays(op.shape, "f4")]
             call = (
@@ -171,7 +174,11 @@ def test_opcheck_passes_for_every_operator_that_calls_reach(place):
         phi.push_box_sparse(table, *push, batch_size=1)
     calls = dict(recorder.calls)
     assert {op._opname for op in calls} >= {op.name for op in TABLE if "tril_triu" not in op.name}
-    assert {op._opname for op in calls} >= {"fused_seqpool_cvm_grad", "pull_box_sparse_grad"}
+    assert {op._opname for op in calls} >= {
+        "fused_seqpool_cvm_grad",
+        "pull_box_sparse",
+        "push_box_sparse",
+    }
     for op, args in calls.items():
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
         repeats = op._opname != "draw"  # the last check runs it twice, and compares
