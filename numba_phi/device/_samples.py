@@ -1,4 +1,4 @@
-"""The samples of `phi.lazy`, as rules (see `backends.body.scalars`).
+"""The samples of `phi.lazy`, as rules (see `compiler.rules.scalars`).
 
 They use only operations that IEEE 754 rounds exactly, and a user's kernel fuses no others. So
 every backend gives the same bits, and no coefficient or order of operations here may ever change.

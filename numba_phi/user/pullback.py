@@ -1,6 +1,6 @@
 """The stages that turn a user's body into the bodies of its gradients.
 
-Each is a rule (see `backends.body.scalars`) on numbers that may be duals, so a gradient has a
+Each is a rule (see `compiler.rules.scalars`) on numbers that may be duals, so a gradient has a
 gradient too. A stage's own arguments follow the `arity` arguments of the body that it wraps.
 """
 

@@ -2,7 +2,7 @@
 
 Tangents are multiplied from the arguments on, and the gradient comes last. So a tangent may leave
 the range of floats although the product is in it. Nearly every element needs only a quick pass (see
-`backends.body.chain_rule`). The others take careful ones, with another seed if they need it.
+`compiler.rules.chain_rule`). The others take careful ones, with another seed if they need it.
 """
 
 import functools

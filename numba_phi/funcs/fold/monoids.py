@@ -1,7 +1,7 @@
 """What reductions and scans accumulate: the ten named monoids, and a user's own.
 
 A *state* is a tuple of numbers. A body's values are lifted to a state, states are combined, and
-the last one is finished into results. The named monoids are rules (see `backends.body.scalars`).
+the last one is finished into results. The named monoids are rules (see `compiler.rules.scalars`).
 No loop combines a state with the identity, which serves only where there is nothing to combine.
 """
 
