@@ -14,12 +14,15 @@ from .core import dispatch as _dispatch
 from .core import saved as _saved
 from .core.backend import backend
 from .core.generator import Generator, seed
+from .fused.kernel import FusedKernel
 from .kernels.box_coder import box_coder
+from .kernels.cross_entropy import cross_entropy
 from .kernels.cvm import cvm, cvm_grad
 from .kernels.flatten import flatten, flatten_grad, flatten_with_xshape
 from .kernels.flip import flip, flip_grad
 from .kernels.fused_seqpool_cvm import fused_seqpool_cvm, fused_seqpool_cvm_grad
 from .kernels.nms import nms
+from .kernels.norms import layer_norm, rms_norm
 from .kernels.partial_concat import partial_concat, partial_concat_grad
 from .kernels.partial_sum import partial_sum, partial_sum_grad
 from .kernels.poisson import poisson, poisson_grad
@@ -27,6 +30,7 @@ from .kernels.polygamma import digamma, polygamma, polygamma_grad
 from .kernels.prior_box import prior_box
 from .kernels.psroi_pool import psroi_pool
 from .kernels.psroi_pool_grad import psroi_pool_grad
+from .kernels.softmax import log_softmax, softmax
 from .kernels.tril_triu import tril, tril_grad, tril_triu, tril_triu_grad, triu, triu_grad
 from .ops.transfer import to_device, to_numpy
 from .sparse.box.box_sparse import pull_box_sparse, push_box_sparse
@@ -46,6 +50,7 @@ __version__ = "0.2.0"
 __all__ = [
     "ElementwiseKernel",
     "ForRange",
+    "FusedKernel",
     "Generator",
     "Kernel",
     "ReduceKernel",
@@ -55,6 +60,7 @@ __all__ = [
     "SparseTable",
     "backend",
     "box_coder",
+    "cross_entropy",
     "cvm",
     "cvm_grad",
     "device",
@@ -66,7 +72,9 @@ __all__ = [
     "flip_grad",
     "fused_seqpool_cvm",
     "fused_seqpool_cvm_grad",
+    "layer_norm",
     "lazy",
+    "log_softmax",
     "nms",
     "partial_concat",
     "partial_concat_grad",
@@ -81,7 +89,9 @@ __all__ = [
     "psroi_pool_grad",
     "pull_box_sparse",
     "push_box_sparse",
+    "rms_norm",
     "seed",
+    "softmax",
     "to_device",
     "to_numpy",
     "tril",

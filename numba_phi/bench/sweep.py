@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import cases, fold_cases
+from . import cases, fold_cases, row_cases
 from .cases import Case
 from .machines import Machine
 from .workloads import Filler, Workload
@@ -143,12 +143,27 @@ def _draw_fold(rng: np.random.Generator) -> tuple[str, Shape, str, str, tuple[in
     return op, shape, dtype, layout, (int(rng.integers(len(shape))),) if is_one else axes
 
 
+def _row_case(
+    op: str, shape: Shape, dtype: str, layout: str, how: tuple[int, str], seed: int, m: Machine
+) -> Case:
+    x = _array(m, np.random.default_rng(seed), shape, dtype, layout, 4)
+    return row_cases.swept(m, op, x, how[0], how[1] == "both")
+
+
+def _draw_row(rng: np.random.Generator) -> tuple[str, Shape, str, str, tuple[int, str]]:
+    op, dtype = str(rng.choice(list(row_cases.SWEPT))), str(rng.choice(["bfloat16", *_VALUED]))
+    size = int(rng.uniform(*_MEGABYTES) * 2**20) // np.dtype(dtype).itemsize
+    shape = _shape(rng, int(rng.integers(2, 5)), size)
+    axis = len(shape) - 1 if rng.integers(2) else int(rng.integers(len(shape)))
+    return op, shape, dtype, str(rng.choice(_LAYOUTS)), (axis, str(rng.choice(["forward", "both"])))
+
+
 def _name(i: int, op: str, shape: Shape, dtype: str, layout: str, extra: object) -> str:
     return f"{i} {op} {dtype} {'x'.join(map(str, shape))} {layout} {extra}".replace(", ", ",")
 
 
 def sweep(seed: int, count: int) -> dict[str, Workload]:
-    """Draw `count` cases of layouts, a fifth as many of "values", and a third as many "folds"."""
+    """Draw `count` cases of layouts, and fewer of "values", "folds" and "rows"."""
     rng = np.random.default_rng(seed)
     workloads: dict[str, Workload] = {}
     for i in range(count):
@@ -165,4 +180,8 @@ def sweep(seed: int, count: int) -> dict[str, Workload]:
     for i in range(count // 3):
         drawn = _draw_fold(rng)
         workloads[f"folds {_name(i, *drawn)}"] = partial(_fold_case, *drawn, i)
+    rng = np.random.default_rng([seed, 3])
+    for i in range(count // 5):
+        row = _draw_row(rng)
+        workloads[f"rows {_name(i, *row)}"] = partial(_row_case, *row, i)
     return workloads

@@ -13,7 +13,16 @@ import numba_phi as phi
 
 from ..core.dtypes import BFLOAT16
 from ..core.tensor import Array, Shape, contiguous_strides
-from . import call_cases, cases, embedding_cases, fold_cases, grad_cases, plain_cases, programs
+from . import (
+    call_cases,
+    cases,
+    embedding_cases,
+    fold_cases,
+    grad_cases,
+    plain_cases,
+    programs,
+    row_cases,
+)
 from .cases import Case
 from .machines import Machine
 from .sparse_cases import small_batch, sparse
@@ -198,6 +207,7 @@ WORKLOADS: dict[str, Workload] = {
     "scan_all": partial(_of_floats, fold_cases.cumsum, (1 << 27,), (0,)),
     "scan_rows": partial(_of_floats, fold_cases.cumsum, _MATRIX, (1,)),
     "scan_columns": partial(_of_floats, fold_cases.cumsum, _MATRIX, (0,)),
+    **row_cases.WORKLOADS,
     "random_dropout": partial(_of_floats, fold_cases.dropout, (1 << 26,), ()),
     "random_noise": partial(_of_floats, fold_cases.noise, (1 << 26,), ()),
     "box_coder_encode": partial(_box_coder, False),

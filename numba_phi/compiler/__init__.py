@@ -4,7 +4,7 @@ from pathlib import Path
 
 FOLDERS_OF_KERNELS = {
     *("compiler", "backends", "core", "device", "funcs"),
-    *("ops", "user", "kernels", "sparse"),
+    *("ops", "user", "fused", "kernels", "sparse"),
 }
 
 

@@ -117,6 +117,7 @@ class Grid(NamedTuple):
     threads: int = 256  # in a GPU's block
     shared: int = 0  # the elements of shared memory in a block
     cost: int = 1  # roughly the elements that one index handles, which tells a CPU if threads pay
+    cluster: int = 1  # the blocks that can reach each other's shared memory, from sm_90 on
 
 
 class Target(Protocol):

@@ -173,9 +173,15 @@ def unboxed(e: Emitter, item: Typed) -> Any:
     return Value(numba_type, e.cast(item, numba_type))
 
 
-@traced(lambda e, function, *args: unboxed(e, e.call(function, [boxed(e, arg) for arg in args])))
+def _emit_call(e: Emitter, function: Callable[..., Any], *args: Traced) -> Any:
+    if getattr(function, "is_traced", False):
+        return function(*args)
+    return unboxed(e, e.call(function, [boxed(e, arg) for arg in args]))
+
+
+@traced(_emit_call)
 def call(function: Callable[..., Any], *args: Traced) -> Any:
-    """Call a function that Numba compiles."""
+    """Call a function that Numba compiles, unless it says that it `is_traced`."""
     return function(*args)
 
 

@@ -55,6 +55,7 @@ class DeviceContext:
         self.gpu = target.device if isinstance(target, Gpu) else None
         self.call: Callable[..., Any] = tape.call if tape else operator.call
         self._tape = tape
+        self.has_host_arrays = self.gpu is None  # so the call waits for its results anyway
 
     # ---- Memory ----
 

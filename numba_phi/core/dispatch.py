@@ -4,6 +4,7 @@ Ordinary calls do not search their arguments for such arrays. An adapter that me
 `Redispatch`, which is always before anything has changed.
 """
 
+import contextvars
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -23,6 +24,8 @@ class hooks:
     interop: Callable[[str], ModuleType]  # any other module there, by its name
 
 
+# While the body of a `FusedKernel` is traced, what draws its random numbers in each call.
+body_tracer: contextvars.ContextVar[Any] = contextvars.ContextVar("body_tracer", default=None)
 _torch: Any = None
 
 

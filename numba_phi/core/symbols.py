@@ -32,12 +32,12 @@ def _arithmetic(name: str, sign: str, neutral: int | None = None) -> tuple[Any, 
             return NotImplemented
         if type(other) is int and other == neutral:
             return self
-        if type(other) is int and other == 0 and sign == "*":
+        if type(other) is int and other == 0 and sign == "*" and type(self.value) is not float:
             return 0
         return self.tape.compute(template, function, self, other)
 
     def reflected(self: "Symbol", other: Term) -> Term:
-        if sign in "+*":
+        if sign in ("+", "*"):
             return forward(self, other)
         return self.tape.compute(template, function, other, self)
 
@@ -68,6 +68,7 @@ class Symbol:
     __floordiv__, __rfloordiv__ = _arithmetic("floordiv", "//", 1)
     __truediv__, __rtruediv__ = _arithmetic("truediv", "/")
     __mod__, __rmod__ = _arithmetic("mod", "%")
+    __pow__, __rpow__ = _arithmetic("pow", "**", 1)
     __lt__, __le__ = _comparison("lt", "<"), _comparison("le", "<=")
     __gt__, __ge__ = _comparison("gt", ">"), _comparison("ge", ">=")
     __eq__, __ne__ = _comparison("eq", "=="), _comparison("ne", "!=")

@@ -73,6 +73,14 @@ class Masked:
 
 
 @dataclass(frozen=True, eq=False)
+class Windowed:
+    """An input that is `source` inside some limits, and elsewhere zero and never read."""
+
+    source: Cast
+    conditions: tuple[Condition, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Computed:
     """An input that `reader(offsets, in_order, operands, *args)` computes from an index.
 
@@ -104,6 +112,8 @@ def views_of(item: Tree) -> list[View]:
     """Return the parts of an input that have strides."""
     if isinstance(item, Masked):
         return [item.source, item.condition.depth]
+    if isinstance(item, Windowed):
+        return [*views_of(item.source), *(x.depth for x in item.conditions)]
     if isinstance(item, Computed):
         return [item.index, *(view for x in item.operands for view in views_of(x))]
     item = item.source if isinstance(item, Cast) else item

@@ -12,7 +12,7 @@ from ..core.symbols import minimum
 from ..core.tensor import Argument, DenseTensor, Shape, reach
 from . import variants, vectors
 from .indexing import Divisor, divisor, index_of, merge_axes
-from .operands import Cast, Computed, Index, Masked, View
+from .operands import Cast, Computed, Index, Masked, View, Windowed
 from .variants import Access, Layout, OffsetMode, Variant
 
 _CARRY_COLUMNS = 64  # more than any vector has lanes
@@ -47,19 +47,23 @@ class Planner:
     def __init__(self, target: Target, axes: Axes, variant: Variant, extent: int) -> None:
         """`extent` bounds the indices that the kernel computes, which may pass the last element."""
         self.target, self.axes, self.variant = target, axes, variant
-        self._positions: list[tuple[int, ...]] = []  # operands that are laid out alike share one
-        for positions in map(axes.positions, axes.strides):
-            if positions not in self._positions:
-                self._positions.append(positions)
+        self._positions: list[Any] = []  # operands that are laid out alike share one
+        for key in map(self._key, axes.strides):
+            if key not in self._positions:
+                self._positions.append(key)
         ends = [x.offset + end for x in axes.strides for end in reach(axes.shape, x.strides)]
-        steps = [number for positions in self._positions for number in positions]
+        steps = [number for key in self._positions for each in key for number in each]
         self.width = variants.index_width(target, extent, *ends, *steps)
+
+    def _key(self, view: View) -> tuple[Any, ...]:
+        """Return a view's positions, and any others that have to be alike for it to share them."""
+        return (self.axes.positions(view),)
 
     def indices(self, *values: int) -> tuple[Int, ...]:
         return tuple(index_of(value, self.width) for value in values)
 
     def offsets(self, view: View) -> vectors.Offsets:
-        return vectors.Offsets(*constants(self._positions.index(self.axes.positions(view))))
+        return vectors.Offsets(*constants(self._positions.index(self._key(view))))
 
     def placed(self, origin: int, step: int, *steps: int) -> vectors.Positions:
         first, stride = self.indices(origin, step)
@@ -77,11 +81,11 @@ class Planner:
         stretch = lengths[: {OffsetMode.ROW: 1, OffsetMode.CARRY: 2}.get(mode)]
         columns = minimum(lengths[0], _CARRY_COLUMNS)
         return vectors.Space(
-            index_of(self.axes.size, self.width),
+            index_of(math.prod(lengths), self.width),
             self.divisors(lengths),
             divisor(math.prod(stretch), self.width),
             self.indices(lengths[0] - columns, (1 << vectors.CARRY_BITS) // columns + 1),
-            tuple(self.placed(*each) for each in self._positions),
+            tuple(self.placed(*each[0]) for each in self._positions),
             *constants(v.lanes, v.tail_width, v.unroll, mode, v.evict_first, v.ragged_axes),
         )
 
@@ -124,6 +128,10 @@ class Planner:
             end: Any = Constant(None) if limit is None else index_of(limit, self.width)
             how = constants(self.variant.piece > 0, *self._by_words(item))
             return vectors.MaskedOperand(source, self.offsets(depth), end, *how)
+        if isinstance(item, Windowed):
+            depths, limits = zip(*item.conditions, strict=True)
+            offsets = tuple(map(self.offsets, depths))
+            return vectors.WindowedOperand(self.reader(item.source), offsets, self.indices(*limits))
         if not isinstance(item, Cast):
             return item
         if isinstance(item.source, Argument):

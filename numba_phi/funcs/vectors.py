@@ -1,7 +1,7 @@
 """The device side of `map_elements`: load vectors, apply the function, store the results.
 
 A vector is a few adjacent elements of the output, one in each lane. This module is traced (see
-`backends.tracing`), so its loops and its `if`s cost nothing at run time.
+`compiler.tracing`), so its loops and its `if`s cost nothing at run time.
 """
 
 import functools
@@ -194,6 +194,31 @@ class MaskedOperand(NamedTuple):
             return [select(kept, value, zero) for kept, value in zip(keep, values, strict=True)]
         loads = [functools.partial(memory.load, x.data, offset) for offset in x.offsets.read(at)]
         return [when(kept, load, zero) for kept, load in zip(keep, loads, strict=True)]
+
+
+class WindowedOperand(NamedTuple):
+    """An array to read inside some limits. See `operands.Windowed`."""
+
+    source: Operand
+    depths: tuple[Offsets, ...]
+    limits: tuple[int, ...]
+
+    def read(self, at: Vector) -> Lanes:
+        x, zero = self.source, memory.zero_for(self.source.data)
+        pairs = zip(self.depths, self.limits, strict=True)
+        tests = [[(d >= 0) & (d < limit) for d in depth.read(at)] for depth, limit in pairs]
+        keep = [functools.reduce(operator.and_, each) for each in zip(*tests, strict=True)]
+        nothing = (decode(zero, x.stored, x.wanted),) * len(keep)
+
+        def by_lane() -> tuple[Number, ...]:
+            loads = (functools.partial(memory.load, x.data, k) for k in x.offsets.read(at))
+            values = (when(*each, zero) for each in zip(keep, loads, strict=True))
+            return tuple(decode(value, x.stored, x.wanted) for value in values)
+
+        if len(keep) == 1 or x._access(at) is Access.GATHER:
+            return by_lane()
+        is_whole, is_any = (functools.reduce(f, keep) for f in (operator.and_, operator.or_))
+        return when(is_whole, lambda: tuple(x.read(at)), when(is_any ^ is_whole, by_lane, nothing))
 
 
 class ScalarOperand(NamedTuple):

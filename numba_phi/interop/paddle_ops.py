@@ -73,7 +73,7 @@ class _Layer(paddle.autograd.PyLayer):
             )
         if ctx.op.keeps_result and paddle.is_grad_enabled():  # the gradient has one of its own
             inputs = kept[: len(ctx.wanted)]
-            kept = [*inputs, *ctx.call(inputs)]
+            kept = [*inputs, *ctx.op.kept_results(ctx.shapes, ctx.call(inputs))]
         found = ctx.op.gradients(grads, Residuals(kept, ctx.shapes), ctx.wanted, _xp)
         return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x

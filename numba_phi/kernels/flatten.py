@@ -54,6 +54,7 @@ FLATTEN = Op(
     vjp=lambda grad, x_shape: [grad.reshape(x_shape)],
     batch=lambda size, x, start_axis, stop_axis: (x, 0, -1),
     chunks=lambda blocks, x, start_axis, stop_axis: blocks.reshape(x),
+    in_graph=lambda result, x, start_axis, stop_axis: x.reshape(result.shape),
 )
 FLATTEN_GRAD = Op(
     "flatten_grad",

@@ -41,6 +41,7 @@ FLIP = Op(
     steps=lambda rank, x, axis: [-1 if k in axis or k - rank in axis else 1 for k in range(rank)],
     batch=lambda size, x, axis: (x, tuple(each + (each >= 0) for each in axis)),
     chunks=_chunks,
+    in_graph=lambda result, x, axis: np.flip(x, axis),
 )
 FLIP_GRAD = FLIP.alias("flip_grad")
 

@@ -8,8 +8,9 @@ from functools import partial
 
 from ..compiler.aliases import Float, Int
 from ..compiler.jit import jitable
-from ..core import checks
+from ..core import adapters, checks
 from ..core.context import DeviceContext
+from ..core.dispatch import body_tracer, is_compiling
 from ..core.dtypes import FLOAT64, FLOATS, INTEGERS, UINT64, compute_dtype
 from ..core.generator import (
     AnyGenerator,
@@ -167,6 +168,11 @@ def poisson(
     [0.0, 5.0, 1000539.0]
     """
     checks.label("poisson", name)
+    if not is_compiling() and (tracer := body_tracer.get()) and out is None:
+        dtype = poisson_infer_meta(
+            "poisson", adapters.meta_of("poisson", x), default_generator
+        ).dtype
+        return tracer.sampled(poisson_quantile, x, dtype, generator, INCREMENT)
     generator = default_for(x, out) if generator is None else generator
     if isinstance(generator, Generator) or (
         isinstance(generator, Theirs) and not generator.gives_keys()

@@ -1,7 +1,7 @@
 """polygamma and digamma. The mathematics is in `device/`."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from ..device._polygamma_single import single_polygamma
 from ..funcs.mapping import map_elements
 from ..funcs.operands import Cast
 from ..ops.op import Op
+from ..user.elementwise import ElementwiseKernel
 
 MAX_ORDER = 1000
 _COMPILED_ORDERS = 32  # each of these has a kernel of its own, and the higher orders share one
@@ -74,11 +75,17 @@ def _second_gradient(
     return [for_x, polygamma_grad(x, grad, n) if wanted[1] else None]
 
 
+@cache
+def _of_order(n: int) -> ElementwiseKernel:
+    return ElementwiseKernel(lambda x: _scalar_polygamma(x, n))
+
+
 POLYGAMMA = Op(
     "polygamma",
     polygamma_infer_meta,
     polygamma_kernel,
     vjp=lambda grad, x, n: [POLYGAMMA_GRAD(x, grad, n)],
+    in_graph=lambda result, x, n: _of_order(n)(x if x.dtype in FLOATS else x.astype(FLOAT32)),
     pointwise=True,
 )
 DIGAMMA = POLYGAMMA.alias("digamma")

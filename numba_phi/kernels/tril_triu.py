@@ -1,5 +1,7 @@
 """tril and triu: keep one triangle of each matrix. A GPU skips the loads of the other."""
 
+import numpy as np
+
 from ..core import checks
 from ..core.context import DeviceContext
 from ..core.symbols import maximum, minimum
@@ -40,6 +42,7 @@ def _triangle(name: str, lower: bool) -> Op:
         vjp=lambda grad, diagonal: [(TRIL_GRAD if lower else TRIU_GRAD)(grad, diagonal)],
         batch=unchanged,
         chunks=chunks,
+        in_graph=lambda result, x, diagonal: (np.tril if lower else np.triu)(x, diagonal),
         in_place=True,
     )
     return op

@@ -89,12 +89,14 @@ class Definition:
     _: dataclasses.KW_ONLY
     vjp: Callable[..., Sequence[Array]] | None = None
     keeps_result: bool = False  # for `vjp`
+    first_kept: Callable[[Args], int] = lambda args: 0  # of the results that it keeps  # noqa: E731
     refuses_gradient: str = ""  # why its float results have none
     stops_gradient: bool = False  # it takes tensors that require grad, and its results never do
     batch: Callable[..., Args | None] | None = None
     unbatched: tuple[str, ...] = ()  # arrays that `batch` needs the samples to share
     broadcasts: bool = False  # `batch` takes a shared array with a batch of 1
     chunks: Callable[..., Array] | None = None
+    in_graph: Callable[..., Array] | None = None  # (result, *args) in NumPy, for a `FusedKernel`
     in_place: bool = False  # an element of the result depends only on the inputs at its position
     pointwise: bool = False  # and not on that position itself, which gives `batch` and `chunks`
     steps: Callable[..., list[int]] | None = None  # along each axis: 1, -1, or 0 if it is folded
@@ -185,7 +187,10 @@ class Definition:
     def residuals(self, args: Args, result: Result) -> Residuals:
         kept = self.read_by_vjp(args)
         shapes = self.map_arrays(lambda _, x: x if x is None else x.shape, args)
-        return Residuals(kept + as_list(result) if self.keeps_result else kept, shapes)
+        return Residuals(kept + self.kept_results(args, result), shapes)
+
+    def kept_results(self, args: Args, result: Result) -> list[Array]:
+        return as_list(result)[self.first_kept(args) :] if self.keeps_result else []
 
     def gradients(
         self, grads: Args, residuals: Residuals, wanted: Sequence[bool], xp: ModuleType

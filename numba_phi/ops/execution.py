@@ -170,7 +170,7 @@ class Execution:
         dev_ctx.stream = dev_ctx.call(self.adapter.stream(self.device), self.arrays[0])
         self.is_remote = self.device == HOST and dev_ctx.gpu is not None
         if dev_ctx.gpu and self.is_remote:
-            dev_ctx.stream = dev_ctx.gpu.own_stream
+            dev_ctx.stream, dev_ctx.has_host_arrays = dev_ctx.gpu.own_stream, True
         if self.tape and not self.is_remote:  # scratch memory comes from the library's own pool
             dev_ctx.allocate = self._scratch  # type: ignore[method-assign]
 

@@ -20,7 +20,7 @@ from ..core.tensor import Array, Shape
 from ..ops import calls
 from ..ops.definition import Args, Result, as_list
 from . import promotion
-from .signature import NO_ARRAYS, Arguments
+from .signature import NO_ARRAYS, Arguments, Signature
 from .version import Version
 
 _PLAIN_SCALARS = bool, int, float, np.float32, np.float64
@@ -57,10 +57,15 @@ class UserKernel:
         Sequence[str]
     ] = ()  # the keywords of a call that are not the function's
     _SKIPPED: ClassVar[int] = 0  # the function's first parameters, which a call does not give
+    IS_TRACED: ClassVar[bool] = False  # its function takes whole arrays, and runs in Python
     __call__: Callable[..., Result]
     ptx: Callable[..., str]
 
     def _set_up(self, cls: type[Version], function: FunctionType, options: dict[str, Any]) -> None:
+        self._bind(function, options)
+        self._take(cls(function, options, {}))
+
+    def _bind(self, function: FunctionType, options: dict[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())  # type: ignore[arg-type]
         self._function, self._options, self._name = function, options, function.__name__
         self._token = secrets.token_hex(8)
@@ -70,7 +75,6 @@ class UserKernel:
         options_of_call = inspect.signature(self.__call__).parameters.keys() & {"out"}
         options_of_call.update(self._CALL_OPTIONS)
         self._namesakes = [x for x in enumerate(names) if x[1] in options_of_call]
-        self._take(cls(function, options, {}))
 
     def _take(self, version: Version) -> None:
         version.kernel = weakref.ref(self)
@@ -139,12 +143,17 @@ class UserKernel:
     def _sorted(self, args: Args, out: Array, options: Hashable) -> Arguments:
         return Arguments.of(self._name, args, out, options)
 
+    def _ordered(
+        self, args: Args, named: dict[str, Array], out: Array, options: Hashable
+    ) -> Arguments:
+        return self._sorted(self._in_order(args, named), out, options)
+
     def _arguments(
         self, args: Args, named: dict[str, Array], out: Array, options: Hashable
     ) -> Arguments:
         """Return the arguments of the `Op`."""
         self._check_namesakes(len(args), out, options)
-        call = self._sorted(self._in_order(args, named), out, options)
+        call = self._ordered(args, named, out, options)
         library = call.signature.array_kind.library
         if self._version.AUTOCASTS and promotion.under_autocast(call.arrays, library):
             marked = call.signature.with_arrays(lambda _, x: x._replace(is_autocast=True))
@@ -152,12 +161,12 @@ class UserKernel:
         return call._replace(arrays=call.arrays or (NO_ARRAYS if out is None else as_list(out))[:1])
 
     def _listing(self, args: Args, named: dict[str, Array], options: Hashable = None) -> str:
-        return self._present().ptx(self._sorted(self._in_order(args, named), None, options))[0]
+        return self._present().ptx(self._ordered(args, named, None, options))[0]
 
     def _grad(
         self, args: Args, named: dict[str, Array], grad: Result, options: Hashable
     ) -> tuple[Array, ...]:
-        call = self._sorted(self._in_order(args, named), None, options)
+        call = self._ordered(args, named, None, options)
         return self._present().gradients(call, grad)
 
     def _check_accesses(self, /, *args: Array, **named: Array) -> None:
@@ -178,24 +187,40 @@ class UserKernel:
         version, call = self._present(), self._arguments(args, named, out, options)
         result = version.op(call.arrays, call.signature, call.sizes + sizes, call.scalars, out=out)
         if not any(place >= len(args) for place, _ in self._namesakes) and not named:
-            self._generate(version, tuple(map(type, args)), call)
+            self._generate(version, tuple(map(type, args)), call, (options, *map(type, args)))
         return result
 
-    def _generate(self, version: Version, classes: tuple[type, ...], call: Arguments) -> None:
+    def _recorded(
+        self, args: Args, named: dict[str, Array], out: Array, options: Hashable, run: Any
+    ) -> Result:
+        """Give a call to `run(op, arguments, out)`, which puts it in a framework's graph."""
+        return run(self._present().op, self._arguments(args, named, out, options), out)
+
+    def _numbers(
+        self, classes: Sequence[type], signature: Signature
+    ) -> tuple[str, str, list[str]] | None:
+        """Return the source of the sizes and the scalars, and tests for numbers of other kinds."""
+        is_plain = (cls in by_type or cls in (*_PLAIN_SCALARS, NoneType) for cls in classes)
+        kinds = zip(classes, signature.own, strict=True)
+        if not (all(is_plain) and all(y is int for x, y in kinds if x is int)):
+            return None
+        scalars = [f"x{k}" for k, cls in enumerate(classes) if cls in _PLAIN_SCALARS]
+        changes = [f"not 0 <= x{k} < 2**63" for k, cls in enumerate(classes) if cls is int]
+        return "sizes", calls.listed(scalars), changes
+
+    def _generate(
+        self, version: Version, classes: tuple[type, ...], call: Arguments, key: Hashable
+    ) -> calls.Generated | None:
         """Write out the call for arguments of these classes, if none of them needs converting.
 
         It gives `NotImplemented` once anything has changed that the signature depends on.
         """
         pairs, signature = list(enumerate(classes)), call.signature
         arrays = [f"x{k}" for k, cls in pairs if cls in by_type]
-        scalars = calls.listed([f"x{k}" for k, cls in pairs if cls in _PLAIN_SCALARS])
-        is_plain = (cls in by_type or cls in (*_PLAIN_SCALARS, NoneType) for cls in classes)
-        kinds = zip(classes, signature.own, strict=True)
-        if not (arrays and all(is_plain) and all(y is int for x, y in kinds if x is int)):
-            return
-        kind = signature.array_kind
+        if not (arrays and (numbers := self._numbers(classes, signature))):
+            return None
+        (sizes, scalars, changes), kind = numbers, signature.array_kind
         default_now = promotion.default_of(kind.library)
-        changes = [f"not 0 <= x{k} < 2**63" for k, cls in pairs if cls is int]
         changes += ["default_now() != default"] * bool(kind.library)
         if version.AUTOCASTS and kind.library:
             changes.append(f"autocasts({calls.listed(arrays)}, kind.library) != kind.is_autocast")
@@ -211,9 +236,9 @@ class UserKernel:
             version.op,
             preamble,
             arrays,
-            attrs="(places, signature, sizes)",
+            attrs=f"(places, signature, {sizes})",
             scalars=f"({scalars},)",
-            args=f"([{', '.join(arrays)}], signature, sizes, {scalars})",
+            args=f"([{', '.join(arrays)}], signature, {sizes}, {scalars})",
             parameters="args, out, sizes",
             places=range(len(arrays)),
             signature=signature,
@@ -221,7 +246,8 @@ class UserKernel:
         )
         with compiling():
             if version is self._version:
-                self._calls[signature.options, *classes] = generated
+                self._calls[key] = generated
+        return generated
 
 
 def _unpickled(pickled: bytes) -> UserKernel:

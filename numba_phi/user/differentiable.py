@@ -24,7 +24,7 @@ from ..funcs.operands import Index
 from ..funcs.vectors import Body
 from ..ops.definition import Args, PerCall, Result, as_list
 from ..ops.op import Op
-from .promotion import ARRAY, WEAK, ZERO_D, ArrayKind
+from .promotion import ARRAY, ZERO_D
 from .pullback import Pullback, Tally
 from .scalar_kernel import ScalarVersion
 from .signature import Arguments, Signature
@@ -47,13 +47,6 @@ class Differentiable(ScalarVersion):
         )
 
     # ---- For the bindings ----
-
-    def weakened(self, args: Args, are_weak: Sequence[bool]) -> Args:
-        """Take some arrays out of type promotion, unless that would leave none."""
-        arrays, signature, *rest = args
-        marked = _marked(signature, are_weak, WEAK)
-        has_others = any(type(x) is ArrayKind and x.strength != WEAK for x in marked.given)
-        return arrays, marked if has_others and not signature.stages else signature, *rest
 
     def for_tangents(self, args: Args) -> Args:
         """Make the gradient of a call refuse a `grad=` that is not linear."""
@@ -141,11 +134,7 @@ class Differentiable(ScalarVersion):
             return (None,) * len(signature.own)
         call = call._replace(arrays=[adapters.as_array(name, x) for x in call.arrays])
         metas = [adapters.meta_of(name, x) for x in call.arrays]
-        results = self.op.infer_meta(self.name, metas, *call[1:])
-        grads = as_list(grad) if isinstance(results, tuple) else [grad]
-        if len(grads) != len(results := as_list(results)):
-            raise ValueError(f"{name}: out_grad must be a tuple of {len(results)}, like the result")
-        grads = [_checked(name, *pair) for pair in zip(grads, results, strict=True)]
+        grads = checked_gradients(name, grad, self.op.infer_meta(self.name, metas, *call[1:]))
         out = self.op(*call) if self.op.keeps_result else None
         wanted = [x.dtype in FLOATS + COMPLEXES for x in metas]
         xp: Any = None
@@ -168,19 +157,10 @@ class Differentiable(ScalarVersion):
         lined = [
             x.reshape((x.shape[0], *[1] * (len(shape) + 1 - x.ndim), *x.shape[1:])) for x in arrays
         ]
-        signature = _marked(signature, [x.ndim == 1 for x in arrays], ZERO_D, ("torch", "paddle"))
+        signature = signature.marked([x.ndim == 1 for x in arrays], ZERO_D, ("torch", "paddle"))
         if signature.options:
             signature = signature.replace(options=signature.options.in_batch(len(shape)))
         return lined, *signature.in_window(still, (0,) * (1 + len(shape)), (size, *shape)), scalars
-
-
-def _marked(
-    signature: Signature, chosen: Sequence[bool], strength: int, libraries: Sequence[str] = ("jax",)
-) -> Signature:
-    """Give some of a call's arrays another strength in type promotion."""
-    return signature.with_arrays(
-        lambda k, x: x._replace(strength=strength) if chosen[k] and x.library in libraries else x
-    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -197,6 +177,14 @@ def _whole_backward(signature: Signature, arrays: int) -> Signature | None:
     return (
         signature.through(stage, [ARRAY]).replace(options=None) if len(places) == arrays else None
     )
+
+
+def checked_gradients(op: str, grad: Result, results: Result) -> list[Array]:
+    """Return the `out_grad` of each result."""
+    grads = as_list(grad) if isinstance(results, tuple) else [grad]
+    if len(grads) != len(results := as_list(results)):
+        raise ValueError(f"{op}: out_grad must be a tuple of {len(results)}, like the result")
+    return [_checked(op, *pair) for pair in zip(grads, results, strict=True)]
 
 
 def _checked(op: str, grad: Array, result: Meta) -> Array:

@@ -29,8 +29,8 @@ class Map(Differentiable):
     def _infer_meta(
         self, op: str, arrays: list[Meta], signature: Signature, sizes: Shape, scalars: PerCall
     ) -> Meta | tuple[Meta, ...]:
-        values = self._values(arrays, signature, sizes)
-        stored = self._stored_dtypes(self._result_dtypes(values))
+        values = self.values(arrays, signature, sizes)
+        stored = self.stored_dtypes(self.result_dtypes(values))
         results = tuple(Meta(values.shape, dtype, values.strides) for dtype in stored)
         return results if values.is_tuple else results[0]
 

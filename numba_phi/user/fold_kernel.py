@@ -91,8 +91,8 @@ class Fold(Differentiable):
 
     def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
         if self._name is None:
-            states = self._folded(self._values(arrays, signature, sizes)).states
-            if self._combiner(current_target(), states).summary.can_raise:
+            states = self.folded(self.values(arrays, signature, sizes)).states
+            if self.combiner(current_target(), states).summary.can_raise:
                 return True
         return super().can_raise(arrays, signature, sizes)
 
@@ -105,12 +105,12 @@ class Fold(Differentiable):
     def _dtype_of(self, x: Array) -> np.dtype:
         return adapters.meta_of(self.name, x).dtype
 
-    def _folded(self, values: Values, stages: Sequence[object] = ()) -> Folded:
+    def folded(self, values: Values, stages: Sequence[object] = ()) -> Folded:
         if self._name is None:
             return self._folded_by_user(values)
         name = SCALED_PROD if Nonzero() in stages else self._name
         op, named = self.name, NAMED[name]
-        own = self._result_dtypes(values)
+        own = self.result_dtypes(values)
         if named.is_ordering and "c" in values.kinds:
             raise TypeError(
                 f"{op}: {self._name} needs real numbers, and the body gives complex ones"
@@ -120,7 +120,7 @@ class Fold(Differentiable):
             own = [
                 x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
             ]
-        results = tuple(self._stored_dtypes(list(map(named.result, own))))
+        results = tuple(self.stored_dtypes(list(map(named.result, own))))
         if self._out_dtypes and named.second != "position":
             own = list(map(_accumulated, own, results))
         if named.is_ordering and any(x.kind == "c" for x in own):
@@ -143,11 +143,11 @@ class Fold(Differentiable):
                 f"{op}: the identity must be {shape}, as the body's is, got {identity}"
             )
         while True:
-            own = self._result_dtypes(values)
-            results = tuple(self._stored_dtypes(own))
+            own = self.result_dtypes(values)
+            results = tuple(self.stored_dtypes(own))
             wide = map(_accumulated, own, results)
             states = tuple(map(_state, values.kinds, wide, own))
-            summary = self._combiner(current_target(), states).summary
+            summary = self.combiner(current_target(), states).summary
             if shape != _described(len(summary.kinds), summary.is_tuple):
                 raise TypeError(
                     f"{op}: combine must return {shape}, as the body does, got {summary.result}"
@@ -168,7 +168,7 @@ class Fold(Differentiable):
         fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in pairs)
         return tuple(_held(self.name, *pair) for pair in zip(members, fitted, strict=True))
 
-    def _combiner(self, target: Target, states: Dtypes) -> Entry:
+    def combiner(self, target: Target, states: Dtypes) -> Entry:
         is_tuple, narrows = isinstance(self._identity, tuple), not any(x in DOUBLES for x in states)
         state = ArgumentType(states[0], members=states if is_tuple else None)
         with self.explaining(self._combine):
@@ -181,11 +181,11 @@ class Fold(Differentiable):
     # ---- Launches ----
 
     @contextlib.contextmanager
-    def _accumulator(self, dev_ctx: DeviceContext, folded: Folded) -> Iterator[Accumulator]:
+    def accumulator(self, dev_ctx: DeviceContext, folded: Folded) -> Iterator[Accumulator]:
         if folded.name:
             yield Accumulator.named(folded.name, folded.states, folded.results)
             return
-        entry, identity = self._combiner(dev_ctx.target, folded.states), self._identity
+        entry, identity = self.combiner(dev_ctx.target, folded.states), self._identity
         with launching(dev_ctx, entry) as addresses:
             held = self._identity_for(folded)
             yield Accumulator(
@@ -199,14 +199,14 @@ class Fold(Differentiable):
         """Yield what a loop folds, given the `Arguments` of a call."""
         tensors, signature, sizes, scalars = args
         with using(dev_ctx.target):
-            values = self._values(tensors, signature, sizes)
-            folded = self._folded(values, signature.stages)
+            values = self.values(tensors, signature, sizes)
+            folded = self.folded(values, signature.stages)
         size = len(folded.states) // len(values.kinds)
         pairs = zip(values.own, folded.states[::size], strict=True)
         taken = [state if state.kind in "fc" else own for own, state in pairs]
         entry = self.entry(dev_ctx.target, tensors, signature, taken)
         with (
-            self._accumulator(dev_ctx, folded) as accumulator,
+            self.accumulator(dev_ctx, folded) as accumulator,
             self._inputs(
                 dev_ctx, entry, (tensors, signature, sizes, scalars), folded.results
             ) as inputs,
@@ -231,7 +231,7 @@ class Fold(Differentiable):
         count: int,
         out: tuple[DenseTensor, ...],
     ) -> None:
-        with self._accumulator(dev_ctx, folded) as accumulator:
+        with self.accumulator(dev_ctx, folded) as accumulator:
             source = FoldSource(None, states, states[0].shape)
             reduce_elements(dev_ctx, source, axes, accumulator, out, count or None, "merge")
 

@@ -23,7 +23,7 @@ from ..compiler.primitives.conversion import decode
 from ..compiler.rules.rules import Draws
 from ..compiler.rules.scalars import constant
 from ..core import checks
-from ..core.dispatch import hooks, is_compiling
+from ..core.dispatch import body_tracer, hooks, is_compiling
 from ..core.dtypes import INT64, UINT64
 from ..core.generator import AnyGenerator, Drawn, Key, State, Undrawn, draw_or_wait
 from ..core.saved import restore
@@ -88,8 +88,8 @@ class Lazy:
 
     def __array__(self, *args: object, **options: object) -> NoReturn:
         raise TypeError(
-            f"{self} has no memory, and only an ElementwiseKernel, a ReduceKernel or a ScanKernel "
-            "takes it. For an array, pass it to phi.ElementwiseKernel(lambda x: x)"
+            f"{self} has no memory, and only a kernel of your own takes it. "
+            "For an array, pass it to phi.ElementwiseKernel(lambda x: x)"
         )
 
 
@@ -122,9 +122,12 @@ def index(axis: int | None, shape: object) -> Lazy:
     return Lazy(*_layout("index", axis, shape))
 
 
-def random(kind: str, generator: AnyGenerator, shape: object) -> Lazy:
+def random(kind: str, generator: AnyGenerator, shape: object, increment: int = 0) -> Lazy:
+    increment = increment or _INCREMENTS[kind]
+    if not is_compiling() and (tracer := body_tracer.get()):
+        return tracer.drawn(kind, generator, increment, shape)
     cls, sizes = _layout(kind, None, shape)
-    state = draw_or_wait(f"lazy.{kind}", generator, _INCREMENTS[kind])
+    state = draw_or_wait(f"lazy.{kind}", generator, increment)
     if isinstance(state, Undrawn):
         return Lazy(cls, sizes, (0, 0), (), state)
     return _with_state(cls, sizes, state)
@@ -148,7 +151,7 @@ def sizes_of(args: Sequence[object]) -> Shape:
     return tuple([n for x in args if type(x) is Lazy for n in x.sizes])
 
 
-def _own_layouts(types: Sequence[object], sizes: Shape) -> Iterator[tuple[Shape, Index] | None]:
+def own_layouts(types: Sequence[object], sizes: Shape) -> Iterator[tuple[Shape, Index] | None]:
     rest = iter(sizes)
     for rank in (each.rank for each in among(types)):
         if rank is None:
@@ -159,13 +162,13 @@ def _own_layouts(types: Sequence[object], sizes: Shape) -> Iterator[tuple[Shape,
 
 
 def own_shapes(types: Sequence[object], sizes: Shape) -> list[Shape]:
-    return [own[0] for own in _own_layouts(types, sizes) if own]
+    return [own[0] for own in own_layouts(types, sizes) if own]
 
 
 def positions(op: str, types: Sequence[object], sizes: Shape, shape: Shape) -> list[Index]:
     """Return the position that each lazy operand has at each element of the broadcast shape."""
     found = []
-    for each, own in zip(among(types), _own_layouts(types, sizes), strict=True):
+    for each, own in zip(among(types), own_layouts(types, sizes), strict=True):
         lengths, at = own or (shape, Index(_strides(op, each.axis, shape)))
         strides = (0 if n == 1 else step for n, step in zip(lengths, at.strides, strict=True))
         found.append(Index((*[0] * (len(shape) - len(lengths)), *strides), at.offset))

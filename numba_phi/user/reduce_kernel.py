@@ -61,8 +61,8 @@ class Reduction(Fold):
         sizes: Shape,
         scalars: PerCall,
     ) -> Meta | tuple[Meta, ...]:
-        values, how = self._values(arrays, signature, sizes), signature.options
-        axes, folded = self._axes(how, len(values.shape)), self._folded(values, signature.stages)
+        values, how = self.values(arrays, signature, sizes), signature.options
+        axes, folded = self._axes(how, len(values.shape)), self.folded(values, signature.stages)
         if self._name in _NEED_ELEMENTS and any(values.shape[axis] == 0 for axis in axes):
             raise ValueError(
                 f"{op}: {self._name} of no elements has no value: the shape is "
@@ -163,8 +163,8 @@ class Reduction(Fold):
         scalars: Args,
     ) -> Result:
         """Reduce each chunk to states, and merge those in a tree, from the last axis on."""
-        values = self._values(metas_of(self.name, arrays), signature, sizes)
-        shape, folded, how = values.shape, self._folded(values), signature.options
+        values = self.values(metas_of(self.name, arrays), signature, sizes)
+        shape, folded, how = values.shape, self.folded(values), signature.options
         axes, positions = self._axes(how, len(shape)), signature.positions("", sizes, shape)
         if count := math.prod(shape[axis] for axis in axes):
             first = tuple(axes if self._name else axes[-1:])  # a chunk's rows are not adjacent

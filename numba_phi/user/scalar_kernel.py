@@ -38,7 +38,7 @@ def _operands(arrays: Sequence[Meta], signature: Signature) -> list[Meta]:
     return [arrays[place] for place in signature.places.values()]
 
 
-class _Promoted(NamedTuple):
+class Promoted(NamedTuple):
     """The dtypes that follow from those of a call's arguments."""
 
     common: np.dtype  # T
@@ -87,7 +87,7 @@ class _FitsIn(NamedTuple):
         )
 
 
-def _refuse_capture(dev_ctx: DeviceContext, scalars: Args) -> None:
+def refuse_capture(dev_ctx: DeviceContext, scalars: Args) -> None:
     reason = "each replay would repeat the samples"
     dev_ctx.call(driver.refuse_capture, dev_ctx.op, dev_ctx.stream, reason)
 
@@ -168,7 +168,7 @@ class ScalarVersion(Version):
         signature, positions, scalars = call
         return self.op(chunks, *signature.in_window(positions, origin, chunks[0].shape), scalars)
 
-    def _promoted(self, arrays: Sequence[Meta], signature: Signature) -> _Promoted:
+    def promoted(self, arrays: Sequence[Meta], signature: Signature) -> Promoted:
         """T is the dtype of the argument that `like` names, or else that of them all."""
         op, metas, kind = self.name, iter(_operands(arrays, signature)), signature.array_kind
         own, found = signature.own, dict[int, tuple[np.dtype, int]]()
@@ -205,7 +205,7 @@ class ScalarVersion(Version):
             and not is_single
         )
         narrows = not (has_doubles or any(x in DOUBLES for x in self._out_dtypes))
-        return _Promoted(common, promotion.float_dtype(counted, common, kind), seen, narrows)
+        return Promoted(common, promotion.float_dtype(counted, common, kind), seen, narrows)
 
     def entry(
         self,
@@ -214,7 +214,7 @@ class ScalarVersion(Version):
         signature: Signature,
         results: Sequence[np.dtype] = (),
     ) -> Entry:
-        _, _, seen, narrows = self._promoted(arrays, signature)
+        _, _, seen, narrows = self.promoted(arrays, signature)
         each = iter(seen)
         args = [cls if isinstance(cls, Absent) else next(each) for cls in signature.own]
         with self.explaining():
@@ -236,7 +236,7 @@ class ScalarVersion(Version):
         """Tell whether the host has to wait for a call."""
         return self.entry(current_target(), arrays, signature).summary.can_raise
 
-    def _values(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Values:
+    def values(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Values:
         """Check a call's arguments, and what the function makes of them."""
         op = self.name
         self._check_arguments(len(signature.own))
@@ -253,7 +253,7 @@ class ScalarVersion(Version):
         checks.at_most(op, "the number of results", len(kinds), MAX_OPERANDS)
         strides = next((x.strides for x in _operands(arrays, signature) if x.shape == shape), ())
         own = list(map(np.dtype, summary.own))
-        common, real, seen, _ = self._promoted(arrays, signature)
+        common, real, seen, _ = self.promoted(arrays, signature)
         is_staged = bool(signature.stages)
         # The numbers of the arguments as the summary counts them, without positions and draws.
         classes = [
@@ -263,14 +263,14 @@ class ScalarVersion(Version):
         pairs = zip(made_from(summary, numbers, common), own, strict=True)
         are_common = [is_made or dtype == common for is_made, dtype in pairs]
         values = Values(shape, strides, kinds, own, is_tuple, common, real, are_common, is_staged)
-        stored = self._out_dtypes or self._result_dtypes(values)
+        stored = self._out_dtypes or self.result_dtypes(values)
         if self.gradient and not is_staged and any(x.kind in "biu" for x in stored):
             with self.explaining():
                 carried = entry.carried()
             check_carried(op, carried, stored)
         return values
 
-    def _result_dtypes(self, values: Values) -> list[np.dtype]:
+    def result_dtypes(self, values: Values) -> list[np.dtype]:
         common, real = values.common, values.real
 
         def of(kind: str, is_common: bool) -> np.dtype:
@@ -284,7 +284,7 @@ class ScalarVersion(Version):
 
         return list(map(of, values.kinds, values.are_common))
 
-    def _stored_dtypes(self, own: Sequence[np.dtype]) -> Sequence[np.dtype]:
+    def stored_dtypes(self, own: Sequence[np.dtype]) -> Sequence[np.dtype]:
         """Return `out_dtypes` if they fit results of these dtypes, and by default those."""
         op, stored = self.name, self._out_dtypes or own
         stored = [*stored] * (len(own) if len(stored) == 1 else 1)
@@ -302,7 +302,7 @@ class ScalarVersion(Version):
         tensors, signature, sizes, scalars = call
         values: list[Any] = signature.values(op, tensors, scalars)
         positions = iter(signature.positions(op, sizes, self._shape(tensors, signature, sizes)))
-        seen = self._promoted(tensors, signature).seen
+        seen = self.promoted(tensors, signature).seen
         return [
             lazy.operand(kind.kind, x.dtype, next(positions), value)
             if isinstance(kind, LazyType)
@@ -314,8 +314,8 @@ class ScalarVersion(Version):
         self, op: str, entry: Entry, call: Arguments, results: Sequence[np.dtype]
     ) -> list[Callable[[DeviceContext, Args], None]]:
         """Return what has to be checked before each launch, given its context and its scalars."""
-        signature, common = call.signature, self._promoted(*call[:2]).common
-        found: list[Any] = [_refuse_capture] * any(each.is_seeded for each in signature.lazies)
+        signature, common = call.signature, self.promoted(*call[:2]).common
+        found: list[Any] = [refuse_capture] * any(each.is_seeded for each in signature.lazies)
         wraps = common.kind in "iu" and "i" in entry.summary.kinds and common in results
         places: list[Any] = signature.values(op, call.arrays, range(2 * len(signature.given)))
         for kind, place in zip(signature.given, places, strict=True):
@@ -337,7 +337,7 @@ class ScalarVersion(Version):
     def check_accesses(self, args: Args, call: Arguments) -> None:
         metas, signature, sizes = metas_of(self.name, call.arrays), call.signature, call.sizes
         with using(CPU):
-            shape = self._values(metas, signature, sizes).shape
+            shape = self.values(metas, signature, sizes).shape
         positions = iter(signature.positions(self.name, sizes, shape))
         values = [
             x for x, cls in zip(args, signature.own, strict=True) if not isinstance(cls, Absent)
@@ -346,6 +346,6 @@ class ScalarVersion(Version):
             lazy.values(x, dtype, next(positions), shape)
             if isinstance(x, Lazy)
             else np.broadcast_to(x, shape).flat
-            for x, (dtype, *_) in zip(values, self._promoted(metas, signature).seen, strict=True)
+            for x, (dtype, *_) in zip(values, self.promoted(metas, signature).seen, strict=True)
         ]
         check_accesses(self.entry(CPU, metas, signature), zip(*elements, strict=True))

@@ -56,10 +56,10 @@ class Scan(Fold):
         sizes: Shape,
         scalars: PerCall,
     ) -> Meta | tuple[Meta, ...]:
-        values, how = self._values(arrays, signature, sizes), signature.options
+        values, how = self.values(arrays, signature, sizes), signature.options
         if not values.shape:
             raise ValueError(f"{op}: a scan needs an axis, and the arguments have none")
-        axis, folded = checks.axis(op, "axis", how.axis, len(values.shape)), self._folded(values)
+        axis, folded = checks.axis(op, "axis", how.axis, len(values.shape)), self.folded(values)
         if how.gives != "results":
             is_total = how.gives == "totals"
             shape = tuple(1 if is_total and k == axis else n for k, n in enumerate(values.shape))
@@ -133,8 +133,8 @@ class Scan(Fold):
         scalars: Args,
     ) -> Result:
         """Reduce each chunk, scan those totals, and then scan each chunk from the one before it."""
-        values, how = self._values(metas_of(self.name, arrays), signature, sizes), signature.options
-        shape, folded, axis = values.shape, self._folded(values), how.axis % len(values.shape)
+        values, how = self.values(metas_of(self.name, arrays), signature, sizes), signature.options
+        shape, folded, axis = values.shape, self.folded(values), how.axis % len(values.shape)
         positions, how = signature.positions("", sizes, shape), how._replace(axis=axis)
         call = signature.replace(options=how._replace(gives="totals")), positions, scalars
         of_window = functools.partial(self._of_window, call)

@@ -105,6 +105,16 @@ class Signature:
         )
         return self.replace(own=own, added=added)
 
+    def marked(
+        self, chosen: Sequence[bool], strength: int, libraries: Sequence[str] = ("jax",)
+    ) -> "Signature":
+        """Give some arrays of these libraries another strength in type promotion."""
+        return self.with_arrays(
+            lambda k, x: (
+                x._replace(strength=strength) if chosen[k] and x.library in libraries else x
+            )
+        )
+
     def positions(self, op: str, sizes: Shape, shape: Shape) -> list[Index]:
         """Return the position that each lazy operand has at each element of the broadcast shape."""
         return lazy.positions(op, self.own, sizes, shape)

@@ -28,6 +28,7 @@ from ..core.tensor import Array, Meta
 from ..ops.definition import Args, Attrs
 from ..ops.op import Op
 from ..ops.plans import Recorder
+from .promotion import WEAK, ArrayKind
 from .signature import NO_ARRAYS, Arguments
 
 Bodies = dict[FunctionType, UserFunction]
@@ -39,6 +40,8 @@ class Version:
     op: Op
     kernel: Callable[[], Any] = staticmethod(lambda: None)  # that this was made for, if it lives
     AUTOCASTS: ClassVar[bool] = False  # whether half types give float32 results under autocast
+    CAN_BE_FOLLOWED: ClassVar[bool] = True  # its results' shapes do not depend on what it reads
+    SNAPSHOT: ClassVar[type[Snapshot]] = Snapshot
 
     def __init__(self, function: FunctionType, options: dict[str, Any], bodies: Bodies) -> None:
         """A function that has no body yet gets one at its first use."""
@@ -61,7 +64,7 @@ class Version:
         with compiling():  # so that all threads get one body
             if function not in self._bodies:
                 gradient = self.gradient if function is self.function else None
-                self._bodies[function] = UserFunction(Snapshot(function, gradient, stands_in=True))
+                self._bodies[function] = UserFunction(self.SNAPSHOT(function, gradient, True))
                 self._watch()
             return self._bodies[function]
 
@@ -112,6 +115,13 @@ class Version:
         frozen._pickled = frozen._pickled or pickles.dumps(frozen._parts())
         return _thawed, (frozen._pickled,)
 
+    def weakened(self, args: Args, are_weak: Sequence[bool]) -> Args:
+        """Take some arrays out of type promotion, unless that would leave none."""
+        arrays, signature, *rest = args
+        marked = signature.marked(are_weak, WEAK)
+        has_others = any(type(x) is ArrayKind and x.strength != WEAK for x in marked.given)
+        return arrays, marked if has_others and not signature.stages else signature, *rest
+
     # ---- Compiling and launching ----
 
     def explaining(
@@ -140,9 +150,7 @@ def launching(dev_ctx: DeviceContext, entry: Entry) -> Iterator[list[int]]:
     """Yield the entry's last arguments for a launch, and then raise any error of the body."""
     addresses, tables = [], entry.body.snapshot.large_tables
     if tables:
-        memory = _tables_on(dev_ctx.target, entry.body)
-        dev_ctx.keep_for_graph(memory)
-        addresses.append(dev_ctx.call(getattr, memory, "address"))
+        addresses.append(constant_on(dev_ctx, entry.body.tables, np.frombuffer(tables, "u1")))
     if entry.summary.can_raise:
         reason = "its body can raise an exception, which the host has to wait for"
         dev_ctx.call(driver.refuse_capture, dev_ctx.op, dev_ctx.stream, reason)
@@ -167,17 +175,18 @@ def _from_parts(cls: type[Version], options: dict[str, Any], snapshots: list[Sna
     return version
 
 
-def _tables_on(target: Target, body: UserFunction) -> object:
-    """Return a tensor of the body's large tables, which are copied to a target once."""
+def constant_on(dev_ctx: DeviceContext, copies: dict[Target, Any], values: np.ndarray) -> int:
+    """Return the address of a constant, which is copied to each target once."""
     with compiling():
-        if target not in body.tables:
-            dev_ctx = DeviceContext(target, pooled=False)
-            if dev_ctx.gpu:  # a capture may bar the default stream
-                dev_ctx.stream = dev_ctx.gpu.own_stream
-            body.tables[target] = dev_ctx.upload(np.frombuffer(body.snapshot.large_tables, "u1"))
-            if dev_ctx.gpu:
-                dev_ctx.gpu.wait(dev_ctx.stream)
-        return body.tables[target]
+        if dev_ctx.target not in copies:
+            own = DeviceContext(dev_ctx.target, pooled=False)
+            if own.gpu:  # a capture may bar the default stream
+                own.stream = own.gpu.own_stream
+            copies[own.target] = own.upload(values)
+            if own.gpu:
+                own.gpu.wait(own.stream)
+    dev_ctx.keep_for_graph(copies[dev_ctx.target])
+    return dev_ctx.call(getattr, copies[dev_ctx.target], "address")
 
 
 def _info_for_ptx(op: str, x: Array) -> ArrayInfo:

@@ -20,7 +20,8 @@ from .device import Device
 _MAX_BLOCKS = 2**31 - 1
 _MAX_PARAMETER_BYTES = 32764
 _DEFAULT_SHARED_BYTES = 48 << 10
-_HEADER = "7IQ16x"  # a CUlaunchConfig with no attributes
+_HEADER, _PLAIN_HEADER = "7IQQI4x", "7IQ16x"  # a CUlaunchConfig, and one with no attributes
+_CLUSTER_DIMENSION = 4  # a CUlaunchAttributeID
 
 
 class _Buffers(threading.local):
@@ -36,6 +37,12 @@ class _Buffers(threading.local):
 
 
 _buffers = _Buffers()
+
+
+@functools.cache
+def _cluster_of(blocks: int) -> ctypes.Array[ctypes.c_uint32]:
+    """Return the CUlaunchAttribute for clusters of this size: an ID, padding, and 64 bytes."""
+    return (ctypes.c_uint32 * 18)(_CLUSTER_DIMENSION, 0, blocks, 1, 1)
 
 
 class Gpu:
@@ -82,7 +89,9 @@ class Gpu:
         """Return a launcher, which takes all the values, or else these `fields` of `prepack`."""
         parameters = parameter_layout(gpu_compiler.parameters(launch))
         self.check_parameters(launch.name, parameters.size)
-        return self.launcher(self.cache.get(launch), parameters, fields)
+        return self.launcher(
+            self.cache.get(launch), parameters, fields or _HEADER + parameters.format
+        )
 
     def check_parameters(self, name: str, size: int) -> None:
         if size > (limit := gpu_compiler.max_parameter_bytes(driver.version())):
@@ -94,7 +103,7 @@ class Gpu:
 
     def launcher(self, function: c_void_p, parameters: struct.Struct, fields: str = "") -> Launcher:
         size, device = parameters.size, self.device
-        pack = struct.Struct("Q" + (fields or _HEADER + parameters.format)).pack_into
+        pack = struct.Struct("Q" + (fields or _PLAIN_HEADER + parameters.format)).pack_into
         launch_kernel = driver.library().cuLaunchKernelEx
         several_gpus = not device.is_alone
 
@@ -147,7 +156,10 @@ class Gpu:
                 f"{launch.name}: needs {blocks} blocks, and a GPU takes {_MAX_BLOCKS}: "
                 "split the work into several calls"
             )
-        return blocks, 1, 1, grid.threads, 1, 1, shared, stream, grid.size
+        attributes = (
+            (ctypes.addressof(_cluster_of(grid.cluster)), 1) if grid.cluster > 1 else (0, 0)
+        )
+        return blocks, 1, 1, grid.threads, 1, 1, shared, stream, *attributes, grid.size
 
     @contextlib.contextmanager
     def typing(self) -> Iterator[None]:

@@ -42,7 +42,7 @@ _LONGEST_TUPLE = 256  # a longer list of numbers becomes a table
 _MOST_OBJECTS = 1000
 
 
-def _watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
+def watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
     """Return a test of whether an array has changed since it held this content."""
     shape, dtype = array.shape, array.dtype
     if len(content) > 4096 and array.flags.c_contiguous and dtype.kind in "biufc":
@@ -56,7 +56,7 @@ def _watch_cell(cell: CellType, value: object) -> Callable[[], bool]:
     return lambda: cell.cell_contents is not value
 
 
-def _watch_members(members: Callable[[], Collection[object]]) -> Callable[[], bool]:
+def watch_members(members: Callable[[], Collection[object]]) -> Callable[[], bool]:
     held = list(members())
     return lambda: len(now := members()) != len(held) or not all(map(operator.is_, now, held))
 
@@ -83,13 +83,13 @@ def _as_table(numbers: list[int | float], function: FunctionType) -> np.ndarray:
         raise Refusal(reason, function) from None
 
 
-def _is_object(item: Named, attributes: list[str]) -> bool:
+def is_object(item: Named, attributes: list[str]) -> bool:
     """Tell whether the item is a holder of attributes, of which Numba knows nothing."""
     if isinstance(item, (*_PLAIN, FunctionType, enum.Enum, enum.EnumMeta, np.generic)):
         return False
     if any(hasattr(type(item), name) for name in ("__len__", "__bool__")):
         return False
-    if callable(item) and (_is_known(item) or not any(hasattr(item, x) for x in attributes)):
+    if callable(item) and (is_known(item) or not any(hasattr(item, x) for x in attributes)):
         return False
     try:
         numba.typeof(item)
@@ -105,14 +105,14 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def _is_known(item: object) -> bool:
+def is_known(item: object) -> bool:
     """Tell whether the item is part of Python, NumPy or Numba, and not the user's own."""
     scope = vars(item) if isinstance(item, ModuleType) else getattr(item, "__globals__", None)
     name = scope.get("__name__") if scope else getattr(item, "__module__", type(item).__module__)
     return str(name).partition(".")[0] in _KNOWN
 
 
-def _is_ours(item: FunctionType | ModuleType) -> bool:
+def is_ours(item: FunctionType | ModuleType) -> bool:
     scope = vars(item) if isinstance(item, ModuleType) else item.__globals__
     return str(scope.get("__package__")).partition(".")[0] == "numba_phi"
 
@@ -131,6 +131,8 @@ class Snapshot:
 
     With `stands_in`, lists, dictionaries, objects and partial functions become constants too.
     """
+
+    may_draw = False  # whether running the function may advance a generator
 
     def __init__(
         self, function: FunctionType, gradient: FunctionType | None = None, stands_in: bool = False
@@ -196,7 +198,7 @@ class Snapshot:
         if isinstance(item, np.ndarray):
             return self._table(item)
         # `functools.wraps` copies attributes, so we ignore those of a user's plain function.
-        if isinstance(item, FunctionType) and not (_is_known(item) or _is_ours(item)):
+        if isinstance(item, FunctionType) and not (is_known(item) or is_ours(item)):
             if hasattr(item, "__wrapped__") or not hasattr(item, REGISTERED):
                 return self._clone(item, narrows)
         elif isinstance(form := getattr(item, SCALAR_FORM, None), ScalarForm):
@@ -222,13 +224,13 @@ class Snapshot:
             return self._tuple(tuple(items), attributes, narrows)
 
         if isinstance(item, list | set | frozenset):
-            self.tests.append(_watch_members(lambda: item))
+            self.tests.append(watch_members(lambda: item))
             self.holders[id(item)] = set()
             if len(item) > _LONGEST_TUPLE and set(map(type, item)) <= {int, float}:
                 return self._table(_as_table(list(item), self.functions[-1].original))
             return adopted(item)
         if isinstance(item, Mapping):
-            self.tests += _watch_members(item.keys), _watch_members(item.values)
+            self.tests += watch_members(item.keys), watch_members(item.values)
             self.holders[id(item)] = set()
             self._note("dictionary")
             pairs = zip(adopted(item), adopted(item.values()), strict=True)
@@ -237,12 +239,12 @@ class Snapshot:
             item = functools.partial(item.__func__, item.__self__)
         if isinstance(item, functools.partial):
             self._note("partial", list(item.keywords))
-            self.tests += _watch_members(item.keywords.keys), _watch_members(item.keywords.values)
+            self.tests += watch_members(item.keywords.keys), watch_members(item.keywords.values)
             [function], args = adopted([item.func]), adopted(item.args)
             keywords = dict(zip(item.keywords, adopted(item.keywords.values()), strict=True))
             function = function.original if isinstance(function, RuleCall) else function
             return PartialStandIn(function, args, keywords, self._hash.hexdigest()[:8], narrows)
-        if not _is_object(item, attributes):
+        if not is_object(item, attributes):
             return None
         if (key := (id(item), narrows)) not in self._copies:
             self._copies[key] = Attributes(getattr(item, "__name__", type(item).__name__))
@@ -292,11 +294,7 @@ class Snapshot:
             return item.__module__, item.__qualname__, fields
         name = getattr(item, "__qualname__", None) or getattr(item, "__name__", None)
         module = sys.modules.get(getattr(item, "__module__", type(item).__module__))
-        if (
-            module
-            and vars(module).get(str(name)) is item
-            and (_is_known(module) or _is_ours(module))
-        ):
+        if module and vars(module).get(str(name)) is item and (is_known(module) or is_ours(module)):
             return module.__name__, name
         self.is_portable = False
         return os.urandom(16)
@@ -323,7 +321,7 @@ class Snapshot:
     def _table(self, array: np.ndarray) -> object:
         if id(array) not in self._copies:
             content = array.tobytes()
-            self.tests.append(_watch_array(array, content))
+            self.tests.append(watch_array(array, content))
             self._note(array.shape, array.dtype)
             self._hash.update(content)
             copy = array
@@ -345,7 +343,7 @@ class Snapshot:
         """Return a stand-in for a user's module, with the adopted attributes that are in use."""
         scope = vars(module)
         self._note(module.__name__)
-        if _is_known(module):
+        if is_known(module):
             self.names_double |= narrows and any(_is_double(scope.get(k)) for k in attributes)
             for name in attributes:
                 is_data = isinstance(scope.get(name), (*_PLAIN, tuple, np.ndarray, np.generic))
@@ -388,7 +386,7 @@ class Snapshot:
         for name in sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"}):
             value = self._global(function.__globals__, name, attributes, narrows)
             inherited = vars(builtins).get(name)
-            if value is _MISSING and not (callable(inherited) and _is_known(inherited)):
+            if value is _MISSING and not (callable(inherited) and is_known(inherited)):
                 value = self._global(vars(builtins), name, attributes, narrows)
             if value is not _MISSING:
                 clone.__globals__[name] = value

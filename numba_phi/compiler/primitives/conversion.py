@@ -8,7 +8,7 @@ from numba.np.numpy_support import from_dtype
 
 from ..aliases import Float, Int, Number
 from ..jit import Emitter, Typed, jitable
-from ..tracing import Value, boxed, traced
+from ..tracing import Value, boxed, current, traced
 from .floats import float32_bits, float32_from_bits
 from .integers import ptx
 
@@ -83,6 +83,13 @@ def _emit_encode(e: Emitter, value: Number, stored: np.dtype) -> Value:
         return Value(storage, ptx(e, "cvt.rn.f16.f32", "=h,f", ir.IntType(16), single.value))
     return Value(
         storage, e.call(_to_float16 if stored == FLOAT16 else _to_bfloat16, [single]).value
+    )
+
+
+def round_to_bfloat16(x: Value) -> Value:
+    """Do as `encode` does for a float32, in the instruction that GPUs have from sm_80 on."""
+    return Value(
+        types.uint16, ptx(current.emitter, "cvt.rn.bf16.f32", "=h,f", ir.IntType(16), x.value)
     )
 
 

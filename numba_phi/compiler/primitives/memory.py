@@ -275,7 +275,7 @@ def _copies_in_background(e: Emitter) -> bool:
     return e.on_gpu and ConfigStack().top().compute_capability[:2] >= (8, 0)
 
 
-def _with_side_effect(e: Emitter, assembly: str, constraints: str, *args: IRValue) -> None:
+def with_side_effect(e: Emitter, assembly: str, constraints: str, *args: IRValue) -> None:
     signature = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
     e.builder.call(ir.InlineAsm(signature, assembly, constraints + "~{memory}", True), args)
 
@@ -287,7 +287,7 @@ def _emit_start_copy(e: Emitter, shared: Typed, to: Typed, source: Typed, offset
         return
     places = in_space(e, target, 3), in_space(e, origin, 1)
     size = as_dtype(source.type.dtype).itemsize
-    _with_side_effect(e, f"cp.async.ca.shared.global [$0], [$1], {size};", "l,l,", *places)
+    with_side_effect(e, f"cp.async.ca.shared.global [$0], [$1], {size};", "l,l,", *places)
 
 
 @primitive(lambda typing, shared, to, source, offset: types.none, _emit_start_copy)
@@ -298,7 +298,7 @@ def start_copy(shared: Ptr, to: int, source: Ptr, offset: int) -> None:
 
 def _emit_barrier(e: Emitter) -> None:
     if _copies_in_background(e):
-        _with_side_effect(e, "cp.async.wait_all;", "")
+        with_side_effect(e, "cp.async.wait_all;", "")
     if e.on_gpu:  # on the CPU a block is one thread
         signature = ir.FunctionType(ir.VoidType(), [])
         name = "llvm.nvvm.barrier0"

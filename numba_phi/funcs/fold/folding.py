@@ -12,7 +12,7 @@ from ...compiler.launch import Constant, Grid, Launch, Tree, constants, scalar_t
 from ...core.context import DeviceContext
 from ...core.dtypes import FLOAT64, UINT8, compute_dtype
 from ...core.tensor import Argument, DenseTensor, Shape, contiguous_strides, scalar
-from ..operands import Cast, Computed, Index, View, broadcast, views_of
+from ..operands import Cast, Computed, Index, View, Windowed, broadcast, views_of
 from ..space import Axes, Planner
 from ..variants import Variant
 from ..vectors import Body
@@ -42,11 +42,18 @@ class FoldSource(NamedTuple):
         def flip(item: Tree) -> Tree:
             if isinstance(item, Cast) and isinstance(item.source, DenseTensor):
                 return replace(item, source=item.source.flipped([axis]))
-            if not isinstance(item, Computed):
+            if isinstance(item, Windowed):
+                return Windowed(
+                    flip(item.source),
+                    tuple(x._replace(depth=flip(x.depth)) for x in item.conditions),
+                )
+            if isinstance(item, Computed):
+                return replace(item, index=flip(item.index))
+            if not isinstance(item, Index):
                 return item
-            strides, step = list(item.index.strides), item.index.strides[axis]
-            strides[axis], last = -step, item.index.offset + (self.shape[axis] - 1) * step
-            return replace(item, index=Index(tuple(strides), last))
+            strides, step = list(item.strides), item.strides[axis]
+            strides[axis] = -step
+            return Index(tuple(strides), item.offset + (self.shape[axis] - 1) * step)
 
         return self._replace(inputs=[flip(broadcast(x, self.shape)) for x in self.inputs])
 

@@ -110,7 +110,7 @@ def tracking(op: Op, attrs: Attrs, shapes: Sequence[Shape], plan: Plan, record: 
                 ctx.save_for_backward(*tensors)
             else:
                 kept = [k if k is None else tensors[k] for k in read]
-                ctx.save_for_backward(*kept, *(as_list(result) if op.keeps_result else ()))
+                ctx.save_for_backward(*kept, *op.kept_results(fixed, result))
             ctx.op, ctx.shapes = op, (*fixed, *scalars)
             if op.owner and type(result) is tuple:
                 ctx.set_materialize_grads(False)

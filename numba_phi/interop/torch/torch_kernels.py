@@ -87,7 +87,7 @@ def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> t
         else next(given)
         for kind in kinds
     ]
-    return op, (list(arrays), signature, tuple(sizes), settled(scalars) if states else scalars)
+    return op, (list(arrays), signature, (*sizes, *given), settled(scalars) if states else scalars)
 
 
 def _run(*given: Any) -> list[Tensor]:
@@ -174,9 +174,12 @@ def recorded(op: Op, args: Args) -> Result:
     kinds = "".join(map(_kind, scalars))
     pairs = [(x, kind) for x, kind in zip(scalars, kinds, strict=True) if kind in "nw"]
     numbers = [x - _WORDS if kind == "w" else x for x, kind in pairs]
+    floats = [x for x in sizes if isinstance(x, float | torch.SymFloat)]  # which come last
     states = [x.state for x in scalars if type(x) is Drawn]
     is_live, version = torch_versions.is_live(op), _version.get()
-    follows = version is not None or (is_live and torch_versions.follows(kernel))
+    follows = version is not None or (
+        is_live and op.owner.CAN_BE_FOLLOWED and torch_versions.follows(kernel)
+    )
     tiny = tuple(dataclasses.replace(x, shape=(1,) * x.ndim) for x in metas)
     probe = (tiny, len(sizes)) if follows else None
     key = _key(_Static(op, kernel, signature, kinds, probe))
@@ -188,7 +191,9 @@ def recorded(op: Op, args: Args) -> Result:
     is_random = any(each.is_seeded for each in signature.lazies)
     is_replayable = not (follows or is_random or _can_raise(op, metas, signature, sizes))
     custom = getattr(torch.ops.numba_phi, "kernel" if is_replayable else "random_kernel").default
-    return packed(custom(key, arrays, sizes, numbers, states), like)
+    return packed(
+        custom(key, arrays, sizes[: len(sizes) - len(floats)], numbers + floats, states), like
+    )
 
 
 def _ask_for_version(key: str) -> Tensor:

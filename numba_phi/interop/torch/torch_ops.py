@@ -1,5 +1,6 @@
 """The PyTorch binding: what happens to a call that autograd, a tracer or `vmap` has to see."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from .torch_random import Default, device_of
 
 signature.SYMBOLIC.update({torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool})
 _HALVES = torch.float16, torch.bfloat16
+_LAZY = "a lazy operand of numba_phi"
 _FAR = 2**62  # a size beyond any array, which a schema can still hold
 
 
@@ -205,9 +207,9 @@ def _operator_in_graph(key: str, level: int, *args: object) -> Result:
 
 @torch.compiler.assume_constant_result
 def _is_stale(token: str) -> bool:
-    """Tell whether the compiled function has changed something that a kernel reads."""
+    """Tell whether the compiled function has changed what a kernel reads, or a body may draw."""
     snapshots = base.by_token[token]._present().snapshots()
-    return any(torch_private.has_written(x.globals, x.holders) for x in snapshots)
+    return any(x.may_draw or torch_private.has_written(x.globals, x.holders) for x in snapshots)
 
 
 def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
@@ -215,27 +217,29 @@ def users_kernel(kernel: Any, args: Args, named: dict[str, Any]) -> Result:
     values = [*args, *[x for name, x in named.items() if name not in kernel._CALL_OPTIONS]]
     if not any(isinstance(x, Tensor) for x in values) or _is_stale(kernel._token):
         return outside_the_graph(kernel, *args, **named)
-    positional = [_plain(x, values) for x in args]
+    flags = (str, tuple, torch.dtype) if kernel.IS_TRACED else ()
+    positional = [_plain(x, values, flags) for x in args]
     plain = {
-        name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x, values)
+        name: x if name in (*kernel._CALL_OPTIONS, "out") else _plain(x, values, flags)
         for name, x in named.items()
     }
     return _kernel_in_graph(kernel._token, _dual_level(), *positional, **plain)
 
 
-def _plain(x: Any, beside: Args) -> Any:
-    """Return an argument as a graph can hold it, where only a lazy operand is a tuple."""
+def _plain(x: Any, beside: Args, flags: tuple[type, ...]) -> Any:
+    """Return an argument as a graph can hold it, where a lazy operand is a tuple after a mark."""
     if isinstance(x, Lazy):
         x = x.beside(*beside)
         state = x.state[0].state if isinstance(x.state[0], Drawn) else x.state
-        return tuple(x.type), x.sizes, state, x.key
-    return x if x is None or isinstance(x, int | float | complex) else as_tensor(x)
+        return _LAZY, tuple(x.type), x.sizes, state, x.key
+    is_array = not isinstance(x, (int, float, complex, *flags))
+    return as_tensor(x) if is_array and x is not None else x
 
 
 def _restored(x: Any) -> Any:
-    if not isinstance(x, tuple):
+    if not (isinstance(x, tuple) and x[:1] == (_LAZY,)):
         return x
-    cls, sizes, state, key = x
+    _, cls, sizes, state, key = x
     words = (
         (Drawn(state, 0), Drawn(state, 1)) if isinstance(state, Tensor) else tuple(map(int, state))
     )
@@ -249,7 +253,7 @@ def _kernel_in_graph(
     kernel = base.by_token[token]
     options = kernel._call_options(**{name: named.pop(name) for name in kernel._CALL_OPTIONS})
     restored = tuple(map(_restored, args)), {name: _restored(x) for name, x in named.items()}
-    return _record_at(level, kernel._present().op, kernel._arguments(*restored, out, options), out)
+    return kernel._recorded(*restored, out, options, functools.partial(_record_at, level))
 
 
 # ---- Random state in a graph ----

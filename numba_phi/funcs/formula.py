@@ -1,0 +1,70 @@
+"""`Formula`: a function of scalars as a list of steps, which a loop traces in place of a body."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..compiler.aliases import Number
+
+
+@dataclass(frozen=True)
+class Read:
+    """Gives one of the loop's inputs."""
+
+    place: int
+
+
+@dataclass(frozen=True)
+class Total:
+    """Folds its operand along a row. A second operand is each element's position."""
+
+    monoid: str
+    dtype: np.dtype  # of the operand
+
+
+class FormulaStep(NamedTuple):
+    function: Any  # a `Read`, a `Total`, or a traced function whose `repr` tells all that it does
+    operands: tuple[int, ...]  # earlier steps
+
+
+class Formula:
+    """Only a loop over rows takes one that has a `Total`."""
+
+    is_traced = True
+
+    def __init__(self, steps: Sequence[FormulaStep], results: Sequence[int]) -> None:
+        self.steps, self.results = tuple(steps), tuple(results)
+        self.content_key = hashlib.sha256(repr((self.steps, self.results)).encode()).hexdigest()
+        self.is_portable = all(getattr(x.function, "is_portable", True) for x in steps)
+
+    def __hash__(self) -> int:
+        return hash(self.content_key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and other.content_key == self.content_key
+
+    def __call__(self, *inputs: Number) -> tuple[Number, ...]:
+        values: list[Number] = []
+        for function, operands in self.steps:
+            is_read = isinstance(function, Read)
+            args = (values[k] for k in operands)
+            values.append(inputs[function.place] if is_read else function(*args))
+        return tuple(values[k] for k in self.results)
+
+    def varying(self, inputs: Sequence[bool]) -> list[bool]:
+        """Tell which steps change along a row, given which inputs do."""
+        found: list[bool] = []
+        for function, operands in self.steps:
+            follows = not isinstance(function, Total) and any(found[k] for k in operands)
+            found.append(inputs[function.place] if isinstance(function, Read) else follows)
+        return found
+
+    def levels(self) -> list[int]:
+        """Count for each step the totals that come one after the other, up to its own."""
+        found: list[int] = []
+        for function, operands in self.steps:
+            found.append(max((found[k] for k in operands), default=0) + isinstance(function, Total))
+        return found

@@ -1,0 +1,1 @@
+"""Rows that are folded and then used, in one launch."""

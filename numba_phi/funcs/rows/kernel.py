@@ -1,0 +1,401 @@
+"""The loop over rows. This module is traced (see `compiler.tracing`).
+
+The folds of a row run level by level. At each, a thread folds its own elements, a warp shuffles its
+threads' totals together, and the warps of a block or a cluster meet in shared memory.
+"""
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...compiler.aliases import Int, Number, Ptr
+from ...compiler.primitives import memory, warps
+from ...compiler.primitives.conversion import decode, encode, storage_dtype
+from ...compiler.primitives.integers import ptx
+from ...compiler.rules import scalars
+from ...compiler.rules.arithmetic import convert
+from ...compiler.tracing import (
+    Value,
+    branch,
+    call,
+    carry,
+    current,
+    index_like,
+    select,
+    smaller,
+)
+from ...core.dtypes import FLOAT32, FLOAT64, INT64
+from ..fold.monoids import NAMED, State, limit
+from ..formula import Formula, Read, Total
+from ..indexing import Divisor
+from ..vectors import Lanes, Operand, Positions, Space, Vector
+from .geometry import Geometry
+
+SLOT_BYTES = 8
+
+
+class Spread(enum.Enum):
+    """What an input or an output has a value for."""
+
+    ROW = "each row"
+    COLUMN = "each column, as a weight does, or a sum across the rows"
+    ELEMENT = "each element"
+
+
+class RowJob(NamedTuple):
+    geometry: Geometry
+    formula: Formula
+    spreads: tuple[Spread, ...]  # of the inputs, and then of the outputs
+    space: Space  # of a row's columns
+    starts: tuple[Positions, ...]  # for each of the space's positions, its origin in each row
+    row_axes: tuple[Divisor, ...]
+    skew: Positions  # of each row's first element, from an aligned vector
+    rows: int
+    bands: int  # of as many rows as a block takes
+    sweepers: int  # the blocks or clusters, if each takes several bands
+    inputs: tuple[Any, ...]
+    outputs: tuple[Operand, ...]
+
+
+class _Folder:
+    """A named monoid on a row. A CPU's one thread adds in double precision."""
+
+    def __init__(self, total: Total, is_cpu: bool) -> None:
+        self.name, self._result, self._named = total.monoid, total.dtype, NAMED[total.monoid]
+        self._has_position = self._named.second == "position"
+        is_wide = is_cpu and total.dtype == FLOAT32 and total.monoid == "sum"
+        self.dtypes = (FLOAT64 if is_wide else total.dtype, INT64)[: 1 + self._has_position]
+        self.is_idempotent = total.monoid not in ("sum", "prod")
+
+    def identity(self) -> State:
+        values = self._named.identity(self.dtypes[0])
+        if self._has_position:
+            values = limit(self.dtypes[0], -1 if self.name == "argmax" else 1), limit(INT64, 1)
+        return tuple(map(scalars.constant, values, self.dtypes))
+
+    def lift(self, *values: Number) -> State:
+        return tuple(map(convert, values, self.dtypes))
+
+    def combine(self, a: State, b: State) -> State:
+        if self.name in ("max", "min") and self.dtypes[0] == FLOAT32 and warps.is_at_least(8):
+            args = "=f,f,f", a[0].value.type, a[0].value, b[0].value
+            return (Value(a[0].type, ptx(current.emitter, f"{self.name}.NaN.f32", *args)),)
+        return self._named.combine(a, b)
+
+    def in_pairs(self, states: Sequence[State]) -> State:
+        if len(states) == 1:
+            return states[0]
+        half = len(states) // 2
+        return self.combine(self.in_pairs(states[:half]), self.in_pairs(states[half:]))
+
+    def finish(self, state: State) -> Number:
+        return state[1] if self._has_position else convert(state[0], self._result)
+
+
+class _Piece(NamedTuple):
+    """A vector of a row. One beyond the row's end repeats another, and does not count."""
+
+    at: Vector
+    counts: Any
+    values: dict[int, Lanes]  # of the formula's steps so far
+
+
+class _Row:
+    """One thread's work on one row."""
+
+    def __init__(self, job: RowJob, row: Int, part: Int) -> None:
+        self.job, self._part, geometry = job, part, job.geometry
+        origins = (start.of(row, job.row_axes) for start in job.starts)
+        positions = (
+            x._replace(origin=y) for x, y in zip(job.space.positions, origins, strict=True)
+        )
+        self._space = job.space._replace(positions=tuple(positions))
+        self._single = self._space._replace(lanes=1)
+        self._team, lanes, length = (
+            geometry.threads * geometry.cluster,
+            geometry.lanes,
+            job.space.size,
+        )
+        self._head = index_like(length, 0)
+        if geometry.is_ragged and not geometry.is_cpu:
+            self._head = (0 - job.skew.of(row, job.row_axes)) & (lanes - 1)
+        self._vectors = (length - self._head) >> (lanes.bit_length() - 1)
+        inputs = job.spreads[: len(job.inputs)]
+        self.varies = job.formula.varying([each is not Spread.ROW for each in inputs])
+        self.known: dict[int, Number] = {}  # the steps that do not vary
+        self.held = self._held() if geometry.is_resident else []
+
+    # ---- The thread's pieces ----
+
+    def _vector(self, k: Int) -> _Piece:
+        start = self._head + smaller(k, self._vectors - 1) * self._space.lanes
+        return _Piece(Vector(start, True, self._space), k < self._vectors, {})
+
+    def _edge(self, k: Int) -> _Piece:
+        """Take one of the elements before the first vector, or after the last."""
+        column = select(k < self._head, k, k + self._vectors * self._space.lanes)
+        at = Vector(smaller(column, self._space.size - 1), True, self._single)
+        return _Piece(at, column < self._space.size, {})
+
+    def _chunk(self, first: Int) -> list[_Piece]:
+        return [self._vector(first + k * self._team) for k in range(self.job.geometry.steps)]
+
+    def _held(self) -> list[_Piece]:
+        most = 2 * (self._space.lanes - 1) * self.job.geometry.is_ragged
+        return self._chunk(self._part) + [
+            self._edge(self._part + k) for k in range(0, most, self._team)
+        ]
+
+    def through(self, state: Any, visit: Callable[[list[_Piece], Any], Any]) -> Any:
+        """Set `state = visit(pieces, state)` until all the thread's pieces have been seen."""
+        geometry, team = self.job.geometry, self._team
+        if geometry.is_resident:
+            return visit(self.held, state)
+
+        def chunk(k: Int, state: Any) -> Any:
+            return visit(self._loaded(self._chunk(k + self._part)), state)
+
+        state = carry(0, self._vectors, team * geometry.steps, state, chunk)
+        if not geometry.is_ragged:
+            return state
+        edges = self._space.size - self._vectors * geometry.lanes
+        return carry(0, edges, team, state, lambda k, x: visit([self._edge(k + self._part)], x))
+
+    # ---- Values ----
+
+    def _streams(self) -> Iterator[tuple[int, Any]]:
+        """Yield the steps that read an array which has a value for each element, and its reader."""
+        for k, (function, _) in enumerate(self.job.formula.steps):
+            if isinstance(function, Read) and self.job.spreads[function.place] is Spread.ELEMENT:
+                reader = self.job.inputs[function.place]
+                yield from [(k, reader)] * isinstance(reader, Operand)
+
+    def _loaded(self, pieces: list[_Piece]) -> list[_Piece]:
+        """Read before anything is computed, so that all the loads are in flight together."""
+        for k, reader in self._streams():
+            for piece in pieces:
+                piece.values[k] = reader.read(piece.at)
+        return pieces
+
+    def load(self) -> None:
+        self._loaded(self.held)
+
+    def prefetch(self) -> None:
+        for _, reader in self._streams():
+            for piece in self.held:
+                warps.prefetch(reader.data, reader.offsets.of(piece.at.start, piece.at.space))
+
+    def settle(self, steps: Sequence[int]) -> None:
+        """Compute those of some steps that do not vary, but for totals."""
+        first = Vector(index_like(self._head, 0), True, self._single)
+        for k in (k for k in steps if not self.varies[k] and k not in self.known):
+            function, operands = self.job.formula.steps[k]
+            if isinstance(function, Read):
+                x = self.job.inputs[function.place]
+                self.known[k] = x.read(first)[0] if hasattr(x, "read") else x
+            else:
+                self.known[k] = function(*(self.known[j] for j in operands))
+
+    def lanes(self, wanted: int, piece: _Piece) -> Lanes:
+        steps, values, count = self.job.formula.steps, piece.values, piece.at.space.lanes
+        needed, pending = set[int](), [wanted]
+        while pending:
+            if (k := pending.pop()) not in values and k not in needed:
+                needed.add(k)
+                pending += steps[k].operands if self.varies[k] else ()
+        for k in sorted(needed):
+            function, operands = steps[k]
+            if not self.varies[k]:
+                values[k] = [self.known[k]] * count
+            elif isinstance(function, Read):
+                values[k] = self.job.inputs[function.place].read(piece.at)
+            else:
+                values[k] = list(map(function, *(values[j] for j in operands)))
+        return values[wanted]
+
+    def own_totals(self, folders: dict[int, _Folder]) -> Sequence[State]:
+        """Fold the thread's own elements."""
+
+        def total(k: int, folder: _Folder, piece: _Piece) -> State:
+            operands = (self.lanes(j, piece) for j in self.job.formula.steps[k].operands)
+            state = folder.in_pairs(list(map(folder.lift, *operands)))
+            if folder.is_idempotent:
+                return state
+            return tuple(
+                select(piece.counts, *x) for x in zip(state, folder.identity(), strict=True)
+            )
+
+        def visit(pieces: list[_Piece], states: Sequence[State]) -> Sequence[State]:
+            found = [[total(*pair, piece) for pair in folders.items()] for piece in pieces]
+            found += [list(states)] * (not self.job.geometry.is_resident)
+            return tuple(
+                x.in_pairs(each) for x, *each in zip(folders.values(), *found, strict=True)
+            )
+
+        return self.through(tuple(x.identity() for x in folders.values()), visit)
+
+
+class _Team:
+    """The threads that share a row, and the shared memory in which they meet."""
+
+    def __init__(self, job: RowJob, shared: Ptr, thread: Int, rank: Int) -> None:
+        self._geometry, self._shared, self._thread = (g := job.geometry), shared, thread
+        first = g.rows if g.is_transposed else g.threads
+        low, high = thread & (first - 1), thread >> (first.bit_length() - 1)
+        self.row, own = (low, high) if g.is_transposed else (high, low)
+        self.part = own + rank * g.threads
+        self._next, self._is_greeted = 0, False
+
+    def _region(self, number: Int, dtype: np.dtype) -> Ptr:
+        size = region_bytes(self._geometry)
+        return memory.region(self._shared, number * size, storage_dtype(dtype), size // SLOT_BYTES)
+
+    def _shuffled(self, folder: _Folder, state: State, count: int) -> State:
+        for mask in (1 << bit for bit in range(count.bit_length() - 1)):
+            others = (warps.shuffle(x, mask, self._region(0, x.dtype), self._thread) for x in state)
+            state = folder.combine(state, tuple(others))
+        return state
+
+    def _publish(self, places: Sequence[Ptr], folder: _Folder, state: State) -> None:
+        g = self._geometry
+        slot, lane = self.part >> (g.warp.bit_length() - 1), self.part & (g.warp - 1)
+        at = slot * g.rows + self.row
+
+        def store() -> None:
+            for place, x in zip(places, map(encode, state, folder.dtypes), strict=True):
+                warps.store_in_block(lane, place, at, x) if g.cluster > 1 else memory.store(
+                    place, at, x
+                )
+
+        branch(lane < g.cluster, store)
+
+    def _collected(self, places: Sequence[Ptr], folder: _Folder) -> State:
+        g = self._geometry
+        together = min(g.warp, g.slots) if g.slots > 4 else 1  # threads, which then shuffle
+
+        def read(slot: Int) -> State:
+            values = (memory.load(place, slot * g.rows + self.row) for place in places)
+            return tuple(map(decode, values, folder.dtypes, folder.dtypes))
+
+        first = self.part & (together - 1)
+        state = folder.in_pairs([read(first + k) for k in range(0, g.slots, together)])
+        return self._shuffled(folder, state, together)
+
+    def totals(
+        self, folders: Sequence[_Folder], states: Sequence[State], turn: Int
+    ) -> list[Number]:
+        """Give every thread the row's totals. Rows that follow each other take the two turns."""
+        g = self._geometry
+        states = [self._shuffled(*each, g.warp) for each in zip(folders, states, strict=True)]
+        if g.slots > 1:
+            places = [[self._place(dtype, turn) for dtype in x.dtypes] for x in folders]
+            for each in zip(places, folders, states, strict=True):
+                self._publish(*each)
+            if g.cluster > 1:
+                warps.arrive_in_cluster()
+                warps.wait_in_cluster()
+            else:
+                call(memory.barrier)
+            states = list(map(self._collected, places, folders))
+        return [x.finish(state) for x, state in zip(folders, states, strict=True)]
+
+    def _place(self, dtype: np.dtype, turn: Int) -> Ptr:
+        self._next += 2
+        return self._region(self._next - turn, dtype)
+
+
+def region_bytes(geometry: Geometry) -> int:
+    """Return the shared memory for one number of a total. The first region is for shuffles."""
+    return SLOT_BYTES * max(geometry.slots * geometry.rows, 4)
+
+
+def shared_bytes(geometry: Geometry, formula: Formula) -> int:
+    totals = [x.function for x in formula.steps if isinstance(x.function, Total)]
+    numbers = sum(len(_Folder(each, False).dtypes) for each in totals)
+    return region_bytes(geometry) * (1 + 2 * numbers)
+
+
+def _fold(row: _Row, team: _Team, turn: Int) -> None:
+    """Compute all that does not vary along the row."""
+    formula = row.job.formula
+    levels = formula.levels()
+    for level in range(max(levels) + 1):
+        steps = [k for k, own in enumerate(levels) if own == level]
+        totals = {k: x for k in steps if isinstance(x := formula.steps[k].function, Total)}
+        if folders := {k: _Folder(x, row.job.geometry.is_cpu) for k, x in totals.items()}:
+            found = team.totals(list(folders.values()), row.own_totals(folders), turn)
+            row.known.update(zip(folders, found, strict=True))
+        row.settle(steps)
+
+
+def _outputs(job: RowJob, spread: Spread) -> list[tuple[int, Operand]]:
+    """Return the outputs of one kind, each after the step that gives its values."""
+    each = zip(job.formula.results, job.outputs, job.spreads[len(job.inputs) :], strict=True)
+    return [(k, output) for k, output, own in each if own is spread]
+
+
+def _store(row: _Row, is_inside: Any, is_first: Any) -> None:
+    def write(piece: _Piece, counts: Any, values: Sequence[tuple[Operand, Lanes]]) -> None:
+        branch(counts, lambda: [output.write(piece.at, lanes) for output, lanes in values])  # type: ignore[arg-type]
+
+    def visit(pieces: list[_Piece], state: int) -> int:
+        for piece in pieces:
+            write(piece, piece.counts & is_inside, [(x, row.lanes(k, piece)) for k, x in elements])
+        return state
+
+    if totals := _outputs(row.job, Spread.ROW):
+        write(row._edge(0), is_inside & is_first, [(x, [row.known[k]]) for k, x in totals])
+    if elements := _outputs(row.job, Spread.ELEMENT):
+        row.through(0, visit)
+
+
+def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) -> None:
+    """Run a thread's part of one row, or with sums across the rows of one in each of some bands."""
+    g, like = job.geometry, functools.partial(index_like, job.rows)
+    first, rank = like(block) >> (g.cluster.bit_length() - 1), like(block) & (g.cluster - 1)
+    team, sums = _Team(job, shared, like(thread), rank), _outputs(job, Spread.COLUMN)
+
+    def row_in(band: Int) -> _Row:
+        return _Row(job, smaller(band * g.rows + team.row, job.rows - 1), team.part)
+
+    def run(band: Int, turn: Int, greets: bool) -> tuple[_Row, Any]:
+        row, is_inside = row_in(band), band * g.rows + team.row < job.rows
+        row.load()
+        if sums:
+            row_in(band + job.sweepers).prefetch()
+        if greets:
+            warps.wait_in_cluster()
+        _fold(row, team, turn)
+        _store(row, is_inside, team.part < 1)
+        return row, is_inside
+
+    if g.cluster > 1:  # no block may be written to before it has started
+        warps.arrive_in_cluster(orders_memory=False)
+    if not sums:
+        run(first, 0, g.cluster > 1)
+        return
+
+    def sweep(band: Int, state: Any) -> Any:
+        turn, totals = state
+        row, is_inside = run(band, turn, False)
+        terms = [x for k, _ in sums for piece in row.held for x in row.lanes(k, piece)]
+        pairs = zip(totals, terms, strict=True)
+        return 1 - turn, tuple(
+            x + y if g.rows == 1 else select(is_inside, x + y, x) for x, y in pairs
+        )
+
+    if g.cluster > 1:
+        warps.wait_in_cluster()
+    zeros = [scalars.constant(0, x.stored) for _, x in sums for _ in range(g.steps * g.lanes)]
+    totals = iter(carry(first, job.bands, job.sweepers, (like(0), tuple(zeros)), sweep)[1])
+    partial = first * g.rows + team.row
+    for _, output in sums:
+        for piece in row_in(first).held:
+            at, lanes = (
+                partial * job.space.size + piece.at.start,
+                [next(totals) for _ in range(g.lanes)],
+            )
+            branch(piece.counts, functools.partial(memory.store_vector, output.data, at, lanes))

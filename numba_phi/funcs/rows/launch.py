@@ -1,0 +1,248 @@
+"""`RowLayout`: find the layout of a formula's rows, and launch the loop in `kernel`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ...compiler.launch import Constant, Grid, Launch, Target, Tree, constants
+from ...compiler.primitives.memory import VECTOR_BYTES
+from ...core.context import DeviceContext
+from ...core.dtypes import UINT8, compute_dtype
+from ...core.tensor import DenseTensor, Shape
+from .. import vectors
+from ..fold.folding import FoldSource
+from ..fold.monoids import Accumulator
+from ..fold.reduce import reduce_elements
+from ..formula import Formula, Total
+from ..indexing import ceil_div
+from ..operands import Index, View, views_of
+from ..space import Axes, Planner
+from ..variants import Access, Variant
+from . import geometry
+from .geometry import Needs
+from .kernel import RowJob, Spread, run_rows, shared_bytes
+
+_RAGGED_VECTORS = 16  # in a row, from which it pays to take its two ends apart
+_ENOUGH_THREADS = 1 << 15  # to keep a GPU's memory busy
+_SMALL = 1 << 20  # elements, up to which one launch beats several that use all of a GPU
+
+
+def _kept(formula: Formula, varies: Sequence[bool], sums: int) -> int:
+    """Estimate the registers for each element that outlast a fold."""
+    levels, steps = formula.levels(), formula.steps
+    last = [0] * len(steps)  # the latest level at which each step is computed
+    for k in formula.results:
+        last[k] = max(levels)
+    crossing = [set[int]() for _ in range(max(levels) + 1)]
+    first = [max(levels) + 1] * len(steps)
+    for k in reversed(range(len(steps))):
+        is_total = isinstance(steps[k].function, Total)
+        now = levels[k] - 1 if is_total else min(first[k], max(levels)) if varies[k] else None
+        for j in (j for j in steps[k].operands if now is not None and varies[j]):
+            first[j], last[j] = min(first[j], now), max(last[j], now)  # type: ignore[type-var]
+    for k in (k for k in range(len(steps)) if varies[k]):
+        for level in range(first[k], last[k]):
+            crossing[level].add(k)
+    return max(map(len, crossing)) + sums
+
+
+class RowLayout:
+    """A formula over a shape whose first `rank` axes count the rows.
+
+    Its inputs are those of `map_elements`. An output in `Spread.COLUMN` takes sums across the rows.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        formula: Formula,
+        shape: Shape,
+        rank: int,
+        inputs: Sequence[Tree],
+        outputs: Sequence[DenseTensor],
+        spreads: Sequence[Spread],
+    ) -> None:
+        self._formula, self._inputs, self._outputs = formula, inputs, outputs
+        pairs = list(zip(outputs, spreads, strict=True))
+        stored = [x for x, spread in pairs if spread is not Spread.COLUMN]
+        views = [*(view for item in inputs for view in views_of(item)), *stored]
+        self.count, self.length = math.prod(shape[:rank]), math.prod(shape[rank:])
+
+        def spread(item: Tree) -> Spread:
+            moves = [
+                any(x.strides[k] != 0 and shape[k] > 1 for x in views_of(item))
+                for k in range(len(shape))
+            ]
+            return (
+                Spread.ROW
+                if not any(moves[rank:])
+                else Spread.ELEMENT
+                if any(moves[:rank])
+                else Spread.COLUMN
+            )
+
+        self._spreads = *map(spread, inputs), *spreads
+        arrays = [x for x in views if isinstance(x, DenseTensor) and spread(x) is not Spread.ROW]
+        full = [x for x in arrays if spread(x) is Spread.ELEMENT] or arrays
+        self._leader: Any = full[0] if full else None
+
+        def inner_first(axes: range) -> list[int]:
+            order = list(reversed(axes))
+            return (
+                sorted(order, key=lambda k: abs(full[0].strides[k]) or math.inf) if full else order
+            )
+
+        self._rows = Axes(shape, views, inner_first(range(rank)))
+        self._columns = Axes(shape, views, inner_first(range(rank, len(shape))))
+        self._order = inner_first(range(rank, len(shape)))
+        self._shape, self._rank, sums = shape, rank, sum(x is Spread.COLUMN for x in spreads)
+        varies = formula.varying([x is not Spread.ROW for x in self._spreads])
+        needs = Needs(
+            *self._vectors(target, full, sums > 0), _kept(formula, varies, sums), sums > 0
+        )
+        self.geometry = geometry.choose(target, self.length, needs)
+
+    def _vectors(
+        self, target: Target, full: Sequence[DenseTensor], has_sums: bool
+    ) -> tuple[int, bool, bool]:
+        """Return the lanes, whether the rows are ragged, and whether they are transposed."""
+        leader, (inner, *others) = self._leader, self._columns.lengths
+        step = abs(self._columns.strides[leader][0]) if full else 1
+        if full and self.count > 1 and 0 < abs(self._rows.strides[leader][0]) < step:
+            return 1, False, True
+        if not target.is_cuda:
+            return 1 if others else geometry.cpu_lanes(inner), False, False
+        lanes = VECTOR_BYTES // min((max(x.dtype.itemsize, 2) for x in full[:1]), default=4)
+        if not full or self._columns.strides[leader][0] != 1:
+            return 1, False, False
+        while lanes > 1:
+            if inner % lanes == 0 and self._is_aligned(leader, lanes, False):
+                return lanes, False, False
+            if not (others or has_sums) and inner >= _RAGGED_VECTORS * lanes:
+                return lanes, True, False
+            lanes //= 2
+        return 1, False, False
+
+    def _phases(self, x: View) -> list[int]:
+        """Return the numbers of elements that decide whether a view's vectors are aligned."""
+        start = x.offset + (
+            x.address_mod_16 // x.dtype.itemsize if isinstance(x, DenseTensor) else 0
+        )
+        steps = self._rows.strides[x] if self.count > 1 else [0]
+        return [start, *steps, *self._columns.strides[x][1:]]
+
+    def _is_aligned(self, x: View, lanes: int, is_ragged: bool) -> bool:
+        """Tell whether its vectors start on multiples of their length, as far as 16 bytes."""
+        unit = min(lanes, VECTOR_BYTES // x.dtype.itemsize) if isinstance(x, DenseTensor) else lanes
+        own = self._phases(x)
+        skews = self._phases(self._leader) if is_ragged else [0] * len(own)
+        return all((a - b) % unit == 0 for a, b in zip(own, skews, strict=True))
+
+    def suits(self, target: Target) -> bool:
+        """Tell whether one launch is the quicker way, and can keep any sums in registers."""
+        g, outputs = self.geometry, self._spreads[len(self._inputs) :]
+        if Spread.COLUMN in outputs and not (g.is_resident and target.is_cuda):
+            return False
+        only_folds = max(self._formula.levels()) == 1 and Spread.ELEMENT not in outputs
+        if self.count * self.length <= _SMALL and self.length <= _SMALL >> 4:
+            return True
+        if not target.is_cuda:
+            return (
+                self.count > 1
+                and abs(self._columns.strides[self._leader][0] if self._leader else 1) <= 1
+            )
+        if only_folds and g.is_transposed:
+            return False
+        is_enough = self.count * g.threads * g.cluster >= _ENOUGH_THREADS
+        return is_enough or (g.is_resident and not only_folds)
+
+    def launch(self, dev_ctx: DeviceContext, name: str) -> None:
+        g, target, outputs = self.geometry, dev_ctx.target, list(self._outputs)
+        bands = sweepers = ceil_div(self.count, g.rows)
+        sums = [k for k, x in enumerate(self._spreads[len(self._inputs) :]) if x is Spread.COLUMN]
+        if sums:
+            sweepers = geometry.sweepers(target, g, bands)
+        planner = _RowPlanner(self, target, (bands + sweepers) * g.rows + self.length)
+        partials = {k: self._partials(dev_ctx, sweepers * g.rows, outputs[k]) for k in sums}
+        writers = [
+            vectors.Operand(partials[k], *constants(None, None, partials[k].dtype, None))
+            if k in sums
+            else planner.operand(x, x.dtype)
+            for k, x in enumerate(outputs)
+        ]
+        readers = tuple(map(planner.reader, self._inputs))
+        job = RowJob._make(
+            (
+                *constants(g, self._formula, self._spreads),
+                planner.space(),
+                *planner.of_rows(),
+                *planner.indices(self.count, bands, sweepers),
+                readers,
+                tuple(writers),
+            )
+        )
+        shared, cost = (
+            shared_bytes(g, self._formula),
+            self.length * len(self._formula.steps) // 4 + 1,
+        )
+        grid = Grid(sweepers * g.cluster, g.threads * g.rows, shared, cost, g.cluster)
+        dev_ctx.launch(Launch(name, run_rows, (job,), UINT8, _registers(g, bool(sums))), grid)
+        for k, x in partials.items():
+            accumulator = Accumulator.named("sum", (x.dtype,), (x.dtype,))
+            total = outputs[k].view((1, *x.shape[1:]), (0, *outputs[k].strides[self._rank :]))
+            source = FoldSource(None, [x], x.shape)
+            reduce_elements(dev_ctx, source, [0], accumulator, [total], x.shape[0], "sum_rows")
+
+    def _partials(self, dev_ctx: DeviceContext, count: int, total: DenseTensor) -> DenseTensor:
+        """Allocate a row of sums for each thread's rows, with the columns in the loop's order."""
+        strides, size = {}, 1
+        for axis in self._order:
+            strides[axis], size = size, size * self._shape[axis]
+        memory = dev_ctx.empty(count * size, compute_dtype(total.dtype))
+        return memory.view(
+            (count, *self._shape[self._rank :]), (size, *map(strides.get, sorted(strides)))
+        )
+
+
+def _registers(g: geometry.Geometry, has_sums: bool) -> int:
+    """Return the most that a thread may use, if enough blocks are to share a multiprocessor."""
+    return 128 if has_sums else 64
+
+
+class _RowPlanner(Planner):
+    """Plans the columns. Two operands share their positions only if their rows begin alike too."""
+
+    def __init__(self, layout: RowLayout, target: Target, extent: int) -> None:
+        self._layout, g = layout, layout.geometry
+        variant = Variant(g.lanes, piece=g.is_cpu)
+        super().__init__(
+            target, layout._columns, variant, extent + g.threads * g.cluster * g.steps * g.lanes
+        )
+
+    def _key(self, view: View) -> tuple[Any, ...]:
+        return self.axes.positions(view), self._layout._rows.positions(view)
+
+    def of_rows(self) -> tuple[Tree, ...]:
+        """Return the starts, the axes and the skew of a `RowJob`."""
+        rows, leader = self._layout._rows, self._layout._leader
+        starts = tuple(self.placed(*x) for _, x in self._positions)
+        skew: Any = Constant(None)
+        if self._layout.geometry.is_ragged and leader is not None:
+            skew = self.placed(self._layout._phases(leader)[0], *rows.positions(leader)[1:])
+        return starts, self.divisors(rows.lengths), skew
+
+    def operand(self, view: DenseTensor, wanted: Any) -> vectors.Operand:
+        g, step = self._layout.geometry, self.axes.strides[view][0]
+        access = Access.SPLAT if step == 0 else Access.GATHER
+        if (
+            g.lanes > 1
+            and step == 1
+            and (g.is_cpu or self._layout._is_aligned(view, g.lanes, g.is_ragged))
+        ):
+            access = Access.FORWARD
+        return vectors.Operand(view, self.offsets(view), *constants(access, view.dtype, wanted))
+
+    def _is_in_order(self, index: Index) -> bool:
+        g = self._layout.geometry
+        is_aligned = not g.is_ragged and self._layout._is_aligned(index, g.lanes, False)
+        return g.lanes > 1 and self.axes.strides[index][0] == 1 and is_aligned

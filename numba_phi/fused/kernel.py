@@ -1,0 +1,265 @@
+"""`FusedKernel`: a function of arrays in NumPy, as few launches in both passes."""
+
+import enum
+import inspect
+import math
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import adapters
+from ..core.adapters import by_type
+from ..core.dispatch import body_tracer, hooks, is_compiling
+from ..core.tensor import Array
+from ..ops import calls
+from ..ops.definition import Args, Result
+from ..user import lazy
+from ..user.base import UserKernel
+from ..user.lazy import Lazy
+from ..user.signature import Arguments, Signature
+from .explanation import Explanation, explained
+from .tracing import Flag, FusedOptions, Recount, Redraw
+from .variables import class_of, concrete, is_number
+from .version import Fused
+
+_BY_VALUE = {bool, str}
+_FLAGS = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    slice,
+    range,
+    np.dtype,
+    np.ufunc,
+    enum.Enum,
+    np.generic,
+)
+
+
+def _is_flag(x: Any) -> bool:
+    """Tell whether a value can never change, so that a graph may depend on it."""
+    if isinstance(x, tuple):
+        return all(map(_is_flag, x))
+    if isinstance(x, type):  # which may name a dtype, as `jnp.float32` does
+        return issubclass(x, int | float | complex | np.generic) or hasattr(x, "dtype")
+    return isinstance(x, _FLAGS) or type(x).__name__ in ("dtype", "DataType")
+
+
+def _is_size(x: Any) -> bool:
+    """Tell whether a number may be symbolic. A plan would take -0.0 for 0.0, and never find NaN."""
+    if type(x) is float:
+        return x == x and (x != 0 or math.copysign(1, x) > 0)
+    return -(2**63) <= x < 2**63 if type(x) is int else class_of(x) in (int, float)
+
+
+def _may_need_gradient(args: Args) -> bool:
+    for x in args:
+        if getattr(x, "requires_grad", False):
+            return sys.modules["torch"].is_grad_enabled()
+        if hasattr(type(x), "_trace") or not getattr(x, "stop_gradient", True):  # JAX and Paddle
+            return True
+    return False
+
+
+def _own_results(result: Result, count: int | None) -> Result:
+    """Leave out the folds that were saved for the gradient."""
+    if count is None or type(result) is not tuple:
+        return result
+    return result[:count] if count else result[0]
+
+
+class FusedKernel(UserKernel):
+    """Turn a function of whole arrays, written in NumPy, into few launches in both passes.
+
+    The body may use maps, folds, views, slices and indexing, other kernels, and any Python that
+    depends only on shapes, dtypes and flags. What shares its rows runs in one launch, which reads
+    each row once. A new size or a new number compiles nothing.
+
+    >>> @phi.FusedKernel
+    ... def rms_norm(x, weight, eps=1e-6):
+    ...     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+    >>> rms_norm(np.float32([[3, 4]]), np.float32([1, 2])).round(3)
+    array([[0.849, 2.263]], dtype=float32)
+    """
+
+    IS_TRACED = True
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not inspect.isfunction(function):
+            raise TypeError(f"FusedKernel: needs a plain function, got {function!r}")
+        self._set_up(Fused, function, {})
+
+    def _take(self, version: Any) -> None:
+        super()._take(version)
+        self._needs: dict[Signature, tuple[int, list[Any]]] = {}  # its results, and its draws
+
+    def __call__(self, /, *args: Array, out: Array = None, **named: Array) -> Result:
+        """Run the body. `out` is an array, or a tuple with one for each result."""
+        if is_compiling():
+            return hooks.torch_ops().users_kernel(self, args, {**named, "out": out})
+        values = (*args, *named.values()) if named else args
+        saves = out is None and _may_need_gradient(values)
+        key = saves, *named, *[x if type(x) in _BY_VALUE else type(x) for x in values]
+        if found := self._calls.get(key):
+            if (result := found(values, out, ())) is not NotImplemented:
+                return _own_results(result, found.count) if saves else result  # type: ignore[attr-defined]
+        if body_tracer.get() and out is None:
+            return self._present().body().snapshot.root.clone(*args, **named)
+        version = self._present()
+        call, result = self._settled(
+            self._arguments(args, named, out, None),
+            saves,
+            lambda call: version.op(*call, out=out),
+            values,
+        )
+        if not call.signature.options.draws and (
+            generated := self._generate(version, tuple(map(type, values)), call, key)
+        ):
+            generated.count = call.signature.options.results  # type: ignore[attr-defined]
+        return _own_results(result, call.signature.options.results)
+
+    def _recorded(
+        self, args: Args, named: dict[str, Array], out: Array, options: Hashable, run: Any
+    ) -> Result:
+        values, op = (*args, *named.values()), self._present().op
+        saves = out is None and _may_need_gradient(values)
+        call, result = self._settled(
+            self._arguments(args, named, out, None), saves, lambda call: run(op, call, out), values
+        )
+        return _own_results(result, call.signature.options.results)
+
+    def _settled(
+        self, call: Arguments, saves: bool, run: Callable[[Arguments], Result], beside: Args = ()
+    ) -> tuple[Arguments, Result]:
+        """Run a call with what only a trace can tell: its results' count, and what it draws."""
+        first = call.signature
+        count, draws = self._needs.get(first, (0, []))
+        while True:
+            for kind, generator, increment in draws[call.signature.options.draws :]:
+                call = _with_operand(
+                    call, lazy.random(kind, generator, None, increment).beside(*beside)
+                )
+            call = call.with_options(results=count if saves else None)
+            try:
+                return call, run(call)
+            except Recount as recount:
+                [count] = recount.args
+            except Redraw as redraw:
+                draws = [*draws, redraw.args]
+            self._needs[first] = count, draws
+
+    # ---- A call's arguments ----
+
+    def _check_namesakes(self, count: int, out: Array, options: Any) -> None:
+        if self._namesakes:
+            raise TypeError(f"{self._name}: out is an option of the call: rename the parameter")
+
+    def _ordered(
+        self, args: Args, named: dict[str, Array], out: Array, options: Hashable
+    ) -> Arguments:
+        values = [x.item() if isinstance(x, np.generic) else x for x in (*args, *named.values())]
+        values = [x if not is_number(x) or _is_size(x) else concrete(x) for x in values]
+        are_sizes = [is_number(x) and _is_size(x) for x in values]
+        are_plain = [is_size or _is_flag(x) for x, is_size in zip(values, are_sizes, strict=True)]
+        for x in (x for x, is_plain in zip(values, are_plain, strict=True) if not is_plain):
+            if (
+                type(x) is not Lazy
+                and not isinstance(x, list)
+                and adapters.find(x) is None
+                and not hasattr(x, "__array__")
+            ):
+                raise TypeError(
+                    f"{self._name}: takes arrays, numbers, strings, dtypes, None and tuples of "
+                    f"those that are no arrays, got a {type(x).__name__}"
+                )
+        call = Arguments.of(
+            self._name,
+            [None if is_plain else x for x, is_plain in zip(values, are_plain, strict=True)],
+            out,
+        )
+        kinds = [
+            class_of(x) if is_size else Flag(x, repr(x)) if is_plain else kind
+            for x, kind, is_size, is_plain in zip(
+                values, call.signature.own, are_sizes, are_plain, strict=True
+            )
+        ]
+        numbers = [
+            x for cls in (int, float) for x, kind in zip(values, kinds, strict=True) if kind is cls
+        ]
+        return Arguments(
+            call.arrays,
+            Signature(kinds, FusedOptions(tuple(named))),
+            (*call.sizes, *numbers),
+            call.scalars,
+        )
+
+    def _numbers(
+        self, classes: Sequence[type], signature: Signature
+    ) -> tuple[str, str, list[str]] | None:
+        if not all(
+            cls in by_type or cls in (int, float, type(None), *_BY_VALUE) for cls in classes
+        ):
+            return None
+        if any(
+            cls in (int, float) and cls is not kind
+            for cls, kind in zip(classes, signature.own, strict=True)
+        ):
+            return None
+        ints, floats = (
+            [f"x{k}" for k, cls in enumerate(classes) if cls is own] for own in (int, float)
+        )
+        changes = [f"not -2**63 <= {x} < 2**63" for x in ints]
+        changes += [f"not ({x} > 0 or {x} < 0 or str({x}) == '0.0')" for x in floats]
+        return calls.listed(ints + floats), "()", changes
+
+    # ---- Besides a call ----
+
+    def grad(self, /, *args: Array, out_grad: Result, **named: Array) -> tuple[Array, ...]:
+        """Return the gradient of each argument, as `ElementwiseKernel.grad` does.
+
+        >>> phi.FusedKernel(lambda x: (x * x).sum()).grad([1.0, 3.0], out_grad=1.0)
+        (array([2., 6.]),)
+        """
+        version, call = self._present(), self._arguments(args, named, None, None)
+        found = self._settled(call, False, lambda call: version.gradients(call, out_grad), args)[1]
+        by_name = dict(zip(named, found[len(args) :], strict=True))
+        order = list(inspect.signature(self._function, follow_wrapped=False).parameters)[
+            len(args) :
+        ]
+        order += [name for name in named if name not in order]
+        last = max((k for k, name in enumerate(order) if name in named), default=-1)
+        return *found[: len(args)], *map(by_name.get, order[: last + 1])
+
+    def ptx(self, /, *args: Array, **named: Array) -> str:
+        """Return the GPU's code for the launches that run the body, for arrays like these.
+
+        >>> softmax = phi.FusedKernel(lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True))
+        >>> "shfl.sync" in softmax.ptx(np.zeros((64, 1024), np.float32))
+        True
+        """
+        version = self._present()
+        call = self._ordered(args, named, None, None)
+        return "\n".join(self._settled(call, False, version.ptx, args)[1])
+
+    def explain(self, /, *args: Array, **named: Array) -> Explanation:
+        """Describe each launch of both passes on a GPU, for arrays like these. Nothing runs.
+
+        >>> center = phi.FusedKernel(lambda x: x - x.mean(-1, keepdims=True))
+        >>> center.explain(np.zeros((4096, 256), np.float32))
+        center
+        """
+        version, call = self._present(), self._arguments(args, named, None, None)
+        return self._settled(call, True, lambda call: explained(version, call), args)[1]
+
+
+def _with_operand(call: Arguments, x: Lazy) -> Arguments:
+    signature = call.signature
+    options = signature.options._replace(draws=signature.options.draws + 1)
+    signature = signature.replace(own=(*signature.own, x.type), options=options)
+    return Arguments([*call.arrays, *x.key], signature, call.sizes, (*call.scalars, *x.state))

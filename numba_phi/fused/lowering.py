@@ -1,0 +1,343 @@
+"""`Lowering`: turn nodes into the formula and the inputs of one loop.
+
+A node is lowered at some `Coordinates`. A view only changes those, so that it ends in the strides
+of the arrays that are read. A fold is part of the formula if its result is the same along a row.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Generator, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..compiler.body.entry import Entry
+from ..compiler.launch import Tree, scalar_type
+from ..core.context import DeviceContext
+from ..core.dtypes import BFLOAT16, INT64
+from ..core.tensor import Argument, DenseTensor, Shape, contiguous_strides
+from ..funcs.formula import Formula, FormulaStep, Read, Total
+from ..funcs.operands import Cast, Condition, Index, Windowed
+from ..user import lazy
+from .forms import Form, NotLinear, Taken, combined, reach, reshaped
+from .functions import Alone, Called, Convert, Gather, Literal, ToBfloat16, Ufunc, Widen
+from .graph import Node, is_one, name_of, rounded
+
+_MOST_VISITS = 9  # at which one node is computed, before it is stored instead
+_MOST_INPUTS = 48
+
+
+class Spill(Exception):
+    """Asks for some nodes to be stored by a pass of their own."""
+
+
+class Coordinates(NamedTuple):
+    forms: Sequence[Form]  # for each of a node's axes
+    bounds: Sequence[tuple[Form, int]] = ()  # the value counts only if each is in `range(limit)`
+
+    def name(self) -> Hashable:
+        return *(x.name() for x in self.forms), *((x.name(), name_of(n)) for x, n in self.bounds)
+
+
+class Given(NamedTuple):
+    """What the inputs of a loop are made from."""
+
+    arrays: Mapping[Node, DenseTensor]  # of the stored nodes
+    extras: Mapping[str, Sequence[int]]  # the addresses that each entry takes
+    scalars: Any  # of the call
+    inputs: list[Any]  # so far
+
+
+class Source(NamedTuple):
+    """An input of the loop, before there is any memory."""
+
+    stored: Node | None  # whose array it reads
+    make: Callable[[Given], Tree]
+
+
+Lowered = Generator[tuple[Node, Coordinates], int, int]  # asks for operands, and gives a step
+
+
+class Lowering:
+    def __init__(
+        self,
+        dev_ctx: DeviceContext,
+        lengths: Shape,
+        rank: int | None,
+        stored: Container[Node],
+        strides_of: Callable[[Node], Shape],
+    ) -> None:
+        """The first `rank` axes count the rows. With None, folds are only noted in `folds`."""
+        self.lengths, self.rank, self._dev_ctx = lengths, rank, dev_ctx
+        self._stored, self._strides_of = stored, strides_of
+        self._extents = dict(enumerate(lengths))
+        self.sources: list[Source] = []
+        self.entries: dict[str, Entry] = {}
+        self.folds: list[tuple[Node, Coordinates]] = []
+        self.computed: Counter[Node] = Counter()
+        self._steps: dict[FormulaStep, int] = {}
+        self._known: dict[Hashable, int] = {}
+
+    def flat(self, axes: range) -> Form:
+        """Return the row-major index among some of the loop's axes."""
+        steps = contiguous_strides([self.lengths[k] for k in axes])
+        return Form(
+            0, {k: x for k, x in zip(axes, steps, strict=True) if not is_one(self.lengths[k])}
+        )
+
+    def unraveled(self, axes: range, shape: Shape) -> list[Form]:
+        own = [Form(0, {} if is_one(self.lengths[k]) else {k: 1}) for k in axes]
+        return reshaped(own, tuple(self.lengths[k] for k in axes), shape, self._extents)
+
+    def formula(self, results: Sequence[int]) -> Formula:
+        return Formula(list(self._steps), results)
+
+    def view(self, x: DenseTensor, forms: Sequence[Form]) -> DenseTensor:
+        """View an array in the loop's shape."""
+        index = self._index(combined(forms, x.strides))
+        return x.view(self.lengths, index.strides, index.offset)
+
+    # ---- Steps ----
+
+    def _step(self, function: Any, *operands: int) -> int:
+        return self._steps.setdefault(FormulaStep(function, operands), len(self._steps))
+
+    def _read(self, key: Hashable, make: Callable[[Any], Tree], stored: Node | None = None) -> int:
+        if key not in self._known:
+            self._known[key] = self._step(Read(len(self.sources)))
+            self.sources.append(Source(stored, make))
+        return self._known[key]
+
+    def _index(self, form: Form) -> Index:
+        return Index(tuple(form.terms.get(k, 0) for k in range(len(self.lengths))), form.offset)
+
+    def _number(self, value: Any, dtype: np.dtype) -> int:
+        parts = (value.real, value.imag) if dtype.kind == "c" else (value,)
+        argument = Cast(Argument(scalar_type(dtype, False), parts), dtype)
+        return self._read(("number", name_of(value), dtype), lambda _: argument)
+
+    def _value(self, form: Form, dtype: np.dtype = INT64) -> int:
+        """Compute a form."""
+        index, taken = self._index(form), [x for x in form.terms if isinstance(x, Taken)]
+        key = "index", name_of((index.strides, index.offset))
+        total = self._step(Widen(INT64 if taken else dtype), self._read(key, lambda _: index))
+        for each in taken:
+            term = self._step(Ufunc("multiply"), each.step, self._number(form.terms[each], INT64))
+            total = self._step(Ufunc("add"), total, term)
+        return self._step(Convert(dtype), total) if taken else total
+
+    def _is_inside(self, bounds: Sequence[tuple[Form, int]]) -> int:
+        tests = []
+        for form, limit in bounds:
+            tests.append(
+                self._step(Ufunc("greater_equal"), at := self._value(form), self._number(0, INT64))
+            )
+            tests.append(self._step(Ufunc("less"), at, self._number(limit, INT64)))
+        return functools.reduce(functools.partial(self._step, Ufunc("logical_and")), tests)
+
+    def _or_zero(self, bounds: Sequence[tuple[Form, int]], value: int, dtype: np.dtype) -> int:
+        zero = self._step(Literal(0, dtype))
+        return self._step(Ufunc("where"), self._is_inside(bounds), value, zero) if bounds else value
+
+    def _load(self, node: Node, at: Coordinates, offset: Form | None = None) -> int:
+        offset = offset or combined(at.forms, self._strides_of(node))
+        forms = [offset, *(form for form, _ in at.bounds)]
+        if any(isinstance(key, Taken) for form in forms for key in form.terms):
+            array = self._read(("array", node), lambda given: (given.arrays[node],), node)
+            place = self._or_zero(at.bounds, self._value(offset), INT64)
+            return self._step(Gather(self.dtype_of(node)), array, place)
+        index = self._index(offset)
+        bounds = tuple(Condition(self._index(form), limit) for form, limit in at.bounds)
+
+        def make(given: Given) -> Tree:
+            source = Cast(
+                given.arrays[node].view(self.lengths, index.strides, index.offset), node.dtype
+            )
+            return Windowed(source, bounds) if bounds else source
+
+        return self._read((node, Coordinates([offset], at.bounds).name()), make, node)
+
+    def dtype_of(self, node: Node) -> np.dtype:
+        return self._stored[node].dtype  # type: ignore[index]
+
+    def result(
+        self, node: Node, at: Coordinates, dtype: np.dtype, is_root: bool = False
+    ) -> tuple[int, bool]:
+        """Return the step for an output of some dtype, and whether that gives the output's bits."""
+        if (
+            node.kind == "apply"
+            and node.detail == Convert(dtype)
+            and node.dtype.kind == node.operands[0].dtype.kind
+            and node not in self._stored
+        ):
+            node = node.operands[0]  # since a store rounds too
+        step = self.lower(node, at, is_root)
+        is_bits = dtype == BFLOAT16 and node.dtype.kind == "f"
+        return self._step(ToBfloat16(), step) if is_bits else step, is_bits
+
+    # ---- Nodes ----
+
+    def lower(self, node: Node, at: Coordinates, is_root: bool = False) -> int:
+        """Return the step that gives a node. A root is computed even though it is stored."""
+        stack, step = [(self._lowered(node, at) if is_root else self._visit(node, at))], None
+        while stack:  # a deep graph would overflow Python's own
+            try:
+                stack.append(self._visit(*stack[-1].send(step)))  # type: ignore[arg-type]
+                step = None
+            except StopIteration as end:
+                stack.pop()
+                step = end.value
+        return step  # type: ignore[return-value]
+
+    def _visit(self, node: Node, at: Coordinates) -> Lowered:
+        if node in self._stored:
+            return self._load(node, at)
+        if (key := (node.number, at.name())) not in self._known:
+            self._known[key] = yield from self._lowered(node, at)
+            is_shared = node.kind in ("apply", "call") and self.computed[node] > _MOST_VISITS
+            is_late = len(self.sources) > _MOST_INPUTS and node.kind == "apply"
+            if (is_shared or is_late) and node.operands and node.kind != "call" and node.size > 1:
+                raise Spill(node)
+        return self._known[key]
+
+    def _lowered(self, node: Node, at: Coordinates) -> Lowered:
+        self.computed[node] += 1
+        return (yield from getattr(self, f"_of_{node.kind}")(node, at))
+
+    def _operands(
+        self, node: Node, at: Coordinates
+    ) -> Generator[tuple[Node, Coordinates], int, list[int]]:
+        steps = []
+        for x in node.operands:
+            steps.append((yield x, at))
+        return steps
+
+    def _of_number(self, node: Node, at: Coordinates) -> Lowered:
+        yield from ()
+        return self._number(rounded(node.detail, node.dtype), node.dtype)
+
+    def _of_index(self, node: Node, at: Coordinates) -> Lowered:
+        yield from ()
+        return self._value(combined(at.forms, *node.detail), node.dtype)
+
+    def _of_random(self, node: Node, at: Coordinates) -> Lowered:
+        kind, seed, offset, *index = node.detail
+        position = combined(at.forms, *index)
+        if any(isinstance(key, Taken) for key in position.terms) or (at.bounds and node.operands):
+            raise Spill(node)
+        words = [list(self._steps)[k].function.place for k in (yield from self._operands(node, at))]
+
+        def make(given: Given) -> Tree:
+            state = (
+                given.scalars[seed],
+                given.scalars[offset],
+                *(given.inputs[k].source for k in words),
+            )
+            return lazy.operand(kind, node.dtype, self._index(position), state)
+
+        return self._read((node, position.name()), make)
+
+    def _of_apply(self, node: Node, at: Coordinates) -> Lowered:
+        return self._step(node.detail, *(yield from self._operands(node, at)))
+
+    def _of_call(self, node: Node, at: Coordinates) -> Lowered:
+        if node.detail.is_on_host and not self._dev_ctx.has_host_arrays:
+            return self._step(Alone(), (yield node.operands[0], at))
+        entry = node.detail.entry(self._dev_ctx.target)
+        entry = self.entries.setdefault(entry.content_key, entry)
+        if at.bounds and entry.summary.can_raise:  # on a value that does not count
+            raise Spill(*(x for x in self.computed if node in x.operands))
+        steps = yield from self._operands(node, at)
+        extras = (
+            self._read((entry.content_key, k), functools.partial(_extra, entry.content_key, k))
+            for k in range(entry.extras)
+        )
+        return self._step(Called(entry), *steps, *extras)
+
+    def _of_fold(self, node: Node, at: Coordinates) -> Lowered:
+        (monoid, axes, scan, _), x = node.detail, node.operands[0]
+        used = {key for form in (*at.forms, *(y for y, _ in at.bounds)) for key in form.terms}
+        if (
+            scan
+            or not isinstance(monoid, str)
+            or x.dtype.kind == "c"
+            or x.size == 0
+            or any(isinstance(key, Taken) for key in used)
+        ):
+            raise Spill(node)
+        self.folds.append((node, at))
+        if self.rank is None:
+            return self._step(Literal(0, node.dtype))
+        columns, lengths = range(self.rank, len(self.lengths)), tuple(x.shape[k] for k in axes)
+        rows = {k for k in range(self.rank) if not is_one(self.lengths[k])}
+        if used != rows or math.prod(lengths) != math.prod(self.lengths[self.rank :]):
+            raise Spill(node)
+        try:
+            own = dict(zip(axes, self.unraveled(columns, lengths), strict=True))
+        except NotLinear:
+            raise Spill(node) from None
+        step = yield x, at._replace(forms=[own.get(k, form) for k, form in enumerate(at.forms)])
+        dtype = INT64 if x.dtype.kind in "iu" and x.dtype.itemsize < 8 else x.dtype
+        position = [self._value(self.flat(columns))] if monoid.startswith("arg") else []
+        total = self._step(Total(monoid, dtype), self._step(Convert(dtype), step), *position)
+        return self._step(Convert(node.dtype), total)
+
+    def _of_arrange(self, node: Node, at: Coordinates) -> Lowered:
+        (axes, flipped), [x] = node.detail, node.operands
+        own = {
+            k: combined([form], [-1], n - 1) if j in flipped else form
+            for j, (k, form, n) in enumerate(zip(axes, at.forms, node.shape, strict=True))
+        }
+        return (yield x, at._replace(forms=[own.get(k, Form()) for k in range(x.ndim)]))
+
+    def _of_reshape(self, node: Node, at: Coordinates) -> Lowered:
+        [x] = node.operands
+        if x in self._stored and _is_contiguous(x.shape, self._strides_of(x)):
+            return self._load(x, at, combined(at.forms, contiguous_strides(node.shape)))
+        try:
+            forms = reshaped(at.forms, node.shape, x.shape, self._extents)
+        except NotLinear:
+            raise Spill(node if x in self._stored else x) from None
+        return (yield x, at._replace(forms=forms))
+
+    def _of_window(self, node: Node, at: Coordinates) -> Lowered:
+        (axis, start), [x], forms = node.detail, node.operands, list(at.forms)
+        forms[axis] = moved = combined([forms[axis]], [1], start)
+        is_inside = start >= 0 and start + node.shape[axis] <= x.shape[axis]
+        if not (is_inside or any(isinstance(key, Taken) for key in moved.terms)):
+            low, high = reach(moved, self._extents)
+            if high < 0 or low >= x.shape[axis]:
+                return self._step(Literal(0, node.dtype))
+            is_inside = low >= 0 and high < x.shape[axis]
+        own = [] if is_inside else [(moved, x.shape[axis])]
+        step = yield x, Coordinates(forms, [*at.bounds, *own])
+        is_zero_beyond = x in self._stored and not any(
+            isinstance(key, Taken)
+            for form in (*forms, *(y for y, _ in at.bounds))
+            for key in form.terms
+        )
+        return self._or_zero([] if is_zero_beyond else own, step, node.dtype)
+
+    def _of_take(self, node: Node, at: Coordinates) -> Lowered:
+        (x, *indices), forms = node.operands, []
+        for k in node.detail:
+            forms.append(
+                Form(0, {Taken((yield indices.pop(0), at)): 1}) if k is None else at.forms[k]
+            )
+        return (yield x, at._replace(forms=forms))
+
+    def inputs(self, given: Given) -> list[Tree]:
+        given = given._replace(inputs=[])
+        for source in self.sources:
+            given.inputs.append(source.make(given))
+        return given.inputs
+
+
+def _extra(key: str, place: int, given: Given) -> int:
+    return given.extras[key][place] if given.extras else 0
+
+
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    each = zip(shape, strides, contiguous_strides(shape), strict=True)
+    return all(is_one(n) or got == want for n, got, want in each)

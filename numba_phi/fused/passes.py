@@ -1,0 +1,259 @@
+"""A pass is one loop: a map, a loop over rows, a reduction or a scan."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..core.context import DeviceContext
+from ..core.tensor import DenseTensor, Shape, contiguous_strides
+from ..funcs.fold.folding import FoldSource
+from ..funcs.fold.monoids import NAMED, Accumulator
+from ..funcs.fold.reduce import reduce_elements
+from ..funcs.fold.scan import scan_elements
+from ..funcs.formula import Total
+from ..funcs.mapping import map_elements
+from ..funcs.operands import Index
+from ..funcs.rows.kernel import Spread
+from ..funcs.rows.launch import RowLayout
+from ..user.version import launching
+from .forms import Form, Split, combined
+from .graph import Node, is_one
+from .lowering import Coordinates, Given, Lowering
+
+Arrays = Mapping[Node, DenseTensor]
+
+
+class Result(NamedTuple):
+    """A node that is written to memory. Its array is either a call's result or else its own."""
+
+    node: Node
+    place: int | None = None  # among the call's results
+    array: Any = None  # that result, in the node's shape
+
+
+class Part(NamedTuple):
+    """How a result lies in a loop. Each of its axes is one or more factors, as in a reshape."""
+
+    result: Result
+    factors: Sequence[Shape]
+    are_columns: Sequence[bool]  # for each factor
+    length: int = 1  # of a row
+    spread: Spread = Spread.ELEMENT
+
+    def lengths(self, are_columns: bool) -> Shape:
+        pairs = zip(itertools.chain(*self.factors), self.are_columns, strict=True)
+        return tuple(n for n, is_column in pairs if is_column == are_columns)
+
+    def pattern(self) -> list[bool]:
+        """Tell in which order rows and columns come."""
+        pairs = zip(itertools.chain(*self.factors), self.are_columns, strict=True)
+        return [x for x, _ in itertools.groupby(flag for n, flag in pairs if not is_one(n))]
+
+    def forms(self, lowering: Lowering, rank: int) -> list[Form]:
+        """Return the coordinates along the result's own axes."""
+        rows = iter(lowering.unraveled(range(rank), self.lengths(False)))
+        columns = iter(
+            lowering.unraveled(range(rank, len(lowering.lengths)), self.lengths(True))
+            if any(self.are_columns)
+            else ()
+        )
+        each = (next(columns if is_column else rows) for is_column in self.are_columns)
+        return [
+            combined([next(each) for _ in own], contiguous_strides(own)) for own in self.factors
+        ]
+
+
+def lowered(
+    dev_ctx: DeviceContext, lengths: Shape, rank: int | None, stored: Arrays, lower: Any
+) -> tuple[Lowering, Any]:
+    """Return `lower(lowering)`, for a loop whose axes are split as far as that needs."""
+    while True:
+        lowering = Lowering(dev_ctx, lengths, rank, stored, lambda node: stored[node].strides)
+        try:
+            return lowering, lower(lowering)
+        except Split as split:
+            axis, inner = split.args
+            lengths = (*lengths[:axis], lengths[axis] // inner, inner, *lengths[axis + 1 :])
+            rank = rank and rank + (axis < rank)
+
+
+class Pass:
+    """It is made from arrays that have layouts but no memory, and is launched on the real ones."""
+
+    lowering: Lowering
+    results: Sequence[Result]
+
+    def reads(self) -> set[Node]:
+        return {x.stored for x in self.lowering.sources if x.stored}
+
+    def launch(
+        self,
+        dev_ctx: DeviceContext,
+        arrays: Arrays,
+        scalars: Any,
+        outputs: Sequence[DenseTensor],
+        name: str,
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            entries = self.lowering.entries.items()
+            extras = {key: stack.enter_context(launching(dev_ctx, x)) for key, x in entries}
+            self._launch(
+                dev_ctx, self.lowering.inputs(Given(arrays, extras, scalars, [])), outputs, name
+            )
+
+    def _launch(
+        self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
+    ) -> None:
+        raise NotImplementedError
+
+    def loop(self) -> str:
+        """Describe the loop."""
+        raise NotImplementedError
+
+
+class Loop(Pass):
+    """A map, or with folds a loop over rows."""
+
+    def __init__(self, dev_ctx: DeviceContext, parts: Sequence[Part], stored: Arrays) -> None:
+        first = next((x for x in parts if x.spread is not Spread.ROW), parts[0])
+        rows, columns = first.lengths(False), first.lengths(True) or (first.length,)
+        self.parts, self.results, self._target = parts, [x.result for x in parts], dev_ctx.target
+        self.lowering, self._lowered = lowered(
+            dev_ctx, (*rows, *columns), len(rows), stored, self._lower
+        )
+        self.formula = self.lowering.formula([step for step, _, _ in self._lowered])
+        self.is_map = all(x.spread is Spread.ELEMENT for x in parts) and not self.lowering.folds
+        self.layout = None
+        if not self.is_map:
+            self.layout = self._layout(
+                self.lowering.inputs(Given(stored, {}, range(1 << 16), [])),
+                [x.array for x in self.results],
+            )
+
+    def _lower(self, lowering: Lowering) -> list[tuple[int, bool, list[Form]]]:
+        found = []
+        for part in self.parts:
+            (node, place, array), forms = part.result, part.forms(lowering, lowering.rank or 0)
+            if part.spread is Spread.COLUMN:
+                own = [Form() if k in node.detail.axes else x for k, x in enumerate(forms)]
+                found.append((lowering.lower(node.operands[0], Coordinates(forms)), False, own))
+            else:
+                found.append(
+                    (*lowering.result(node, Coordinates(forms), array.dtype, place is None), forms)
+                )
+        return found
+
+    def _views(self, outputs: Sequence[DenseTensor]) -> list[DenseTensor]:
+        each = zip(outputs, self._lowered, strict=True)
+        return [
+            self.lowering.view(x.as_bits() if is_bits else x, forms)
+            for x, (_, is_bits, forms) in each
+        ]
+
+    def _layout(self, inputs: Any, outputs: Sequence[DenseTensor]) -> RowLayout:
+        shape, rank, spreads = (
+            self.lowering.lengths,
+            self.lowering.rank or 0,
+            [x.spread for x in self.parts],
+        )
+        return RowLayout(
+            self._target, self.formula, shape, rank, inputs, self._views(outputs), spreads
+        )
+
+    def suits(self) -> bool:
+        return self.layout is None or self.layout.suits(self._target)
+
+    def _launch(
+        self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
+    ) -> None:
+        if self.is_map:
+            map_elements(dev_ctx, self.formula, inputs, self._views(outputs), name=name)
+        else:
+            self._layout(inputs, outputs).launch(dev_ctx, name)
+
+    def loop(self) -> str:
+        if self.layout is None:
+            return f"a map of {math.prod(self.lowering.lengths):,} elements"
+        g, totals = self.layout.geometry, [x.function for x in self.formula.steps]
+        folds = ", ".join(x.monoid for x in totals if isinstance(x, Total)) or "no fold"
+        team = f"{g.threads} thread{'s' * (g.threads > 1)}" + f" in each of {g.cluster} blocks" * (
+            g.cluster > 1
+        )
+        how = "held by" if g.is_resident else "read for each level by"
+        sums = sum(x.spread is Spread.COLUMN for x in self.parts)
+        across = f", and {sums} sum{'s' * (sums > 1)} across them" * bool(sums)
+        return f"{self.layout.count:,} rows of {self.layout.length:,} ({folds}), each {how} {team}{across}"
+
+
+class Folds(Pass):
+    """Folds of one shape and one monoid, whose operands have no fold of their own."""
+
+    def __init__(self, dev_ctx: DeviceContext, results: Sequence[Result], stored: Arrays) -> None:
+        self.results, first = results, results[0].node
+        self._folding, self._shape = first.detail, first.operands[0].shape
+        is_named = isinstance(first.detail.monoid, str)
+        self._operands = [x.node.operands[0] for x in results] if is_named else first.operands
+        self.lowering, steps = lowered(dev_ctx, self._shape, None, stored, self._lower)
+        self.formula = self.lowering.formula(steps)
+
+    def _lower(self, lowering: Lowering) -> list[int]:
+        self._forms = lowering.unraveled(range(len(lowering.lengths)), self._shape)
+        return [lowering.lower(x, Coordinates(self._forms)) for x in self._operands]
+
+    @property
+    def axes(self) -> list[int]:
+        """The loop's axes that are folded."""
+        return sorted(k for axis in self._folding.axes for k in self._forms[axis].terms)  # type: ignore[type-var]
+
+    def _launch(
+        self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
+    ) -> None:
+        (monoid, folded, scan, _), lengths, axes = self._folding, self.lowering.lengths, self.axes
+        source, count = (
+            FoldSource(self.formula, inputs, lengths),
+            math.prod(lengths[k] for k in axes),
+        )
+        with contextlib.ExitStack() as stack:
+            if isinstance(monoid, str):
+                states = sum((NAMED[monoid].states(x.dtype) for x in self._operands), ())
+                accumulator = Accumulator.named(
+                    monoid, states, tuple(x.node.dtype for x in self.results)
+                )
+            else:
+                version, dtypes = monoid
+                accumulator = stack.enter_context(version.accumulator(dev_ctx, dtypes))
+                own = {x.node.detail.which: y for x, y in zip(self.results, outputs, strict=True)}
+                outputs = [
+                    own.get(k) or dev_ctx.empty(outputs[0].shape, x)
+                    for k, x in enumerate(dtypes.results)
+                ]
+            forms = [Form() if k in folded and not scan else x for k, x in enumerate(self._forms)]
+            views = [self.lowering.view(x, forms) for x in outputs]
+            if scan:
+                if scan[0]:
+                    source, views = source.flipped(axes[0]), [x.flipped(axes) for x in views]
+                return scan_elements(
+                    dev_ctx, source, axes[0], accumulator, views, scan[1], True, name
+                )
+            kept = [1 if k in axes else n for k, n in enumerate(lengths)]
+            if str(monoid).startswith("arg"):
+                steps = dict(zip(axes, contiguous_strides([lengths[k] for k in axes]), strict=True))
+                source = source._replace(
+                    position=Index(tuple(steps.get(k, 0) for k in range(len(kept))))
+                )
+            reduce_elements(
+                dev_ctx,
+                source,
+                axes,
+                accumulator,
+                [x.view(kept, x.strides) for x in views],
+                count,
+                name,
+            )
+
+    def loop(self) -> str:
+        monoid, axes, scan, _ = self._folding
+        name = monoid if isinstance(monoid, str) else monoid[0].name
+        return f"a {'scan' if scan else 'reduction'} ({name}) of {list(self._shape)} along {list(axes)}"

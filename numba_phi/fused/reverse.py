@@ -1,0 +1,223 @@
+"""The reverse pass of a graph, as more nodes of that graph.
+
+A scalar function's derivative comes from the duals that every kernel uses. A gradient of 0 has to
+stay 0 beside an infinite derivative, but the test for that is made only where that can happen.
+"""
+
+import enum
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..compiler.rules import duals
+from ..compiler.rules.chain_rule import POLES
+from ..user.pullback import Pullback
+from .functions import Convert, MaskedProduct, Pick, Slope, Stop, Ufunc, rehearsed
+from .graph import Graph, Node, ancestors, is_one
+
+_LINEAR = {"add", "subtract", "multiply", "negative", "positive"}
+_CHOICES = {"where", "clip", "maximum", "minimum", "fmax", "fmin", "nan_to_num", "heaviside"}
+
+
+class Zeros(enum.IntEnum):
+    """Why a gradient may be 0 although the value that it belongs to is not finite."""
+
+    NEVER = 0
+    LEVELLED = 1  # a later function has levelled off, as `1 / x` does
+    UNUSED = 2  # a later choice has not taken the value
+
+
+class Cotangent(NamedTuple):
+    """A gradient, or with a `scale` the product of two factors that could underflow by itself."""
+
+    node: Node
+    zeros: Zeros = Zeros.NEVER
+    scale: Node | None = None
+
+
+def _name(node: Node) -> str:
+    return node.detail.name if node.kind == "apply" and isinstance(node.detail, Ufunc) else ""
+
+
+class _Reverse:
+    def __init__(self, graph: Graph, op: str) -> None:
+        self._graph, self._op, self._ufunc = graph, op, graph.ufunc
+
+    def _masked(self, a: Node, b: Node) -> Node:
+        return self._graph.apply(MaskedProduct(), a, b)
+
+    def whole(self, grad: Cotangent) -> Node:
+        return self._masked(grad.node, grad.scale) if grad.scale else grad.node
+
+    def total(self, grads: Sequence[Cotangent]) -> Cotangent:
+        if len(grads) == 1:
+            return grads[0]
+        node = functools.reduce(functools.partial(self._ufunc, "add"), map(self.whole, grads))
+        return Cotangent(node, max(x.zeros for x in grads))
+
+    # ---- Functions of scalars ----
+
+    def _times(self, grad: Cotangent, slope: Node, is_masked: bool) -> Node:
+        if grad.scale:
+            return self._masked(grad.node, self._ufunc("multiply", slope, grad.scale))
+        return (
+            self._masked(grad.node, slope)
+            if is_masked
+            else self._ufunc("multiply", grad.node, slope)
+        )
+
+    def _of_quotient(self, node: Node, grad: Cotangent, place: int) -> Cotangent:
+        inverse, is_masked = self._ufunc("reciprocal", node.operands[1]), grad.zeros is Zeros.UNUSED
+        if place == 0:
+            return Cotangent(self._times(grad, inverse, is_masked), grad.zeros)
+        relative = self._times(grad, self._ufunc("negative", node), grad.zeros > Zeros.NEVER)
+        if node.operands[1].kind == "arrange":  # which is summed, and so needs no later scale
+            product = self._times(Cotangent(relative), inverse, is_masked)
+            return Cotangent(product, max(grad.zeros, Zeros.LEVELLED))
+        return Cotangent(relative, max(grad.zeros, Zeros.LEVELLED), inverse)
+
+    def apply(self, node: Node, grad: Cotangent, place: int) -> Cotangent | None:
+        name, operands, slope = _name(node), node.operands, Slope(node.detail, place)
+        if isinstance(node.detail, Convert) or name == "where":
+            found = self.whole(grad)
+            if name:
+                found = self._ufunc("where", operands[0], *[(found, 0), (0, found)][place - 1])
+            zeros = Zeros.UNUSED if name else grad.zeros
+            return Cotangent(self._graph.convert(found, operands[place].dtype), zeros)
+        if name == "divide":
+            return self._of_quotient(node, grad, place)
+        tangent = rehearsed(slope.tangent, *(x.dtype for x in operands))[0]
+        if tangent is None or tangent is duals.ONE:
+            return tangent and grad
+        if name in ("subtract", "negative"):
+            return grad._replace(node=self._ufunc("negative", grad.node))
+        is_choice = name in _CHOICES or isinstance(node.detail, MaskedProduct)
+        least = Zeros.UNUSED if name and getattr(np, name) in POLES else Zeros.LEVELLED
+        factor = self._graph.convert(self._graph.apply(slope, *operands), node.dtype)
+        found = self._times(grad, factor, is_choice or grad.zeros >= least)
+        own = Zeros.UNUSED if is_choice else Zeros.NEVER if name in _LINEAR else Zeros.LEVELLED
+        return Cotangent(self._graph.convert(found, operands[place].dtype), max(grad.zeros, own))
+
+    def call(
+        self, node: Node, grads: Mapping[int, Node], places: Sequence[int]
+    ) -> Iterator[Cotangent]:
+        """Run a user's function through the stage that its own kernel would use."""
+        graph, count = self._graph, len(node.detail.signature.given)
+        stage = Pullback(count, tuple(places), tuple(grads))
+        detail = node.detail.through(stage, [x.dtype for x in grads.values()])
+        called = graph.make(
+            "call", [*node.operands, *grads.values()], node.shape, node.dtype, detail
+        )
+        for k, x in enumerate(node.operands[place] for place in places):
+            yield Cotangent(
+                graph.make("apply", [called], x.shape, x.dtype, Pick(k, x.dtype)), Zeros.UNUSED
+            )
+
+    # ---- Folds ----
+
+    def _others(self, x: Node, axes: Sequence[int]) -> Node:
+        """Return the product of each element's fellows, which is exact where some are zero."""
+        graph, ufunc = self._graph, self._ufunc
+        is_zero = ufunc("equal", x, 0)
+        rest, zero = ufunc("where", is_zero, 1, x), ufunc("where", is_zero, x, 0)
+        own = graph.convert(is_zero, x.dtype)
+        count, total = (
+            ufunc("subtract", graph.fold("sum", each, axes), each) for each in (own, zero)
+        )
+        product = ufunc("divide", graph.fold("prod", rest, axes), rest)
+        beside_a_zero = ufunc("where", ufunc("equal", count, 1), self._masked(product, total), 0)
+        return ufunc("where", ufunc("equal", count, 0), product, beside_a_zero)
+
+    def fold(self, node: Node, grad: Node) -> tuple[Node, Zeros]:
+        (monoid, axes, scan, _), [x, *_] = node.detail, node.operands
+        graph, ufunc = self._graph, self._ufunc
+        if scan and monoid == "sum":
+            return graph.scan(monoid, grad, axes[0], not scan[0], scan[1]), Zeros.NEVER
+        if scan or not isinstance(monoid, str):
+            what = (
+                f"a {monoid} scan" if isinstance(monoid, str) else "a combine function of your own"
+            )
+            raise TypeError(f"{self._op}: {what} has no derivative in a FusedKernel")
+        if monoid == "sum":
+            return graph.broadcast(grad, x.shape), Zeros.NEVER
+        if monoid == "prod":
+            return self._masked(graph.broadcast(grad, x.shape), self._others(x, axes)), Zeros.UNUSED
+        is_chosen = ufunc("logical_or", ufunc("equal", x, node), ufunc("isnan", x))
+        share = ufunc("divide", grad, graph.fold("sum", graph.convert(is_chosen, x.dtype), axes))
+        return ufunc("where", is_chosen, share, 0), Zeros.UNUSED
+
+    # ---- Views ----
+
+    def view(self, node: Node, grad: Node) -> Node:
+        graph, x = self._graph, node.operands[0]
+        if node.kind == "reshape":
+            return graph.reshape(grad, x.shape)
+        if node.kind == "window":
+            axis, start = node.detail
+            return graph.window(grad, axis, -start, x.shape[axis])
+        if node.kind == "take":
+            return self._scattered(node, grad)
+        axes, flipped = node.detail
+        total = graph.fold("sum", grad, [j for j, k in enumerate(axes) if k is None])
+        back = [axes.index(k) if k in axes else None for k in range(x.ndim)]
+        return graph.arrange(total, x.shape, back, [axes[j] for j in flipped])
+
+    def _scattered(self, node: Node, grad: Node) -> Node:
+        """Where each row takes one element, that element is found by its position."""
+        (x, *indices), graph, axes = node.operands, self._graph, node.detail
+        if not all(j in axes or is_one(n) for j, n in enumerate(node.shape)):
+            raise TypeError(f"{self._op}: only a take of one element in each row has a gradient")
+        found, each = graph.arrange(grad, x.shape, axes), iter(indices)
+        for k in (k for k, own in enumerate(axes) if own is None):
+            index = graph.arrange(next(each), x.shape, axes)
+            found = self._ufunc(
+                "where", self._ufunc("equal", graph.index(x.shape, k), index), found, 0
+            )
+        return found
+
+    def step(self, node: Node, grad: Cotangent, place: int) -> Cotangent | None:
+        """Return what one operand gets of a node's gradient."""
+        if node.kind == "apply":
+            return self.apply(node, grad, place)
+        if node.kind == "fold":
+            found, zeros = self.fold(node, self.whole(grad))
+            return Cotangent(found, max(zeros, grad.zeros))
+        zeros = Zeros.UNUSED if node.kind in ("window", "take") else grad.zeros
+        return Cotangent(self.view(node, self.whole(grad)), zeros)
+
+
+def gradients(
+    graph: Graph, op: str, seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]
+) -> list[Node]:
+    """Return the gradients of some inputs, given pairs of a result and its gradient."""
+    nodes, moving, reverse = ancestors(y for y, _ in seeds), set(inputs), _Reverse(graph, op)
+    for x in nodes:
+        if (x.dtype.kind in "fc" or x.kind == "call") and not isinstance(x.detail, Stop):
+            moving.update([x] * any(each in moving for each in x.operands))
+    grads, picked = (
+        defaultdict[Node, list[Cotangent]](list),
+        defaultdict[Node, dict[int, Node]](dict),
+    )
+    for y, grad in seeds:
+        grads[y].append(Cotangent(graph.convert(grad, y.dtype)))
+    for node in (x for x in reversed(nodes) if x in moving and (grads[x] or picked[x])):
+        places = [k for k, x in enumerate(node.operands) if x in moving]
+        if any(x.dtype.kind == "c" for x in (node, *(node.operands[k] for k in places))):
+            raise TypeError(f"{op}: a FusedKernel has no gradient through complex numbers")
+        found: Sequence[Cotangent | None] = []
+        if node.kind == "call":
+            found = list(reverse.call(node, dict(sorted(picked[node].items())), places))
+        elif isinstance(node.detail, Pick):
+            picked[node.operands[0]][node.detail.which] = reverse.whole(reverse.total(grads[node]))
+        elif places:
+            grad = reverse.total(grads[node])
+            found = [reverse.step(node, grad, k) for k in places]
+        for k, each in zip(places, found, strict=False):
+            grads[node.operands[k]] += [each] * (each is not None)  # type: ignore[list-item]
+    return [
+        reverse.whole(reverse.total(grads[x])) if grads[x] else graph.number(0, x.dtype, x.shape)
+        for x in inputs
+    ]

@@ -1,0 +1,301 @@
+"""`Schedule`: share a graph out among few passes.
+
+A node is computed wherever it is used, until a pass asks for it to be stored. That makes it a result
+of an earlier pass, and the search starts again. Results that have the same rows then share a pass.
+"""
+
+import graphlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..core.context import DeviceContext
+from ..core.tensor import DenseTensor, contiguous_strides
+from ..funcs.rows.kernel import Spread
+from ..user.version import constant_on
+from .forms import NotLinear
+from .graph import Node, ancestors, is_one
+from .lowering import Coordinates, Lowering, Spill
+from .passes import Folds, Loop, Part, Pass, Result, lowered
+
+_MOST_RESULTS = 16  # of one pass
+_LARGE = 1 << 20  # elements, from which another launch costs less than repeated arithmetic
+_HEAVY = 6  # functions of scalars
+
+
+def _layout_of(node: Node, dtype: Any = None) -> DenseTensor:
+    return DenseTensor(node.shape, dtype or node.dtype, contiguous_strides(node.shape))
+
+
+def _peeled(node: Node, array: DenseTensor) -> tuple[Node, DenseTensor]:
+    """Move the views that end a result over to its array."""
+    while True:
+        if node.kind == "reshape" and array.is_contiguous():
+            array = array.reshaped(node.operands[0].shape)
+        elif node.kind == "arrange" and all(
+            k is not None or is_one(n) for k, n in zip(node.detail[0], node.shape, strict=True)
+        ):
+            (axes, flipped), shape = node.detail, node.operands[0].shape
+            strides = dict(zip(axes, (array := array.flipped(flipped)).strides, strict=True))
+            array = array.view(shape, [strides.get(k, 0) for k in range(len(shape))])
+        else:
+            return node, array
+        node = node.operands[0]
+
+
+class Schedule:
+    def __init__(
+        self,
+        dev_ctx: DeviceContext,
+        results: Sequence[Node],
+        inputs: Sequence[DenseTensor],
+        outputs: Sequence[DenseTensor],
+        scalars: Any,
+    ) -> None:
+        self._dev_ctx, self._scalars, nodes = dev_ctx, scalars, ancestors(results)
+        self._stored = {x: inputs[x.detail] for x in nodes if x.kind == "input"}
+        self._stored |= {
+            x: _layout_of(x, x.detail.values.dtype) for x in nodes if x.kind == "table"
+        }
+        peeled = map(_peeled, results, outputs)
+        self._results = [Result(x, k, array) for k, (x, array) in enumerate(peeled) if x.size != 0]
+        self._apart: set[Node] = set()  # the folds that no loop over rows suits
+        self._spill(
+            [x for x in nodes if x.size == 0 and x not in self._stored and x.kind != "call"]
+        )
+        while True:
+            try:
+                self.passes = self._ordered(self._grouped())
+                break
+            except Spill as spill:
+                self._spill(spill.args)
+
+    def _spill(self, nodes: Sequence[Node]) -> None:
+        for x in nodes:
+            assert x not in self._apart
+            self._apart.update([x] * (x in self._stored))
+            self._stored.setdefault(x, _layout_of(x))
+
+    # ---- A pass for one result ----
+
+    def _probe(self, node: Node, is_root: bool) -> tuple[Lowering, list[tuple[int, ...]]]:
+        """Lower a node as far as its folds, and tell which of the loop's axes make each of its own."""
+
+        def lower(lowering: Lowering) -> list[Any]:
+            forms = lowering.unraveled(range(len(lowering.lengths)), node.shape)
+            lowering.lower(node, Coordinates(forms), is_root)
+            return [tuple(sorted(x.terms)) for x in forms]  # type: ignore[type-var]
+
+        return lowered(self._dev_ctx, node.shape, None, self._stored, lower)
+
+    def _part(self, result: Result) -> Part:
+        """Take the rows of the largest fold that a result can keep on the chip."""
+        lowering, axes = self._probe(result.node, result.place is None)
+        factors = [tuple(lowering.lengths[k] for k in own) for own in axes]
+        order, fitting = [k for own in axes for k in own], []
+        for fold, at in lowering.folds:
+            used = {k for form in (*at.forms, *(x for x, _ in at.bounds)) for k in form.terms}
+            length = math.prod(fold.operands[0].shape[k] for k in fold.detail.axes)
+            own = math.prod(lowering.lengths[k] for k in order if k not in used)
+            if not (is_one(own) or own == length):
+                raise Spill(fold)
+            spread = Spread.ROW if is_one(own) else Spread.ELEMENT
+            fitting.append(Part(result, factors, [k not in used for k in order], length, spread))
+        self._spill_repeated(lowering, bool(fitting))
+        plain = Part(result, factors, [False] * len(order))
+        return max(fitting, key=lambda x: x.spread is Spread.ELEMENT, default=plain)
+
+    def _spill_repeated(self, lowering: Lowering, has_rows: bool) -> None:
+        """Store a small node that is long to compute, and that a large map broadcasts."""
+        size = math.prod(lowering.lengths)
+        if has_rows or size < _LARGE:
+            return
+        for x in (y.operands[0] for y in lowering.computed if y.kind == "arrange"):
+            if x.kind == "apply" and x not in self._stored and 16 * x.size <= size:
+                own = [y for y in ancestors([x]) if y in lowering.computed and y.operands]
+                if sum(_HEAVY if y.kind == "call" else y.kind == "apply" for y in own) >= _HEAVY:
+                    raise Spill(x)
+
+    def _is_apart(self, result: Result) -> bool:
+        node = result.node
+        if node.kind != "fold" or result.place is not None:
+            return False
+        is_plain = isinstance(node.detail.monoid, str) and not node.detail.scan
+        return (
+            node in self._apart
+            or not is_plain
+            or node.operands[0].size == 0
+            or node.dtype.kind == "c"
+        )
+
+    def _alone(self, result: Result) -> Pass:
+        if self._is_apart(result):
+            found = Folds(self._dev_ctx, [result], self._stored)
+            if found.lowering.folds:
+                raise Spill(*{fold for fold, _ in found.lowering.folds})
+            if result.node.detail.scan and len(found.axes) > 1:
+                raise Spill(*(x for x in result.node.operands if x not in self._stored))
+            return found
+        loop = Loop(self._dev_ctx, [self._part(result)], self._stored)
+        if not loop.suits():
+            raise Spill(
+                *{x for x, _ in loop.lowering.folds if x is not result.node} or [result.node]
+            )
+        return loop
+
+    # ---- Passes for several ----
+
+    def _parts_beside(self, loop: Loop, guest: Pass) -> Iterator[Part]:
+        """Yield the ways in which a result could lie in another's loop."""
+        [result], host = (
+            guest.results,
+            next((x for x in loop.parts if x.spread is Spread.ELEMENT), loop.parts[0]),
+        )
+        node, count = result.node, math.prod(host.lengths(False))
+        if isinstance(guest, Loop):
+            [own] = guest.parts
+            is_alike = Spread.ROW in (own.spread, host.spread) or own.pattern() == host.pattern()
+            if is_alike and math.prod(own.lengths(False)) == count and own.length == host.length:
+                yield own
+            elif guest.is_map and not loop.is_map:
+                if node.size == count:
+                    yield own._replace(length=host.length, spread=Spread.ROW)
+                for shape, axes in {
+                    (x.operands[0], x.detail.axes): 0 for x, _ in loop.lowering.folds
+                }:
+                    if shape.shape == node.shape:
+                        yield Part(
+                            result,
+                            [(n,) for n in node.shape],
+                            [k in axes for k in range(node.ndim)],
+                            host.length,
+                        )
+        if (
+            node.kind == "fold"
+            and result.place is None
+            and node.detail[::2] == ("sum", None)
+            and node.dtype.kind == "f"
+        ):
+            shape, axes = node.operands[0].shape, node.detail.axes
+            part = Part(
+                result,
+                [(n,) for n in shape],
+                [k not in axes for k in range(len(shape))],
+                node.size,
+                Spread.COLUMN,
+            )
+            if (
+                not loop.is_map
+                and part.pattern() == host.pattern()
+                and (math.prod(part.lengths(False)), node.size) == (count, host.length)
+            ):
+                yield part
+
+    def _joined(self, host: Pass, guest: Pass) -> Pass | None:
+        """Return one pass that does the work of two, if they read something alike and that pays."""
+        is_related = (
+            host.reads() & guest.reads()
+            or host.lowering.computed.keys() & guest.lowering.computed.keys()
+        )
+        if len(host.results) >= _MOST_RESULTS or not is_related:
+            return None
+        try:
+            if isinstance(host, Folds):
+                a, b = host.results[0].node, guest.results[0].node
+                is_alike = (
+                    isinstance(guest, Folds)
+                    and a.detail[:3] == b.detail[:3]
+                    and a.operands[0].shape == b.operands[0].shape
+                )
+                if is_alike and (isinstance(a.detail.monoid, str) or a.operands == b.operands):
+                    found = Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
+                    return None if a.detail.scan and len(found.axes) > 1 else found
+            elif isinstance(host, Loop):
+                for part in self._parts_beside(host, guest):
+                    if (loop := Loop(self._dev_ctx, [*host.parts, part], self._stored)).suits():
+                        return loop
+        except (Spill, NotLinear):
+            pass
+        return None
+
+    def _needed(self) -> list[Pass]:
+        """Make a pass for each result, and for each stored node that one of them reads."""
+        pending, seen, passes = list(self._results), set[Node](), []
+        while pending:
+            passes.append(self._alone(pending.pop(0)))
+            for x in sorted(passes[-1].reads() - seen, key=lambda x: x.number):
+                seen.add(x)
+                if x.kind not in ("input", "table") and x.size != 0:
+                    pending.append(Result(x, None, self._stored[x]))
+        return passes
+
+    def _without_copies(self, passes: list[Pass]) -> list[Pass]:
+        """Let a stored node go straight to a result, unless that would round what others read."""
+        self.aliases: dict[Node, Result] = {}
+        for copy in passes:
+            [result] = copy.results
+            if (
+                result.place is not None
+                and result.node.kind == "fold"
+                and result.node in self._stored
+            ):
+                is_only = sum(result.node in x.reads() for x in passes) == 1
+                is_alike = result.array.dtype == result.node.dtype and result.array.is_contiguous()
+                if is_only or is_alike:
+                    self.aliases.setdefault(result.node, result)
+        return [x for x in passes if not any(x.results[0] is y for y in self.aliases.values())]
+
+    def _grouped(self) -> list[Pass]:
+        def rank(x: Pass) -> int:
+            """Loops with the most to share come first, and take in the others."""
+            if isinstance(x, Loop) and not x.is_map:
+                return 0 if x.parts[0].spread is Spread.ELEMENT else 1
+            return 2 if isinstance(x, Loop) else 3
+
+        groups: list[Pass] = []
+        waiting = sorted(self._without_copies(self._needed()), key=rank)
+        while waiting:
+            guest = waiting.pop(0)
+            for k, host in enumerate(groups):
+                joined = self._joined(host, guest)
+                if joined and self._ordered([*groups[:k], joined, *groups[k + 1 :], *waiting]):
+                    groups[k] = joined
+                    break
+            else:
+                groups.append(guest)
+        return groups
+
+    def _ordered(self, passes: Sequence[Pass]) -> list[Pass]:
+        """Put each pass after those whose results it reads. Return none if that cannot be done."""
+        makers = {x.node: each for each in passes for x in each.results if x.place is None}
+        before = {
+            each: [makers[x] for x in sorted(each.reads(), key=lambda x: x.number) if x in makers]
+            for each in passes
+        }
+        try:
+            return list(graphlib.TopologicalSorter(before).static_order())
+        except graphlib.CycleError:
+            return []
+
+    def launch(self, name: str) -> None:
+        dev_ctx, arrays = self._dev_ctx, dict(self._stored)
+        for x in {x for each in self.passes for x in each.reads() if x.kind == "table"}:
+            arrays[x] = replace(
+                arrays[x],
+                address=constant_on(dev_ctx, x.detail.copies, x.detail.values),
+                bounds=(0, x.size),
+            )
+        for each in self.passes:
+            for x in (result.node for result in each.results if result.place is None):
+                arrays[x] = (
+                    self.aliases[x].array if x in self.aliases else dev_ctx.empty(x.shape, x.dtype)
+                )
+            outputs = [arrays[x.node] if x.place is None else x.array for x in each.results]
+            each.launch(dev_ctx, arrays, self._scalars, outputs, name)
+
+    def array_of(self, result: Result) -> DenseTensor:
+        return self.aliases.get(result.node, result).array if result.place is None else result.array
+
+    def stored(self, node: Node) -> DenseTensor:
+        return self._stored[node]

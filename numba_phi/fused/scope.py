@@ -1,0 +1,192 @@
+"""`Scope`: a snapshot of a body, whose copies Python itself can run."""
+
+import copy
+import enum
+import functools
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..compiler import compat
+from ..compiler.body import snapshot
+from ..compiler.body.snapshot import Named, Snapshot
+from ..compiler.compile_errors import Refusal
+from ..core.dispatch import body_tracer
+from ..core.generator import Generator
+from ..user.base import UserKernel
+from ..user.version import Version
+from . import routines
+from .calls import as_operands
+from .variables import concrete
+
+_STATEFUL = "random", "numpy.random", "time", "secrets"
+_SAMPLERS = {"poisson", "uniform", "normal", "draws"}
+
+
+def _arange(*args: Any, **named: Any) -> Any:
+    return routines.arange(body_tracer.get().tracer, *args, **named)
+
+
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return routines.full(body_tracer.get().tracer, shape, fill_value, dtype)
+
+
+def _zeros(shape: Any, dtype: Any = None) -> Any:
+    return _full(shape, 0.0 if dtype is None else 0, dtype)
+
+
+def _ones(shape: Any, dtype: Any = None) -> Any:
+    return _full(shape, 1.0 if dtype is None else 1, dtype)
+
+
+def _asarray(a: Any, dtype: Any = None) -> Any:
+    x = body_tracer.get().tracer.array(a) if hasattr(type(a), "tracer") else np.asarray(a, dtype)
+    return x if dtype is None else x.astype(dtype, copy=False)
+
+
+# NumPy makes these with no array to dispatch on. Ours take symbolic sizes, and no memory.
+_MAKERS: dict[Any, Any] = {np.arange: _arange, np.full: _full, np.ones: _ones, np.asarray: _asarray}
+_MAKERS |= {np.zeros: _zeros, np.empty: _zeros}
+
+
+class Pinned:
+    """A kernel that a body names, at the version that it had in the snapshot."""
+
+    def __init__(self, cls: type[UserKernel], version: Version) -> None:
+        self._cls, self._version = cls, version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pinned, (self._cls, self._version)
+
+    @functools.cached_property
+    def _kernel(self) -> UserKernel:
+        kernel, version = object.__new__(self._cls), self._version
+        kernel._bind(version.function, version.options)
+        kernel._version, kernel._calls, kernel._present = version, {}, lambda: version  # type: ignore[method-assign]
+        return kernel
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        options = {
+            name: concrete(named.pop(name)) for name in self._cls._CALL_OPTIONS if name in named
+        }
+        operands = as_operands([*args, *named.values()])
+        named = dict(zip(named, operands[len(args) :], strict=True))
+        return self._kernel(*operands[: len(args)], **named, **options)
+
+
+class StandIn(SimpleNamespace):
+    """A module or an object, with those of its attributes that the functions name."""
+
+    attributes = property(vars)
+
+
+def _is_stateful(item: Named) -> bool:
+    owner = getattr(item, "__self__", None)
+    names = [getattr(item, "__module__", None), type(item).__module__, type(owner).__module__]
+    names += [item.__name__] if isinstance(item, ModuleType) else []
+    return any(f"{name}.".startswith(f"{x}.") for name in names for x in _STATEFUL)
+
+
+class Scope(Snapshot):
+    def __init__(self, *args: Any, **named: Any) -> None:
+        super().__init__(*args, **named)
+        self.may_draw = bool(_SAMPLERS & {*self._attributes, *self.globals})
+
+    def _adopt(self, item: Named, attributes: list[str], narrows: bool) -> object:
+        def adopted(items: Any) -> list[Any]:
+            return [self._adopt(x, attributes, narrows) for x in items]
+
+        if _is_stateful(item):
+            reason = "it is traced once, so it cannot draw with this: pass phi.lazy.uniform() or phi.lazy.normal()"
+            raise Refusal(reason, self.functions[-1].original)
+        if isinstance(item, ModuleType):
+            return self._module(item, attributes, narrows)
+        if isinstance(item, UserKernel):
+            return self._pinned(item)
+        if isinstance(item, np.ndarray):
+            return self._table(item)
+        if isinstance(item, FunctionType) and not (
+            snapshot.is_known(item) or snapshot.is_ours(item)
+        ):
+            return self._clone(item, narrows).clone
+        if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
+            return functools.partial(*adopted([item.__func__, item.__self__]))
+        if isinstance(item, functools.partial):
+            self._note("partial", len(item.args))
+            return functools.partial(
+                *adopted([item.func, *item.args]), **adopted([item.keywords])[0]
+            )
+        if isinstance(item, tuple):
+            self._note(self._describe(type(item)), len(item))
+            return getattr(item, "_make", tuple)(adopted(item))
+        if isinstance(item, list | set | frozenset | dict):
+            return self._container(item, adopted)
+        if not isinstance(item, Generator | enum.Enum) and snapshot.is_object(item, attributes):
+            if (key := (id(item), narrows)) not in self._copies:
+                self._copies[key] = StandIn()
+                self._objects.append((item, self._copies[key], narrows))
+            self._note("object", list(self._copies).index(key))
+            return self._copies[key]
+        if compat.unwrap_jitted(item):
+            reason = (
+                "it cannot call a compiled function on arrays: make an ElementwiseKernel of that"
+            )
+            raise Refusal(reason, self.functions[-1].original)
+        self._note(item.__name__ if isinstance(item, np.ufunc) else self._describe(item))
+        return next((own for theirs, own in _MAKERS.items() if theirs is item), item)
+
+    def _container(self, item: Any, adopted: Any) -> Any:
+        self.holders[id(item)] = set()
+        self._note(type(item).__name__, len(item))
+        if not isinstance(item, dict):
+            self.tests.append(snapshot.watch_members(lambda: item))
+            return type(item)(adopted(item))
+        self.tests += snapshot.watch_members(item.keys), snapshot.watch_members(item.values)
+        found = copy.copy(item)
+        adopted(item)
+        found.update(zip(item, adopted(item.values()), strict=True))
+        return found
+
+    def _pinned(self, kernel: UserKernel) -> object:
+        if kernel.IS_TRACED:  # whose function may be the one that is being copied
+            return self._adopt(kernel._function, [], False)
+        version = kernel._present()
+        own = version.snapshots()
+        self.tests.append(lambda: kernel._present() is not version)
+        self._note(version.content())
+        for each in own:
+            self.is_portable &= each.is_portable
+            self.globals |= each.globals
+            self.holders |= each.holders
+        return Pinned(type(kernel), version)
+
+    def _tuple(self, items: tuple[object, ...], attributes: list[str], narrows: bool) -> object:
+        return self._adopt(items, attributes, narrows)
+
+    def _table(self, array: np.ndarray) -> object:
+        self.tests.append(snapshot.watch_array(array, content := array.tobytes()))
+        self._note(array.shape, array.dtype)
+        self._hash.update(content)
+        (own := array.copy()).flags.writeable = False
+        return own
+
+    def _module(self, module: ModuleType, attributes: list[str], narrows: bool) -> object:
+        if not (snapshot.is_known(module) or snapshot.is_ours(module)):
+            return super()._module(module, attributes, narrows)
+        self._note(module.__name__)
+        if module is not np:
+            return (
+                super()._module(module, attributes, narrows)
+                if snapshot.is_known(module)
+                else module
+            )
+        found = {name: getattr(np, name) for name in attributes if name in dir(np)}
+        return StandIn(**{name: self._adopt(x, attributes, narrows) for name, x in found.items()})
+
+    def _fill(self, clone: FunctionType, function: FunctionType, narrows: bool) -> None:
+        super()._fill(clone, function, narrows)
+        if function.__kwdefaults__:
+            clone.__kwdefaults__ = self._adopt(
+                function.__kwdefaults__, sorted(self._attributes), narrows
+            )  # type: ignore[assignment]

@@ -1,0 +1,264 @@
+"""NumPy's subscripts, shifts and gathers, for a `GraphArray`. A shift is made of windows."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..core import checks
+from ..core.dtypes import INT64, INTEGERS
+from ..user.promotion import real_of
+from .arrays import ROUTINES, GraphArray, held
+from .routines import arange, axes_of, axis_of, routine, tracer_of
+from .variables import class_of, concrete, term_of, variable
+
+
+def _window(x: GraphArray, axis: int, start: Any, length: Any) -> GraphArray:
+    return x.like(x.tracer.graph.window(x.usable, axis, term_of(start), term_of(length)))
+
+
+def _integer(x: GraphArray, name: str, value: Any) -> Any:
+    is_plain = class_of(term_of(value)) is int
+    return variable(term_of(value)) if is_plain else checks.integer(x.tracer.op, name, value)
+
+
+def _position(x: GraphArray, axis: int) -> GraphArray:
+    """Return the coordinate along an axis, which broadcasts to the array."""
+    return arange(x.tracer, x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+# ---- Slices ----
+
+
+def _sliced(x: GraphArray, axis: int, part: slice) -> GraphArray:
+    n, step = x.shape[axis], 1 if part.step is None else int(_integer(x, "a step", part.step))
+    if step == 0:
+        raise ValueError(f"{x.tracer.op}: a slice's step cannot be zero")
+
+    def end(given: Any, default: Any) -> Any:
+        """Count from the side at which the slice starts."""
+        if given is None:
+            return default
+        k = _integer(x, "each end of a slice", given)
+        k = k + n if k < 0 else k
+        k = k if step > 0 else n - 1 - k
+        return 0 if k < 0 else n if k > n else k
+
+    start, stop = end(part.start, 0), end(part.stop, n)
+    x, step = x if step > 0 else np.flip(x.copy(), axis), abs(step)
+    count = (stop - start + (step - 1)) // step if stop > start else 0
+    if step == 1 or count <= 1:
+        return _window(x, axis, start, count)
+    # Take the whole steps that lie inside the array if there are such, and else pad the last one.
+    skipped = start % step if start - start % step + count * step <= n else 0
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    steps = _window(x, axis, start - skipped, count * step).reshape(*before, count, step, *after)
+    return _window(steps, axis + 1, skipped, 1).reshape(*before, count, *after)
+
+
+@routine("subscript")
+def _subscript(x: GraphArray, index: Any) -> GraphArray:
+    op, items = x.tracer.op, list(index) if type(index) is tuple else [index]
+    dots = [k for k, each in enumerate(items) if each is ...] or [len(items)]
+    left = x.ndim - sum(each is not None and each is not ... for each in items)
+    if any(np.result_type(each) == bool for each in items if isinstance(each, np.ndarray | bool)):
+        raise TypeError("a shape cannot depend on a mask's values: use np.where")
+    if left < 0 or len(dots) > 1:
+        raise IndexError(f"{op}: too many indices for an array of shape {list(x.shape)}")
+    is_array = [isinstance(each, np.ndarray | list | tuple) for each in items]
+    places = [
+        k for k, each in enumerate(items) if is_array[k] or isinstance(each, int | np.integer)
+    ]
+    items[dots[0] : dots[0] + 1] = [slice(None)] * left
+    result, axis, taken = x.copy(), 0, {}
+    for each in items:
+        if each is None:
+            result = np.expand_dims(result, axis)
+        elif isinstance(each, slice):
+            result = _sliced(result, axis, each)
+        elif any(is_array):
+            taken[axis] = x.tracer.array(each)
+        else:
+            k, n = _integer(x, "an index", each), result.shape[axis]
+            if not -n <= k < n:
+                raise IndexError(f"{op}: index {k} is out of bounds for an axis of length {n}")
+            result, axis = _window(result, axis, k + n if k < 0 else k, 1).squeeze(axis), axis - 1
+        axis += 1
+    if not taken:
+        return x.viewed(result.node)
+    return _gathered(result, taken, min(taken) if places[-1] - places[0] < len(places) else 0)
+
+
+# ---- Gathers ----
+
+
+def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | None]) -> Any:
+    """Read `x` at indices of one shape. `axes` tells which of them each axis follows, if any."""
+    graph, shape = x.tracer.graph, indices[0].node.shape
+    pairs = list(zip(indices, [k for k, own in enumerate(axes) if own is None], strict=True))
+    for each in indices:
+        checks.dtype(x.tracer.op, "an index", each.dtype, INTEGERS)
+    if math.prod(shape) == 0:
+        return x.like(graph.number(0, x.usable.dtype, shape))
+    if any(x.shape[k] == 0 for _, k in pairs):
+        raise IndexError(f"{x.tracer.op}: cannot take an element from an axis of length 0")
+    is_float, nodes, tests = real_of(x.dtype) is not None, [], []
+    for index, k in pairs:
+        n = x.shape[k]
+        index = ROUTINES["checked"](index, n, is_float)
+        tests.append(is_inside := (index >= -n) & (index < n))
+        safe = np.where(is_inside, np.where(index < 0, index + n, index), 0)
+        nodes.append(graph.convert(safe.node, INT64))
+    found = x.like(graph.make("take", [x.usable, *nodes], shape, x.node.dtype, tuple(axes)))
+    return np.where(functools.reduce(np.logical_and, tests), found, math.nan) if is_float else found
+
+
+def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphArray:
+    """Index some axes with arrays, whose shape takes the place `at` among the other axes."""
+    arrays, others = (
+        np.broadcast_arrays(*indices.values()),
+        [k for k in range(x.ndim) if k not in indices],
+    )
+    own, after = arrays[0].shape, len(others) - at
+    shape = (*(x.shape[k] for k in others[:at]), *own, *(x.shape[k] for k in others[at:]))
+    spread = [np.broadcast_to(each.reshape((*own, *[1] * after)), shape) for each in arrays]
+    places = {k: j if j < at else j + len(own) for j, k in enumerate(others)}
+    return _taken(x, spread, [places.get(k) for k in range(x.ndim)])
+
+
+@routine(np.take)
+def _take(a: Any, indices: Any, axis: Any = None) -> GraphArray:
+    a = tracer_of(a, indices).array(a)
+    a, k = (a.flatten(), 0) if axis is None else (a, axis_of(a, axis))
+    return _gathered(a, {k: a.tracer.array(indices)}, k)
+
+
+@routine(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> GraphArray:
+    arr, indices = map(tracer_of(arr, indices).array, (arr, indices))
+    arr, k = (arr.flatten(), 0) if axis is None else (arr, axis_of(arr, axis))
+    if indices.ndim != arr.ndim:
+        raise ValueError(f"{arr.tracer.op}: the indices must have the array's {arr.ndim} axes")
+    shape = checks.broadcast(
+        arr.tracer.op, [(*arr.shape[:k], 1, *arr.shape[k + 1 :]), indices.shape]
+    )
+    arr = np.broadcast_to(arr.copy(), (*shape[:k], arr.shape[k], *shape[k + 1 :]))
+    axes = [None if j == k else j for j in range(arr.ndim)]
+    return _taken(arr, [np.broadcast_to(indices.copy(), shape)], axes)
+
+
+# ---- Shifts ----
+
+
+@routine(np.concatenate)
+def _concatenate(arrays: Sequence[Any], axis: Any = 0) -> GraphArray:
+    tracer = tracer_of(*arrays)
+    parts = [tracer.array(x).flatten() if axis is None else tracer.array(x) for x in arrays]
+    k, (dtype, strength) = axis_of(parts[0], axis or 0), tracer.common(parts)
+    for x in parts:
+        checks.shape(
+            tracer.op, "each array", x.shape, (*parts[0].shape[:k], "n", *parts[0].shape[k + 1 :])
+        )
+    parts = [
+        GraphArray(tracer, tracer.graph.convert(x.usable, held(dtype)), dtype, strength)
+        for x in parts
+    ]
+    ends = list(itertools.accumulate(x.shape[k] for x in parts))
+    placed = [_window(x, k, x.shape[k] - end, ends[-1]) for x, end in zip(parts, ends, strict=True)]
+    result, position = placed[-1], _position(placed[-1], k)
+    for x, end in zip(placed[-2::-1], ends[-2::-1], strict=True):
+        result = np.where(position < end, x, result)
+    return result
+
+
+@routine(np.stack)
+def _stack(arrays: Sequence[Any], axis: Any = 0) -> GraphArray:
+    parts = [tracer_of(*arrays).array(x).copy() for x in arrays]
+    for x in parts:
+        checks.shape(x.tracer.op, "each array", x.shape, parts[0].shape)
+    return _concatenate([np.expand_dims(x, axis) for x in parts], axis)
+
+
+@routine(np.split)
+def _split(ary: GraphArray, indices_or_sections: Any, axis: Any = 0) -> list[GraphArray]:
+    n = ary.shape[k := axis_of(ary, axis)]
+    if np.iterable(cuts := indices_or_sections):
+        ends = [0, *cuts, n]
+    elif (count := int(_integer(ary, "the number of parts", cuts))) > 0 and n % count == 0:
+        ends = [n // count * j for j in range(count + 1)]
+    else:
+        raise ValueError(f"{ary.tracer.op}: cannot split a length of {n} into {count} equal parts")
+    return [ary.viewed(_sliced(ary, k, slice(*pair)).node) for pair in itertools.pairwise(ends)]
+
+
+@routine(np.roll)
+def _roll(a: GraphArray, shift: Any, axis: Any = None) -> GraphArray:
+    if axis is None:
+        return _roll(a.flatten(), shift, 0).reshape(a.shape).copy()
+    shifts, axes = (list(x) if np.iterable(x) else [x] for x in (shift, axis))
+    count, a = max(len(shifts), len(axes)), a.copy()
+    for by, own in zip(*(x * count if len(x) == 1 else x for x in (shifts, axes)), strict=True):
+        n = a.shape[k := axis_of(a, own)]
+        if n > 0 and (by := _integer(a, "shift", by) % n) != 0:
+            a = np.where(_position(a, k) < by, _window(a, k, n - by, n), _window(a, k, -by, n))
+    return a
+
+
+def _pairs(a: GraphArray, name: str, given: Any) -> list[Sequence[Any]]:
+    """Return what `np.pad` takes as a number, a pair, or a pair for each axis."""
+    rows = given if np.iterable(given) and len(given) and np.iterable(given[0]) else [given]
+    rows = [list(x) if np.iterable(x) else [x] for x in rows]
+    if len(rows) not in (1, a.ndim) or any(len(x) not in (1, 2) for x in rows):
+        raise ValueError(f"{a.tracer.op}: {name} must give a pair for each axis, got {given}")
+    return [(x[0], x[-1]) for x in rows] * (a.ndim if len(rows) == 1 else 1)
+
+
+@routine(np.pad)
+def _pad(
+    array: GraphArray, pad_width: Any, mode: str = "constant", constant_values: Any = 0
+) -> Any:
+    if mode not in ("constant", "edge", "reflect", "wrap"):
+        raise TypeError(f"np.pad takes the modes constant, edge, reflect and wrap, got {mode!r}")
+    x, values = array.copy(), _pairs(array, "constant_values", constant_values)
+    for k, widths in enumerate(_pairs(array, "pad_width", pad_width)):
+        (low, high), n = (_integer(x, "each width", each) for each in widths), x.shape[k]
+        if low < 0 or high < 0 or (n == 0 and mode != "constant" and low + high > 0):
+            raise ValueError(f"{x.tracer.op}: cannot pad a length of {n} by {widths}")
+        if low + high == 0:
+            continue
+        if mode == "constant" or mode == "edge" or n == 1:
+            ends = [_window(x, k, 0, 1), _window(x, k, n - 1, 1)]
+            if mode == "constant":
+                ends = [None if _is_zero(v) else np.full_like(x, v, shape=()) for v in values[k]]
+            position = _position(x := _window(x, k, -low, low + n + high), k)
+            for is_outside, end in zip([position < low, position >= low + n], ends, strict=True):
+                x = x if end is None else np.where(is_outside, end, x)
+        else:
+            x = _periodic(x, k, low, high, mode == "reflect")
+    return x
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and repr(concrete(value)) in ("0", "0.0", "False")
+
+
+def _periodic(x: GraphArray, k: int, low: int, high: int, is_reflected: bool) -> GraphArray:
+    """Continue an axis on both sides, with copies of it or with its mirror images in turn."""
+    n, parts = x.shape[k], [x]
+    period, mirror = n - is_reflected, np.flip(x.copy(), k) if is_reflected else x
+    for is_before, width in (True, low), (False, high):
+        for source in itertools.cycle([mirror, x]):
+            if not width > 0:
+                break
+            count = width if width < period else period
+            part = _window(source, k, period - count if is_before else int(is_reflected), count)
+            parts, width = [part, *parts] if is_before else [*parts, part], width - count
+    return _concatenate(parts, k)
+
+
+ROUTINES[np.diff] = lambda a, n=1, axis=-1: functools.reduce(
+    lambda x, k: _sliced(x, k, slice(1, None)) - _sliced(x, k, slice(-1)), axes_of(a, axis) * n, a
+)

@@ -1,0 +1,187 @@
+"""`Fused`: the `Op` of a body on arrays.
+
+Its sizes are those of the lazy operands, then the call's ints, and then its floats.
+"""
+
+import functools
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+from ..compiler.body.composed import Linear
+from ..core import adapters, checks
+from ..core.backend import current_target
+from ..core.context import DeviceContext
+from ..core.dtypes import FLOATS
+from ..core.symbols import Symbol
+from ..core.tensor import Array, DenseTensor, Meta, Shape
+from ..ops.definition import Args, PerCall, Result, as_list
+from ..ops.op import Op
+from ..user.differentiable import checked_gradients
+from ..user.elementwise import ElementwiseKernel
+from ..user.promotion import ARRAY
+from ..user.scalar_kernel import refuse_capture
+from ..user.signature import Arguments, Signature, is_scalar
+from ..user.version import Bodies, Version
+from .graph import Node, ancestors, name_of
+from .schedule import Schedule
+from .scope import Scope
+from .tracing import Batch, Reverse, Traced, Tracing
+
+_MOST_RESULTS = 64
+
+
+class _Words:
+    """Stands for a call's scalars in a graph, where word k is the number k."""
+
+    def __getitem__(self, k: int) -> int:
+        return k
+
+
+def first_saved(signature: Signature) -> int:
+    """Return the place of the first result that is only there for the gradient."""
+    count = signature.options.results
+    is_forward = not any(isinstance(x, Reverse) for x in signature.stages)
+    return max(count, 1) if count is not None and is_forward else 2 * _MOST_RESULTS
+
+
+def _strides(result: Node, inputs: Sequence[Meta]) -> Shape:
+    """Follow the layout of an argument that reaches a result in its shape."""
+    own = (inputs[x.detail] for x in ancestors([result]) if x.kind == "input")
+    return next((x.strides for x in own if x.shape == result.shape), ())
+
+
+_filled = ElementwiseKernel(lambda y, value: value, like="y")
+
+
+class Fused(Version):
+    AUTOCASTS, CAN_BE_FOLLOWED, SNAPSHOT = True, False, Scope
+
+    def __init__(self, function: FunctionType, options: dict[str, Any], bodies: Bodies) -> None:
+        super().__init__(function, options, bodies)
+        self.op = Op(
+            self.name,
+            self._infer_meta,
+            self._kernel,
+            vjp=self._vjp,
+            keeps_result=True,
+            first_kept=lambda args: first_saved(args[1]),
+            batch=lambda size, arrays, signature, *rest: (
+                arrays,
+                signature.through(Batch()),
+                *rest,
+            ),
+            broadcasts=True,
+            owner=self,
+            key="op",
+        )
+        self._traces = functools.lru_cache(maxsize=16)(lambda *key: [])
+
+    def traced(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Traced:
+        """Trace a call, or find it again if its sizes are numbers, or the very same symbols."""
+        terms = [*(n for x in arrays for n in x.shape), *sizes]
+        tapes = {x.tape for x in terms if type(x) is Symbol}
+        is_plain = all(type(x) in (int, float, Symbol) for x in terms)
+        key = signature, name_of([(x.shape, x.dtype) for x in arrays]), name_of(sizes), *tapes
+        if not (slot := self._traces(*key) if is_plain else []):
+            with self.explaining():
+                scope: Any = self.body().snapshot
+            words: Any = _Words()
+            slot.append(Tracing(self.name, scope, signature, sizes, words).of(arrays))
+        return slot[0]
+
+    def _infer_meta(
+        self, op: str, arrays: list[Meta], signature: Signature, sizes: Shape, scalars: PerCall
+    ) -> Meta | tuple[Meta, ...]:
+        nodes, dtypes, is_tuple = self.traced(arrays, signature, sizes)
+        checks.at_most(op, "the number of results", len(nodes), _MOST_RESULTS)
+        first = first_saved(signature)
+        each = enumerate(zip(nodes, dtypes, strict=True))
+        results = tuple(
+            Meta(x.shape, y, _strides(x, arrays) if k < first else ()) for k, (x, y) in each
+        )
+        for x in results:
+            adapters.check_array(op, x.shape, x.dtype)
+        return results if is_tuple else results[0]
+
+    def _kernel(
+        self,
+        dev_ctx: DeviceContext,
+        tensors: list[DenseTensor],
+        signature: Signature,
+        sizes: Shape,
+        scalars: PerCall,
+        out: DenseTensor | tuple[DenseTensor, ...],
+    ) -> None:
+        results = self.traced(tensors, signature, sizes).results
+        if any(each.is_seeded for each in signature.lazies):
+            refuse_capture(dev_ctx, scalars)
+        suffix = "_grad" * any(isinstance(x, Reverse) for x in signature.stages)
+        with self.explaining():
+            schedule = Schedule(dev_ctx, results, tensors, as_list(out), scalars)
+            schedule.launch(self.symbol + suffix)
+
+    def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
+        """Tell whether the host has to wait for a GPU."""
+        nodes, target = ancestors(self.traced(arrays, signature, sizes).results), current_target()
+        calls = [x.detail for x in nodes if x.kind == "call" and not x.detail.is_on_host]
+        monoids = [x.detail.monoid for x in nodes if x.kind == "fold"]
+        entries = [x.entry(target) for x in calls]
+        entries += [x[0].combiner(target, x[1].states) for x in monoids if not isinstance(x, str)]
+        return any(x.summary.can_raise for x in entries)
+
+    def check_accesses(self, args: Args, call: Arguments) -> None:
+        """A body has no accesses of its own."""
+
+    # ---- Gradients ----
+
+    def for_tangents(self, args: Args) -> Args:
+        arrays, signature, *rest = args
+        return arrays, signature.through(Linear()), *rest
+
+    def _vjp(
+        self,
+        grad: Result,
+        wanted: Sequence[bool],
+        result: Result,
+        arrays: Args,
+        signature: Signature,
+        sizes: Shape,
+        scalars: Args,
+    ) -> list[list[Array]]:
+        grads = [x for x in grad if x is not None]
+        has_grad = tuple([x is not None for x in grad])
+        backward, targets = backward_of(signature, tuple(wanted), len(result), has_grad)
+        found: list[Array] = [None] * len(arrays)
+        if grads and targets:
+            for k, x in zip(
+                targets, self.op([*arrays, *result, *grads], backward, sizes, scalars), strict=True
+            ):
+                found[k] = x
+        return [found]
+
+    def gradients(self, call: Arguments, grad: Result) -> tuple[Array, ...]:
+        """Return a gradient or None for each of a user's arguments."""
+        name, signature = f"{self.name}.grad", call.signature
+        call = call._replace(arrays=[adapters.as_array(name, x) for x in call.arrays])
+        metas = [adapters.meta_of(name, x) for x in call.arrays]
+        grads = checked_gradients(name, grad, self.op.infer_meta(self.name, metas, *call[1:]))
+        if any(map(is_scalar, grads)):
+            pairs = zip(as_list(self.op(*call)), grads, strict=True)
+            grads = [_filled(y, x) if is_scalar(x) else x for y, x in pairs]
+        wanted = [x.dtype in FLOATS or x.dtype.kind == "c" for x in metas]
+        [found] = self._vjp(grads, wanted, [], *call)
+        count = len(signature.own) - signature.options.draws
+        return tuple(
+            found[signature.places[k]] if k in signature.places else None for k in range(count)
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_of(
+    signature: Signature, wanted: Sequence[bool], saved: int, has_grad: Sequence[bool]
+) -> tuple[Signature, Sequence[int]]:
+    """Return the signature of a call's gradient, and the arrays whose gradients that gives."""
+    targets, results = (tuple(k for k, x in enumerate(each) if x) for each in (wanted, has_grad))
+    stage = Reverse(len(wanted), targets, saved, results)
+    return signature.through(stage, [ARRAY] * (saved + len(results))), targets
