@@ -124,7 +124,8 @@ class ElementwiseKernel(UserKernel):
         >>> step.foreach(weights, [np.full(2, 2.0), np.full((1, 1), 4.0)], 0.25, out=weights)
         [array([0.5, 0.5]), array([[0.]])]
         """
-        return foreach(self, self._in_order(args, named) if named else args, out)
+        self._check_namesakes(len(args), out, None)
+        return foreach(self, self._in_order(args, named), out)
 
     def grad(self, /, *args: Array, out_grad: Result, **named: Array) -> tuple[Array, ...]:
         """Return the gradient of each argument, given that of the result or a tuple of those.

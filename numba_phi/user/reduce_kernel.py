@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..funcs.fold.monoids import NAMED, SCALED_PROD
 from ..funcs.fold.reduce import reduce_elements
 from ..funcs.operands import Index
 from ..ops.definition import Args, Blocks, PerCall, Result, as_list
+from ..ops.plans import MAX_PLANS
 from .fold_kernel import Fold, FoldKernel
 from .pullback import Nonzero, Tally, Unrounded
 from .signature import Arguments, Signature
@@ -110,6 +111,10 @@ class Reduction(Fold):
         in_place = () if is_lined_up else [1 if k in axes else n for k, n in enumerate(shape)]
         return math.prod(shape[axis] for axis in axes), tuple(in_place)
 
+    @functools.cached_property
+    def _kept_folding(self) -> Callable[..., tuple[int, Shape]]:
+        return functools.lru_cache(MAX_PLANS)(self._folding)
+
     def _vjp(
         self,
         grad: Result,
@@ -122,7 +127,11 @@ class Reduction(Fold):
     ) -> Result:
         """Tell `Pullback` what it needs to share each result's gradient out among its values."""
         call, name = Arguments(arrays, signature, sizes, scalars), str(self._name)
-        count, in_place = self._folding(signature, sizes, *[x.shape for x in arrays])
+        layout: Any = signature, sizes, *[x.shape for x in arrays]
+        try:
+            count, in_place = self._kept_folding(*layout)
+        except TypeError:  # a tracer's sizes have no hash
+            count, in_place = self._folding(*layout)
 
         def kept(x: Array) -> Array:
             return adapters.reshaped(x, in_place) if in_place and getattr(x, "shape", ()) else x

@@ -15,7 +15,7 @@ from ..compiler.aliases import Number
 from ..compiler.body.composed import Stage
 from ..compiler.body.entry import Absent
 from ..compiler.launch import scalar_type
-from ..core import checks, dtypes
+from ..core import adapters, checks, dtypes
 from ..core.tensor import Argument, Array, DenseTensor, Shape
 from ..funcs.operands import Index
 from ..ops.definition import Args
@@ -198,7 +198,7 @@ def is_scalar(x: object) -> bool:
 
 def _checked_array(op: str, x: Array) -> Array:
     """Refuse a list of tensors, which NumPy would take away from their device and autograd."""
-    items = x if isinstance(x, list | tuple) else ()
+    items: Any = list(x) if adapters.is_collection(x) and hasattr(x, "__len__") else ()
     while items and isinstance(items[0], list | tuple):
         items = [each for row in items for each in (row if type(row) in (list, tuple) else ())]
     for cls in set(map(type, items)):

@@ -107,6 +107,13 @@ def test_any_collection_is_a_list_and_not_one_array(device):
     assert [x.tolist() for x in fetched(xs)] == [[3, 3], [6, 6]]
 
 
+def test_a_parameter_named_out_is_given_by_position():
+    kernel = E(lambda x, out=2.0: x * out)
+    with pytest.raises(TypeError, match="both a parameter and an option"):
+        kernel.foreach([np.ones(1)], out=[np.ones(1)])
+    assert kernel.foreach([np.ones(1)], 5.0)[0].tolist() == [5]
+
+
 def test_a_body_may_raise_and_read_a_large_table(device):
     table = np.arange(10_000.0)
 
@@ -178,6 +185,8 @@ def test_a_parameter_list_is_a_list(ones):
         got = axpy.foreach(1.0, weights, [ones(2), ones(2)])
         assert [x.tolist() for x in got] == [[2, 2], [3, 3]]
         axpy.foreach(3.0, weights.parameters(), 0.0, out=weights)
+        with pytest.raises(TypeError, match="list of arrays in place of one"):
+            axpy(1.0, weights, 0.0)
     assert [x.tolist() for x in weights] == [[3, 3], [6, 6]]
 
 
