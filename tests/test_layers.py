@@ -30,7 +30,7 @@ LAYERS = [
     {"interop"},
     {"nn"},
     {"optim", "distributed"},
-    {"bench", "__main__", "testing"},
+    {"bench", "__main__", "testing", "pytest_plugin"},
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 COMPILERS = {"numba", "numba_cuda", "llvmlite", "cuda"}

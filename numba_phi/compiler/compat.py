@@ -89,7 +89,7 @@ def cubin(kernel: Dispatcher, signature: tuple[NumbaType, ...]) -> bytes:
 def kernel_options(kernel: Dispatcher) -> dict[str, Any] | None:
     """Return the options of what `cuda.jit` made, or None for any other object."""
     if type(kernel).__name__ == "FakeCUDAKernel":
-        return {"device": kernel._device, "extensions": kernel.extensions}
+        return {"device": kernel._device, "extensions": kernel.extensions, "debug": kernel._debug}
     is_cuda = any(base.__name__ == "CUDADispatcher" for base in type(kernel).__mro__)
     return kernel.targetoptions if is_cuda else None
 
@@ -137,7 +137,8 @@ def unwrap_jitted(item: Dispatcher) -> tuple[Any, list[Signature], dict[str, Num
         return None
     signatures = getattr(item, "declared", [])
     if is_closed or not getattr(item, "_can_compile", True):
-        signatures = [each.signature for each in item.overloads.values()]
+        compiled = item.overloads.values()  # of which the simulator may have put some off
+        signatures = [getattr(each, "declared", None) or each.signature for each in compiled]
     return item.py_func, signatures, getattr(item, "locals", {})
 
 

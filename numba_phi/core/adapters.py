@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backends.gpu import numba_arrays
 from ..backends.gpu import target as gpu
+from ..backends.simulator.session import is_simulating
 from ..compiler.compilers import SIMULATED
 from . import checks, dtypes
 from .backend import chosen
@@ -166,13 +167,15 @@ class SimulatedAdapter(NumpyAdapter):
         return numba_arrays.simulated(x)
 
     def host_view(self, x: Array) -> np.ndarray:
-        return numba_arrays.simulated_memory(x)
+        return numba_arrays.simulated_view(x)
 
 
 class NumbaAdapter(Adapter):
     shares_streams = False
 
     def describe(self, x: Array) -> tuple[Spec, int]:
+        if is_simulating() and numba_arrays.is_simulated(x):
+            return IN_SIMULATOR.describe(x)
         address = numba_arrays.address_of(x)
         device = numba_arrays.device_of(x, address)
         return (self, x.shape, x.strides, x.dtype, device, address & 15), address
@@ -193,7 +196,8 @@ class NumbaAdapter(Adapter):
 
 
 NUMPY = NumpyAdapter()
-DEVICE: Adapter = SimulatedAdapter() if SIMULATED else NumbaAdapter()
+IN_SIMULATOR = SimulatedAdapter()
+DEVICE: Adapter = IN_SIMULATOR if SIMULATED else NumbaAdapter()
 
 by_type: dict[type, Adapter] = {np.ndarray: NUMPY}
 

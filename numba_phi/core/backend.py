@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 from ..backends.cpu.target import CPU
 from ..backends.gpu import target as gpu
+from ..backends.simulator.session import is_simulating
 from ..backends.simulator.target import SIMULATOR
 from ..compiler.compilers import SIMULATED
 from ..compiler.launch import Target
@@ -17,13 +18,18 @@ _DEFAULT = os.environ.get("NUMBA_PHI_BACKEND") or ("cuda" if SIMULATED else "cpu
 chosen: ContextVar[str | Target] = ContextVar("numba_phi_backend", default=_DEFAULT)
 
 
+def is_simulated() -> bool:
+    """Tell whether the `cuda` backend is the simulator."""
+    return SIMULATED or is_simulating()
+
+
 def host_target(choice: str | Target) -> Target:
     if not isinstance(choice, str):
         return choice
     if choice == "cpu":
         return CPU
     if choice == "cuda":
-        return SIMULATOR if SIMULATED else gpu.current_gpu()
+        return SIMULATOR if is_simulated() else gpu.current_gpu()
     raise ValueError(f'the backend (or NUMBA_PHI_BACKEND) must be "cpu" or "cuda", got {choice!r}')
 
 
@@ -34,7 +40,7 @@ def current_target() -> Target:
 
 def has_cuda() -> bool:
     """Tell whether the `cuda` backend works, on a GPU or in the simulator."""
-    return SIMULATED or gpu.why_unusable() is None
+    return is_simulated() or gpu.why_unusable() is None
 
 
 @contextlib.contextmanager
@@ -58,5 +64,6 @@ def backend(name: str) -> contextlib.AbstractContextManager[None]:
     """
     if not isinstance(name, str):
         raise TypeError(f'backend: name must be "cpu" or "cuda", got {name!r}')
-    host_target(name)
-    return using(name)
+    target = host_target(name)
+    # Plans are kept by this choice, and "cuda" means the GPU again once a simulation has ended.
+    return using(target if target is SIMULATOR and not SIMULATED else name)

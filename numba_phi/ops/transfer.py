@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ..compiler.compilers import SIMULATED
 from ..core import adapters
 from ..core.adapters import HOST, SIMULATED_DEVICE
 from ..core.backend import has_cuda, host_target
@@ -50,16 +49,15 @@ def to_device(x: Array) -> Array:
     True
     """
     x = adapters.values_of("to_device", x)
-    if adapters.inspect("to_device", x)[0] is adapters.DEVICE:
+    if adapters.inspect("to_device", x)[0] in (adapters.DEVICE, adapters.IN_SIMULATOR):
         return x
     values = to_numpy(x)
     if not has_cuda():
         return values
     dev_ctx, shape, dtype = DeviceContext(host_target("cuda")), values.shape, native(values.dtype)
-    device = SIMULATED_DEVICE if SIMULATED else dev_ctx.gpu.ordinal  # type: ignore[union-attr]
-    array, address = adapters.DEVICE.allocator(device, shape, contiguous_strides(shape), dtype)(
-        None
-    )
+    adapter = adapters.DEVICE if dev_ctx.gpu else adapters.IN_SIMULATOR
+    device = dev_ctx.gpu.ordinal if dev_ctx.gpu else SIMULATED_DEVICE
+    array, address = adapter.allocator(device, shape, contiguous_strides(shape), dtype)(None)
     dev_ctx.upload(values, DenseTensor(shape, dtype, address=address))
     if dev_ctx.gpu:  # the caller's own memory may be pinned, and is then read later
         dev_ctx.gpu.wait(0)

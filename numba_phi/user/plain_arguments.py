@@ -1,5 +1,7 @@
 """Take a plain kernel's arguments apart for its `Op`, and put them together again for a launch."""
 
+import enum
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -9,19 +11,19 @@ from typing import Any
 import numpy as np
 
 from ..backends.gpu import numba_arrays
-from ..backends.gpu.arguments import fortran_type
+from ..backends.gpu.arguments import ObjectType, fortran_type, object_type
 from ..compiler.aliases import Number
 from ..compiler.launch import ArrayType, ScalarType, Tree, array_type, scalar_type
 from ..core import adapters, checks, dtypes
 from ..core.adapters import DEVICE, NUMPY, by_type
 from ..core.context import DeviceContext
 from ..core.dtypes import BFLOAT16
-from ..core.tensor import Argument, Array, DenseTensor, Meta, contiguous_strides, scalar
+from ..core.tensor import Argument, Array, DenseTensor, Meta, ReadOnly, contiguous_strides, scalar
 from ..ops.definition import Args
 from .for_range import as_argument
 
-# For each argument: None, `_TRANSPOSED` or `Records` for an array, the name of a number's dtype, or
-# for a tuple its class and then its members' kinds.
+# For each argument: None, `_TRANSPOSED` or `Records` for an array, the name of a number's dtype, an
+# `ObjectType`, or for a tuple its class and then its members' kinds.
 Kinds = tuple[Any, ...]
 
 _TRANSPOSED = ...  # a column-major host array, which so stays column-major on its way to a GPU
@@ -34,6 +36,7 @@ class Records:
     """An array of records, such as the states of `numba.cuda.random`. It travels as bytes."""
 
     dtype: np.dtype
+    is_one: bool = False  # a record that is passed by itself
 
 
 def flatten(op: str, args: Args, arrays: list[Array], numbers: list[Number]) -> Kinds:
@@ -53,6 +56,12 @@ def flatten(op: str, args: Args, arrays: list[Array], numbers: list[Number]) -> 
         elif kind := _PYTHON_NUMBERS.get(type(x)):
             kinds.append("uint64" if kind == "int64" and x >> 63 > 0 else kind)
             numbers.append(x)
+        elif x is None or isinstance(x, enum.Enum):
+            kinds.append(_object_type(op, None if x is None else type(x)))
+            numbers.append(0 if x is None else x.value)
+        elif getattr(getattr(x, "dtype", None), "names", None) and _is_record(x):
+            kinds.append(Records(x.dtype, is_one=True))
+            arrays.append(numba_arrays.as_bytes(np.asarray(x) if isinstance(x, np.void) else x))
         elif isinstance(x, np.generic):
             kinds.append(_name_of(op, x.dtype))
             numbers.append(x.item())
@@ -63,6 +72,20 @@ def flatten(op: str, args: Args, arrays: list[Array], numbers: list[Number]) -> 
             x = cls(x) if cls else x if adapters.find(x) else as_argument(op, x)
             kinds += flatten(op, [x], arrays, numbers)
     return tuple(kinds)
+
+
+def _is_record(x: object) -> bool:
+    return isinstance(x, np.void) or type(x).__name__ == "DeviceRecord"
+
+
+@functools.cache
+def _object_type(op: str, cls: Any) -> ObjectType:
+    if cls is None:  # which Numba passes as a pointer
+        return object_type(np.dtype(np.uint64), False, None)
+    classes = {type(member.value) for member in cls}
+    if len(classes) != 1 or (dtype := np.dtype(classes.pop())).kind not in "biuf":
+        raise TypeError(f"{op}: the values of {cls.__name__} must be real numbers of one type")
+    return object_type(dtype, False, cls)
 
 
 _names: dict[np.dtype, str] = {dtype: dtype.name for dtype in _NUMBERS}  # `name` is slow
@@ -84,11 +107,13 @@ def _member(kind: Any, tensors: Iterator[Meta], numbers: Iterator[Number]) -> Tr
         return tuple.__new__(kind[0], [_member(each, tensors, numbers) for each in kind[1:]])
     if isinstance(kind, str):
         return scalar(next(numbers), np.dtype(kind))
+    if isinstance(kind, ObjectType):
+        return Argument(kind, (next(numbers),))
     x = next(tensors)
     if kind is _TRANSPOSED:
         strides = x.strides or contiguous_strides(x.shape)
         return replace(x, shape=x.shape[::-1], strides=strides[::-1])
-    return x if kind is None else _RecordArray.of(x, kind.dtype)
+    return x if kind is None else (_Record if kind.is_one else _RecordArray).of(x, kind.dtype)
 
 
 @dataclass(slots=True, eq=False)
@@ -100,6 +125,22 @@ class _RecordArray(DenseTensor):
         address, writable = getattr(x, "address", 0), getattr(x, "writable", True)
         address += getattr(x, "offset", 0)
         return cls(x.shape[:-1], dtype, x.strides[:-1], address, writable=writable)
+
+
+class _Record(_RecordArray):
+    """One record, which a kernel takes by its address."""
+
+
+def metas_of(op: str, arrays: Args) -> list[Meta]:
+    """Describe arrays without launching."""
+    metas = list[Meta]()
+    for x in arrays:
+        info = adapters.inspect(op, adapters.values_of(op, x))[1]
+        strides = tuple(stride // info.dtype.itemsize for stride in info.strides)
+        metas.append(
+            (Meta if info.writable else ReadOnly)(info.shape, dtypes.native(info.dtype), strides)
+        )
+    return metas
 
 
 def _byte_strides(x: Meta) -> Sequence[int]:
@@ -117,6 +158,8 @@ def type_of(x: Meta | Argument | int, is_guarded: bool = False) -> ArrayType | S
     """Type an argument as Numba does, but as read-only only if the kernel `is_guarded`."""
     if not isinstance(x, Meta):
         return x.type if isinstance(x, Argument) else scalar_type(dtypes.INT64, False)
+    if isinstance(x, _Record):
+        return object_type(np.dtype(np.uint64), False, x.dtype)
     strides, size = _byte_strides(x), x.dtype.itemsize
     writable = not is_guarded or getattr(x, "writable", True)
     if _is_dense(x.shape, strides, size):
@@ -127,7 +170,9 @@ def type_of(x: Meta | Argument | int, is_guarded: bool = False) -> ArrayType | S
 
 def values_of(dev_ctx: DeviceContext, x: Any, kind: ArrayType | ScalarType) -> Iterator[Number]:
     """Yield the values of an argument for a parameter of this type."""
-    if isinstance(x, DenseTensor):
+    if isinstance(x, _Record):
+        yield x.address
+    elif isinstance(x, DenseTensor):
         size = x.dtype.itemsize
         yield from (0, 0, math.prod(x.shape), size, x.address + x.offset * size)
         yield from (*x.shape, *_byte_strides(x))
@@ -144,7 +189,11 @@ def values_of(dev_ctx: DeviceContext, x: Any, kind: ArrayType | ScalarType) -> I
 
 
 def _fitted(op: str, dtype: np.dtype, span: range | None, value: Number) -> Number:
-    """Refuse a number that a parameter would truncate."""
+    """Refuse a number that a parameter would truncate. Its bits may take either sign."""
+    if span and isinstance(value, int) and value not in span:
+        size = span.stop - span.start
+        if -size // 2 <= value < size:
+            return (value - span.start) % size + span.start
     if isinstance(value, complex) or (span and (isinstance(value, float) or value not in span)):
         raise ValueError(f"{op}: the argument {value} does not fit its parameter's type, {dtype}")
     return value

@@ -1,32 +1,37 @@
 """`Kernel`: launch an ordinary `@cuda.jit` kernel on any library's arrays."""
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..backends.gpu import arguments, driver
+import numpy as np
+
+from ..backends.gpu import arguments, compiled, driver
 from ..backends.gpu import target as gpu
 from ..backends.gpu.arguments import Config
 from ..backends.gpu.compiled import Loaded
 from ..backends.gpu.device import Device
 from ..backends.gpu.target import Gpu
-from ..backends.simulator.simulated import Simulated
+from ..backends.simulator.session import is_simulating
+from ..backends.simulator.simulated import Launchable
 from ..compiler import compat, pickles
 from ..compiler.aliases import Number
 from ..compiler.compat import Dispatcher
 from ..compiler.kernel_cache import compiling
 from ..compiler.launch import Launcher, Target, Tree, leaves, map_leaves
 from ..core import checks
+from ..core.adapters import HOST, NUMPY, by_type
 from ..core.backend import chosen, using
 from ..core.context import DeviceContext
-from ..core.dispatch import hooks, is_compiling
+from ..core.dispatch import Redispatch, hooks, is_compiling
 from ..core.saved import restore
 from ..core.symbols import Term, unguarded
 from ..core.tensor import Array, DenseTensor, Meta, ReadOnly, Shape
 from ..ops.definition import Args, PerCall
 from ..ops.op import Op
+from ..ops.transfer import to_device, to_numpy
 from .base import signature_of
-from .plain_arguments import Kinds, assembled, flatten, type_of, values_of
+from .plain_arguments import Kinds, assembled, flatten, metas_of, type_of, values_of
 from .signature import NO_ARRAYS
 
 
@@ -65,7 +70,7 @@ class Kernel:
         functools.update_wrapper(self, kernel.py_func, updated=())  # type: ignore[arg-type]
         self._kernel, self._name = kernel, name
         self._op = Op(name, self._infer_meta, self._run, writes=self._writes, owner=self, key="_op")
-        self._made: dict[Hashable, Loaded | Simulated] = {}
+        self._made: dict[Hashable, Loaded | Launchable] = {}
         self._writing: dict[Hashable, Sequence[bool] | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,7 +96,49 @@ class Kernel:
             sizes = arguments.configuration.__wrapped__(name, grid, block, shared)
         return Configured(self, sizes, stream)
 
-    def _compiled(self, target: Target | None, args: Tree) -> tuple[Loaded | Simulated, Tree]:
+    def forall(
+        self, ntasks: int, tpb: int = 0, stream: object = 0, sharedmem: int = 0
+    ) -> Callable[..., None]:
+        """Return a launch of at least `ntasks` threads, in blocks of `tpb` or by default of 128.
+
+        The kernel must leave out the threads that are too many. For 0 tasks, nothing runs.
+
+        >>> from numba import cuda
+        >>> @phi.Kernel
+        ... @cuda.jit
+        ... def double(x):
+        ...     i = cuda.grid(1)
+        ...     if i < len(x):
+        ...         x[i] *= 2
+        >>> x = np.arange(3)
+        >>> double.forall(len(x))(x)
+        >>> x
+        array([0, 2, 4])
+        """
+        if is_compiling():
+            return hooks.torch_ops().outside_the_graph(self.forall, ntasks, tpb, stream, sharedmem)
+        bounds = (compat.kernel_options(self._kernel) or {}).get("launch_bounds")
+        blocks, threads = arguments.forall_configuration(self._name, ntasks, tpb, bounds)
+        return self[blocks, threads, stream, sharedmem] if blocks else lambda *args: None
+
+    def ptx(self, /, *args: Array) -> str:
+        """Return the GPU's code for arguments like these. A dtype stands for a contiguous vector.
+
+        It needs numba-cuda, but no GPU: with none, it compiles for an H100.
+
+        >>> from numba import cuda
+        >>> "bar.sync" in phi.Kernel(cuda.jit(lambda x: cuda.syncthreads())).ptx(np.float32)
+        True
+        """
+        arrays: list[Array] = []
+        numbers: list[Number] = []
+        given = map_leaves(lambda x: np.empty(2, x) if isinstance(x, type | np.dtype) else x, args)
+        kinds = flatten(self._name, given, arrays, numbers)
+        self._check_count(self._name, len(kinds))
+        types = map_leaves(type_of, assembled(kinds, metas_of(self._name, arrays), numbers))
+        return compiled.ptx(self._kernel, types)
+
+    def _compiled(self, target: Target | None, args: Tree) -> tuple[Loaded | Launchable, Tree]:
         """Return the kernel for a GPU or else the simulator, and the types that it takes."""
         kinds, args = arguments.signature(self._kernel, args)
         on_gpu = target if isinstance(target, Gpu) else None
@@ -101,7 +148,7 @@ class Kernel:
                 self._made[key] = (
                     Loaded(on_gpu, self._kernel, kinds, args)
                     if on_gpu
-                    else Simulated(self._kernel.py_func, kinds, args)
+                    else Launchable(self._kernel, kinds, args)
                 )
         return self._made[key], args
 
@@ -113,10 +160,10 @@ class Kernel:
         If it `is_guarded`, Numba refuses to compile a store to a read-only tensor.
         """
         types = map_leaves(lambda x: type_of(x, is_guarded), args)
-        compiled, types = self._compiled(dev_ctx.target, types)
-        unguarded(compiled.check)(config)
+        made, types = self._compiled(dev_ctx.target, types)
+        unguarded(made.check)(config)
         pairs = zip(leaves(args), leaves(types), strict=True)
-        return compiled.launch, [value for pair in pairs for value in values_of(dev_ctx, *pair)]
+        return made.launch, [value for pair in pairs for value in values_of(dev_ctx, *pair)]
 
     def _launcher(self, dev_ctx: DeviceContext, grid: Shape, threads: int, *args: Tree) -> Term:
         """Return a launch for an operator's host function, on a grid of two axes.
@@ -139,9 +186,12 @@ class Kernel:
         numbers: PerCall,
         stream: PerCall,
     ) -> None:
+        self._check_count(op, len(kinds))
+
+    def _check_count(self, op: str, count: int) -> None:
         function = self._kernel.py_func
-        checks.arguments(op, function, len(kinds))
-        if len(kinds) < function.__code__.co_argcount:
+        checks.arguments(op, function, count)
+        if count < function.__code__.co_argcount:
             raise TypeError(f"{op}: Numba gives a kernel no default values: pass every argument")
 
     def _written(self, args: Tree) -> Sequence[bool] | None:
@@ -201,11 +251,33 @@ class Configured:
         arrays: list[Array] = []
         numbers: list[Number] = []
         attrs = self.config, flatten(kernel._name, args, arrays, numbers), stream != 0
+        if len(classes := set(map(type, arrays))) > 1 and _are_mixed(classes, arrays):
+            return self._with_host_arrays_copied(arrays, attrs, numbers, stream)
         token = chosen.set(_host_backend())
         try:
             return kernel._op.call((arrays or NO_ARRAYS, *attrs, numbers, stream), None)
         finally:
             chosen.reset(token)
+
+    def _with_host_arrays_copied(
+        self, arrays: Args, attrs: tuple[Any, ...], numbers: Args, stream: int
+    ) -> None:
+        """Launch on device arrays and NumPy's. As in Numba, those go to the device and back."""
+        kernel, name = self.kernel, self.kernel._name
+        kernel._check_count(name, len(attrs[1]))
+        hosts = {k: x for k, x in enumerate(arrays) if isinstance(x, np.ndarray)}
+        metas = metas_of(name, arrays)
+        written = [k for k in kernel._writes(metas, *attrs, numbers) if k in hosts]
+        for k in (k for k in written if not hosts[k].flags.writeable):
+            raise TypeError(
+                f"{name}: the kernel writes to array {k}, so it must be a writable array"
+            )
+        keys = {k: (x.ctypes.data, x.shape, x.strides, x.dtype) for k, x in hosts.items()}
+        copies = {key: to_device(x) for key, x in {keys[k]: x for k, x in hosts.items()}.items()}
+        moved = [copies[keys[k]] if k in hosts else x for k, x in enumerate(arrays)]
+        kernel._op(moved, *attrs, numbers, stream)
+        for k in written:
+            hosts[k][...] = to_numpy(moved[k])
 
     def simulate(self, arrays: Args, kinds: Kinds, numbers: Args) -> None:
         """Run in the simulator even beside a GPU, on host arrays and the rest from `flatten`."""
@@ -219,9 +291,24 @@ def _unpickled(pickled: bytes) -> Kernel:
 
 
 @functools.cache
+def _has_gpu() -> bool:
+    return not gpu.why_unusable()
+
+
 def _host_backend() -> str:
     """A kernel's threads need a GPU, so host arrays go there if there is one."""
-    return "cpu" if gpu.why_unusable() else "cuda"
+    return "cuda" if _has_gpu() and not is_simulating() else "cpu"
+
+
+def _are_mixed(classes: Iterable[type], arrays: Args) -> bool:
+    """Tell whether some arrays are NumPy's and others are on a device."""
+    if not any(by_type[cls] is NUMPY for cls in classes):
+        return False
+    try:
+        specs = [by_type[type(x)].describe(x)[0] for x in arrays]
+    except Redispatch:
+        return False
+    return any(spec[0].info(spec).device != HOST for spec in specs)
 
 
 def _arrays_in(arg: Tree) -> Iterator[Meta]:

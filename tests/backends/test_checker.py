@@ -28,12 +28,12 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-def verdict(function, config, *args):
+def verdict(function, config, *args, **options):
     """Return what `check` finds in a function, or "", without the seconds of its last step."""
     kernel = function if isinstance(function, phi.Kernel) else phi.Kernel(cuda.jit(function))
     with mock.patch.object(compiled, "ptx"):
         try:
-            check(kernel[config], *args)
+            check(kernel[config], *args, **options)
         except KernelError as error:
             return str(error)
     return ""
@@ -98,6 +98,89 @@ def test_a_for_range_raises_the_same_class():
         check(phi.ForRange(lambda i, x: cuda.atomic.add(x, i, 1) and None), 3, np.zeros(2))
 
 
+# ---- Every finding, once ----
+
+
+def _has_four_faults(edge, total):
+    t = cuda.threadIdx.x
+    edge[t] = t + 10
+    edge[0] = 7
+    cuda.syncthreads()
+    total[0] += 1
+    edge[t] = cuda.shared.array(4, float32)[t] + edge[t + 4]
+
+
+def test_each_distinct_fault_is_told_once():
+    found = verdict(_has_four_faults, (1, 4), np.zeros(4), np.zeros(1)).split("\n\n")
+    signs = "writes edge[0]", "edge[4] is out of bounds", "total[0]", UNWRITTEN
+    assert len(found) == 4
+    assert all(sign in each for sign, each in zip(signs, found, strict=True))
+
+
+@pytest.mark.parametrize("form", ["test_checker.py:{}", __file__ + ":{}", "tuple"])
+def test_a_waiver_hides_only_the_races_of_its_line(form):
+    line = _has_four_faults.__code__.co_firstlineno + 3
+    allow = ("backends/test_checker.py", line) if form == "tuple" else form.format(line)
+    found = verdict(_has_four_faults, (1, 4), np.zeros(4), np.zeros(1), allow=[allow])
+    assert found.count("\n\n") == 2
+    assert "writes edge[0]" not in found
+    with pytest.raises(ValueError, match="needs a file and a line"):
+        verdict(_has_four_faults, (1, 4), allow=["test_checker.py"])
+
+
+def test_a_comment_waives_a_race_but_no_other_on_that_element():
+    def flag(x, reads):
+        x[0] = cuda.threadIdx.x + 1  # phi: allow-race
+        if reads:
+            x[0] += x[cuda.threadIdx.x + 1]
+
+    found = verdict(flag, (1, 2), np.ones(2), True)
+    assert not verdict(flag, (1, 2), np.ones(2), False)
+    assert (found.count(GLOBAL), found.count("out of bounds"), "allow" in found) == (1, 1, False)
+
+
+def test_a_for_range_tells_of_each_fault_and_takes_waivers():
+    @phi.ForRange
+    def body(i, x, y, z):
+        x[0] = i  # phi: allow-race
+        y[0] = i
+        z[i] = z[0]
+
+    with pytest.raises(KernelError, match=r"writes y\[0\](.|\n)*z\[3\] is out") as caught:
+        check(body, 5, np.zeros(1), np.zeros(1), np.arange(3))
+    assert str(caught.value).count("\n\n") == 1
+
+
+def test_another_card_has_its_own_limits_and_target():
+    kernel, x = phi.Kernel(cuda.jit(_sets_one_flag)), np.zeros(1)
+    assert not verdict(kernel, (1, 1, 0, 100 << 10), x)
+    with pytest.raises(ValueError, match="an sm_86 has 101376"):
+        verdict(kernel, (1, 1, 0, 100 << 10), x, gpu="sm_86")
+    with pytest.raises(ValueError, match="gpu must be one of sm_75"):
+        verdict(kernel, (1, 1), x, gpu="A100")
+    with mock.patch.object(compiled.offline, "with_gpu_compiler") as compiler:
+        check(kernel[1, 1], x, gpu="sm_86")
+    assert (8, 6) in compiler.call_args.args[0]._job
+
+
+@needs_compiler
+def test_a_module_may_ask_for_a_gpu_before_it_defines_its_functions(tmp_path, monkeypatch):
+    (tmp_path / "guarded_helpers.py").write_text(
+        "from numba import cuda\n"
+        "if cuda.is_available():\n"
+        "    twice = cuda.jit('f8(f8)', device=True)(lambda v: 2 * v)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    helpers = importlib.import_module("guarded_helpers")
+
+    @phi.Kernel
+    @cuda.jit
+    def double(x):
+        x[0] = helpers.twice(x[0])
+
+    assert set(check(double[1, 1], np.ones(1)).values()) == {"passed"}
+
+
 # ---- Any pattern of accesses, against a graph of what orders them ----
 
 THREADS, NOTHING, READ, WRITE, UPDATE = 34, 0, 1, 2, 3
@@ -145,7 +228,9 @@ def test_the_verdict_depends_only_on_the_accesses_and_the_barriers(seed):
     script, accesses = np.zeros((2, THREADS, 5, 3), int), {}
     for _ in range(rng.integers(2, 6)):
         step, block, t = rng.integers(5), int(rng.random() < 0.1), int(rng.choice(BUSY))
-        script[block, t, step] = accesses[step, block, t] = rng.integers([1, 0, 0], [4, 2, 2])
+        verb, cell = rng.integers([1, 0], [4, 2])
+        value = 100 * (1 + len(accesses) + 10 * step + 100 * t)  # which no cell holds yet
+        script[block, t, step] = accesses[step, block, t] = verb, cell, value
     found = verdict(scripted, (2, THREADS), script, barriers, np.zeros(2, "i4"))
     assert found.startswith(GLOBAL) if _has_race(accesses, barriers.tolist()) else not found
 
@@ -365,6 +450,25 @@ def _stores_and_ends_in_a_loop(x):
             return
 
 
+def _stores_what_is_there(x):
+    x[cuda.threadIdx.x] = x[0]
+
+
+def _reads_the_flag_that_it_set_too(x):
+    x[0] = 5
+    if cuda.threadIdx.x:
+        x[cuda.threadIdx.x] = x[0]
+
+
+def _skips_a_syncwarp_and_only_exits(x):
+    t = cuda.threadIdx.x
+    if t < 2:
+        x[t] = t + 1
+        cuda.syncwarp()
+    if t == 0:
+        x[2] = x[0] + x[1]
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
@@ -379,6 +483,9 @@ def _stores_and_ends_in_a_loop(x):
         _starts_with_an_exchange,
         _ends_after_another_call_of_a_device_function,
         _stores_and_ends_in_a_loop,
+        _stores_what_is_there,
+        _reads_the_flag_that_it_set_too,
+        _skips_a_syncwarp_and_only_exits,
     ],
 )
 def test_a_right_kernel_is_not_blamed(kernel):
@@ -434,7 +541,7 @@ def _names_lanes_that_go_around(x):
 
 def _trusts_a_shuffle_to_order_memory(x):
     t = cuda.threadIdx.x
-    x[t] = t
+    x[t] = t + 1
     if cuda.shfl_xor_sync(FULL, t, 1) == 0:
         x[t] = x[0]
 
@@ -453,7 +560,7 @@ def _races_through_another_dtype(x):
 
 
 def _races_in_a_loop_over_an_array(x):
-    x[cuda.threadIdx.x] = 0
+    x[cuda.threadIdx.x] = 1
     for value in x:
         if value:
             return
@@ -484,6 +591,23 @@ def _misaligns_a_view(x):
     cuda.shared.array(8, int32)[1:5].view(np.float64)[0] = 1
 
 
+def _reads_before_another_thread_sets_the_same(x):
+    if cuda.threadIdx.x == 0:
+        x[1] = x[0]
+    x[0] = 5
+
+
+def _restores_what_another_thread_changes(x):
+    x[0] = cuda.threadIdx.x == 7
+
+
+def _counts_down_from_garbage(x):
+    if cuda.threadIdx.x == 0:
+        count = cuda.local.array(1, np.uint64)[0]
+        while count:
+            count -= np.uint64(1)
+
+
 def _overruns_a_tuple(x):
     weights = 1.0, 2.0
     x[cuda.threadIdx.x] = weights[cuda.threadIdx.x]
@@ -511,6 +635,9 @@ def _overruns_a_row(x):
         (_races_in_an_operator_on_an_array, GLOBAL),
         (_counts_on_an_earlier_call, f"local {UNWRITTEN}"),
         (_misaligns_a_view, "misaligned for float64"),
+        (_reads_before_another_thread_sets_the_same, GLOBAL),
+        (_restores_what_another_thread_changes, GLOBAL),
+        (_counts_down_from_garbage, "loops on after a bad access"),
         (_overruns_a_tuple, "thread 2 of block 0: weights[2] is out of bounds"),
         (_overruns_a_row, "[0, 4] is out of bounds"),
     ],

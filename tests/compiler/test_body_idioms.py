@@ -209,3 +209,25 @@ def test_check_sees_races_through_views_and_fill():
     table = np.zeros(9000)
     with pytest.raises(IndexError, match=r"table\[9000\]"):
         phi.testing.check(EK(lambda k: table[k]), np.array([9000]))
+
+
+def test_a_conversion_to_the_type_of_a_number_has_a_gradient(device):
+    kernel = EK(numba.njit(lambda x: type(x)(0.5) * x * type(x)(x * 2.0)))
+    x = device.put(np.float32([3]))
+    assert fetch(kernel(x))[0] == 9
+    assert fetch(kernel.grad(x, out_grad=1.0)[0])[0] == 6
+
+
+def test_a_pointer_to_the_hosts_code_is_refused_everywhere(device):
+    halve = numba.cfunc("float64(float64)")(lambda v: v / 2)
+
+    class Pointer(numba.types.WrapperAddressProtocol):
+        def __wrapper_address__(self):
+            return halve.address
+
+        def signature(self):
+            return numba.float64(numba.float64)
+
+    pointer = Pointer()
+    with pytest.raises(TypeError, match="cannot be compiled"):
+        device.call(EK(lambda x: pointer(x)), np.ones(1))

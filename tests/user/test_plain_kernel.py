@@ -1,6 +1,7 @@
 """`Kernel`: its arguments, limits and streams, and that the simulator computes what a GPU does."""
 
 import collections
+import enum
 import math
 import pickle
 
@@ -220,6 +221,62 @@ def test_a_kernel_with_debug_raises(device):
         positive[1, 2](device.put(np.ones(2)), 2)
 
 
+@pytest.mark.parametrize("is_true", [True, False])
+def test_only_with_debug_a_division_by_zero_raises(device, is_true):
+    def kernel(x):
+        x[0] = x[1] / x[2] if is_true else int(x[1]) // int(x[2])
+
+    x = np.float64([5, 1, 0])
+    assert run(device, phi.Kernel(cuda.jit(kernel)), (1, 1), x)[0][0] == (np.inf if is_true else 0)
+    with pytest.raises(ZeroDivisionError):
+        run(device, phi.Kernel(cuda.jit(debug=True, opt=False)(kernel)), (1, 1), x)
+
+
+def test_rounding_counting_and_converting(device):
+    @phi.Kernel
+    @cuda.jit
+    def parts(x, k, out):
+        out[0], out[1], out[2] = round(x[0], 3), round(x[1]), k[0].bit_count()
+        out[3], out[4], out[5] = int32(x[2]), np.uint32(-x[2]), int32(x[3])
+
+    arrays = np.float32([0.3425, 2.5, 1e20, np.nan]), np.int32([-2]), np.zeros(6)
+    assert run(device, parts, (1, 1), *arrays)[2].tolist() == [
+        np.float32(0.343),
+        2,
+        31,
+        2**31 - 1,
+        0,
+        0,
+    ]
+
+
+def test_an_index_that_may_be_none_serves_an_atomic(device):
+    @cuda.jit(device=True)
+    def slot(v):
+        return None if v < 0 else int(v)
+
+    @phi.Kernel
+    @cuda.jit
+    def count(x, counts):
+        cuda.atomic.add(counts, slot(x[cuda.threadIdx.x]), 1)
+
+    assert run(device, count, (1, 3), np.array([0.5, 1.5, 1.2]), np.zeros(2, "i4"))[1].tolist() == [
+        1,
+        2,
+    ]
+
+
+def test_a_plain_helper_is_refused_as_by_numba():
+    def helper(v):
+        return v
+
+    def kernel(x):
+        x[0] = helper(x[0])
+
+    with pytest.raises(TypeError, match=r"cannot be compiled(.|\n)*helper"):
+        phi.Kernel(cuda.jit(kernel))[1, 1](np.zeros(1))
+
+
 def test_a_declared_signature_converts_numbers_and_refuses_other_arrays(device):
     @phi.Kernel
     @cuda.jit("void(float64[::1, :], float32, int32)")
@@ -228,6 +285,7 @@ def test_a_declared_signature_converts_numbers_and_refuses_other_arrays(device):
 
     out = np.zeros((2, 2), order="F")
     assert run(device, declared, (1, 1), out, 0.1, 2)[0][1, 0] == float(np.float32(0.1)) + 2
+    assert run(device, declared, (1, 1), out, 0, 0xFFFFFFFF)[0][1, 0] == -1  # a mask's bits
     with pytest.raises(ValueError, match=r"declared: .* 4294967296 does not fit .* int32"):
         declared[1, 1](device.put(out), 0.1, 2**32)
     with pytest.raises(TypeError, match="declared: is declared for"):
@@ -267,6 +325,53 @@ def test_lists_overlapping_arrays_and_numbers(device):
     scale[1, (2, 2)](x, 3, x)
     assert x.tolist() == [[0, 3], [6, 9]]
     phi.Kernel(cuda.jit(lambda: None))[1, 1]()
+
+
+class Mode(enum.Enum):
+    ADD, SCALE = 1, 2
+
+
+class Level(enum.IntEnum):
+    HIGH = 10
+
+
+def test_none_enums_and_records_are_arguments(device):
+    @phi.Kernel
+    @cuda.jit
+    def apply(bias, mode, settings, level, x):
+        if bias is not None:
+            x[0] += bias[0]
+        x[0] = x[0] * settings.gain if mode == Mode.SCALE else x[0] + level
+        settings.calls += 1
+
+    settings = np.array([(0, 2.5)], np.dtype([("calls", "i4"), ("gain", "f8")], align=True))[0]
+    x = device.put(np.ones(1))
+    apply[1, 1](None, Mode.SCALE, settings, Level.HIGH, x)
+    apply[1, 1](device.put(np.ones(1)), Mode.ADD, settings, Level.HIGH, x)
+    assert (fetch(x)[0], settings["calls"]) == (13.5, 2)
+
+
+def test_host_arrays_may_stand_beside_device_arrays(device):
+    x, out = sample((2, 3)), np.zeros((2, 3), "f4", order="F")
+    scale[1, (2, 3)](device.put(x), 2, out)
+    scale[1, (2, 3)](out.tolist(), 2, result := device.put(np.zeros((2, 3), "f4")))
+    assert_same_bits(fetch(result), 4 * x)
+    with pytest.raises(TypeError, match="must be a writable array"):
+        scale[1, (2, 3)](result, 2, LAYOUTS["read-only"](out))
+
+
+@pytest.mark.parametrize(("count", "threads"), [(0, 0), (1, 0), (129, 0), (7, 3)])
+def test_forall_covers_its_tasks(device, count, threads):
+    @phi.Kernel
+    @cuda.jit
+    def mark(x):
+        if cuda.grid(1) < len(x):
+            x[cuda.grid(1)] += cuda.blockDim.x
+
+    mark.forall(count, threads)(x := device.put(np.zeros(count)))
+    assert fetch(x).tolist() == [threads or 128] * count
+    with pytest.raises(ValueError, match="negative"):
+        mark.forall(-1)
 
 
 def test_one_kernel_takes_both_half_types(device):
@@ -362,7 +467,7 @@ def test_other_mistakes_are_named():
         "is a device function": lambda: phi.Kernel(gallery.warp_sum),
         "a launch needs its size": lambda: scale(x, 2, x),
         "missing a required argument": lambda: scale[1, 1](x, 2),
-        "dtype of an array": lambda: scale[1, 1](x, None, x),
+        "dtype of an array": lambda: scale[1, 1](x, object(), x),
         r"cannot be compiled(.|\n)*in scale\n.*x": lambda: scale[1, 1](x[0], 2, x),
     }.items():
         with pytest.raises(TypeError, match=message):
@@ -376,10 +481,15 @@ def test_other_mistakes_are_named():
 
 @pytest.mark.gpu
 def test_what_only_a_gpu_has_still_launches():
+    rsqrt = cuda.extending.intrinsic(lambda typing, x: (x(x), emit))
+
+    def emit(context, builder, signature, args):
+        return context.compile_internal(builder, lambda x: 1 / math.sqrt(x), signature, args)
+
     @phi.Kernel
     @cuda.jit(launch_bounds=64)
     def root(x, out):
-        out[0] = cuda.libdevice.rsqrt(x[0])
+        out[0] = rsqrt(x[0])
 
     x, out = LAYOUTS["read-only"](np.array([4.0])), np.zeros(1)
     root[1, 1](x, out)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_void_p
 from typing import Any
 
+import numpy as np
 from numba import cloudpickle
 
 from ...compiler import compat, compile_errors, disk_cache
@@ -23,8 +24,13 @@ from ...compiler.launch import (
     map_leaves,
     parameter_layout,
 )
+from ..simulator.cards import H100
+from ..simulator.findings import Findings
+from ..simulator.host.patches import Patches
+from ..simulator.host.pretence import pretend_a_gpu
+from ..simulator.session import Session, for_the_process
 from . import driver, gpu_compiler, numba_arrays, offline
-from .arguments import Config, Types, check_shared, signature
+from .arguments import Config, ObjectType, Types, bound_argument, check_shared, signature
 from .device import Device
 from .target import Gpu, capability_for_ptx
 
@@ -80,6 +86,10 @@ class Loaded:
             compat.launch_as_numba(self._overload, args, config, stream)
 
     def _argument(self, leaf: Tree, values: Iterator[Number]) -> object:
+        if isinstance(leaf, ObjectType) and isinstance(leaf.of, np.dtype):
+            return numba_arrays.over(self._target, next(values), (), (), leaf.of, None)
+        if isinstance(leaf, ObjectType):
+            return bound_argument(leaf, values)
         if not isinstance(leaf, ArrayType):
             number: Any = bind(leaf, values)
             return number.item()
@@ -105,6 +115,9 @@ def _attribute(function: int, name: str) -> int:
 # ---- With no GPU ----
 
 
+_OPTIONS = "debug", "opt", "lineinfo", "fastmath", "launch_bounds"
+
+
 class _Pickler(cloudpickle.Pickler):
     """Turns the simulator's kernels and device functions into those of the process that loads."""
 
@@ -121,25 +134,31 @@ def _jit(function: Callable[..., object]) -> Dispatcher:
 class _Compile:
     """The job of compiling a kernel to PTX, which may travel to a child process."""
 
-    def __init__(self, function: Any, kinds: Types, capability: tuple[int, int]) -> None:
-        self._job = function, kinds, capability
+    def __init__(self, kernel: Dispatcher, kinds: Types, capability: tuple[int, int]) -> None:
+        given = compat.kernel_options(kernel) or {}
+        options = {name: given[name] for name in _OPTIONS if given.get(name) is not None}
+        options.setdefault("opt", not options.get("debug"))
+        self._job = kernel.py_func, kinds, capability, options
 
     def __getstate__(self) -> bytes:
         _Pickler(file := io.BytesIO()).dump(self._job)
         return file.getvalue()
 
     def __setstate__(self, pickled: bytes) -> None:
-        self._job = offline.loads(pickled)
+        with Patches() as patches:  # a module that is imported now may ask for a GPU
+            pretend_a_gpu(patches)
+            with for_the_process(Session(H100, Findings("ptx"), is_checking=False)):
+                self._job = offline.loads(pickled)
 
     def __call__(self) -> str:
-        function, kinds, capability = self._job
+        function, kinds, capability, options = self._job
         explained = compile_errors.explained(function.__name__, function)
         with compiling(), compat.pretend_device(capability), explained:
-            return cuda.compile_ptx(function, kinds, cc=capability)[0]
+            return cuda.compile_ptx(function, kinds, cc=capability, **options)[0]
 
 
 def ptx(kernel: Dispatcher, args: Tree) -> str:
-    """Compile for the GPU that is present, or else for an H100."""
+    """Compile for the session's card, or else for the GPU that is present, or else for an H100."""
     capability = capability_for_ptx()
     kinds, _ = signature(kernel, args)
-    return offline.with_gpu_compiler(_Compile(kernel.py_func, kinds, capability))
+    return offline.with_gpu_compiler(_Compile(kernel, kinds, capability))

@@ -1,8 +1,10 @@
 """Numba device arrays over pooled memory, and their stand-ins in the simulator."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -101,7 +103,61 @@ def as_bytes(records: DeviceArray) -> DeviceArray:
     return compat.array_maker(*layout, records.alloc_size)(records.gpu_data, records.stream)
 
 
+# ---- In a simulator, where a device's memory is the host's ----
+
+
 def simulated(array: np.ndarray) -> Any:
     """Make a device array of the simulator over this very memory."""
-    assert SIMULATED
-    return cuda.devicearray.FakeCUDAArray(array)
+    if SIMULATED:
+        return cuda.devicearray.FakeCUDAArray(array)
+    pointer = ctypes.c_void_p(array.ctypes.data)
+    memory = cuda.MemoryPointer(cuda.current_context(), pointer, array.nbytes, array)
+    return cuda.devicearray.DeviceNDArray(array.shape, array.strides, array.dtype, 0, memory)
+
+
+def is_device_array(x: object) -> bool:
+    return hasattr(type(x), "__cuda_ndarray__") or hasattr(x, "__cuda_array_interface__")
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    try:
+        return driver.device_count() > 0
+    except (OSError, driver.DriverError):
+        return False
+
+
+def is_simulated(x: Any) -> bool:
+    """Tell whether a device array, or its memory, is the simulator's and not a real GPU's."""
+    owner = getattr(getattr(x, "gpu_data", x), "owner", None)
+    if isinstance(owner, np.ndarray) or not _has_gpu():
+        return True
+    return hasattr(owner, "gpu_data") and is_simulated(owner)
+
+
+def simulated_address(x: Any) -> int:
+    if not is_simulated(x):
+        raise TypeError(
+            "the simulator has no way to reach a real GPU's memory: make the array in it"
+        )
+    if hasattr(x, "device_ctypes_pointer"):
+        return x.device_ctypes_pointer.value or 0
+    return x.__cuda_array_interface__["data"][0]
+
+
+def simulated_view(x: Any) -> np.ndarray:
+    """Return the memory of one of the simulator's device arrays, which the view keeps alive."""
+    if isinstance(x, np.ndarray):  # a mapped or a managed array
+        return np.ndarray.view(x, np.ndarray)
+    if hasattr(x, "_ary"):
+        return np.asarray(simulated_memory(x))
+    if hasattr(x, "gpu_data"):
+        shape, strides, dtype = x.shape, x.strides, x.dtype
+    else:
+        given = x.__cuda_array_interface__
+        shape, strides, dtype = given["shape"], given.get("strides"), np.dtype(given["typestr"])
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    layout = {"shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}", "version": 3}
+    interface = {**layout, "data": (simulated_address(x), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x)).view(dtype)

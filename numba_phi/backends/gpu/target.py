@@ -14,6 +14,7 @@ from ...compiler import compat, compilers, disk_cache
 from ...compiler.aliases import Number
 from ...compiler.kernel_cache import KernelCache, compiling
 from ...compiler.launch import Grid, Launch, Launcher, parameter_layout
+from ..simulator.session import current_session
 from . import driver, gpu_compiler
 from .device import Device
 
@@ -209,5 +210,7 @@ def current_gpu() -> Gpu:
 
 
 def capability_for_ptx() -> tuple[int, int]:
-    """Return the compute capability of the current GPU, or with none that of an H100."""
+    """Return the capability of a session's card, or else the current GPU's, or else an H100's."""
+    if session := current_session():
+        return session.card.capability
     return (9, 0) if why_unusable() else current_gpu().capability

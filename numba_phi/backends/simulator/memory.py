@@ -6,34 +6,36 @@ import numpy as np
 
 from ...compiler.faults import KernelError
 from ...compiler.rules.scalars import Interpreted
-from .races import ATOMIC, Clock, History, MemoryAccess, elements
+from .findings import Findings, Spot
+from .races import ATOMIC, STORES, Clock, History, MemoryAccess, elements
 from .threads import Thread, joined, running
 
 FILLER = 0xFF  # for bytes that CUDA leaves open. It shows, as NaN in a float and -1 in an integer.
+RACE_IN = "a race in {} memory: nothing orders these accesses"
 
 
 class Region:
     """One allocation of shared or local memory."""
 
-    def __init__(self, space: str, size: int) -> None:
-        self.space, self.is_written = space, bytearray(size)
-        self.history = History(f"a race in {space} memory: nothing orders these accesses")
+    def __init__(self, space: str, memory: np.ndarray) -> None:
+        self.space, self.start, self.is_written = space, memory.ctypes.data, bytearray(memory.size)
+        self.history: History | None = None
 
 
 class Scratch(np.ndarray):
     """An array in a `Region`, or a view of one."""
 
     region: Region
-    start: int  # the region's address
 
     def __array_finalize__(self, parent: Any) -> None:
         if isinstance(parent, Scratch):
-            self.region, self.start = parent.region, parent.start
+            self.region = parent.region
 
 
-def allocate(space: str, size: int) -> Scratch:
-    memory = np.full(size, FILLER, np.uint8).view(Scratch)
-    memory.region, memory.start = Region(space, size), memory.ctypes.data
+def allocate(space: str, size: int, alignment: int | None = None) -> Scratch:
+    whole = np.full(size + (alignment or 0), FILLER, np.uint8)
+    memory = (whole[-whole.ctypes.data % alignment :][:size] if alignment else whole).view(Scratch)
+    memory.region = Region(space, memory)
     return memory
 
 
@@ -54,39 +56,77 @@ class Checker:
     Which thread is later depends on the run, so a launch can also run its threads backwards.
     """
 
-    def __init__(self, is_backwards: bool = False, filler: int = FILLER) -> None:
+    def __init__(
+        self,
+        findings: Findings,
+        allowance: float,
+        is_backwards: bool = False,
+        filler: int = FILLER,
+    ) -> None:
+        self.findings, self.allowance, self.watched = findings, allowance, 0
         self.is_backwards, self.filler = is_backwards, filler
-        # This is raised if the results change with the bytes that such a shuffle reads.
+        # This is a fault if the results change with the bytes that such a shuffle reads.
         self.absent_lane: KernelError | None = None
-        self._global = History("a race in global memory: nothing orders these accesses")
+        self._global = History(RACE_IN.format("global"), findings)
         self._passed: dict[tuple[int, object], Clock] = {}  # by address and scope
-        # This is raised a little later, since the cause may turn out to be a race with the write.
-        self.unwritten: KernelError | None = None
+        # These wait for the launch's end, since the cause may turn out to be a race with the write.
+        self._unwritten: dict[Spot, KernelError] = {}
 
     @property
     def depends_on_the_order(self) -> bool:
         return bool(self._passed)
 
+    @property
+    def is_spent(self) -> bool:
+        return self.watched >= self.allowance
+
     def note(self, thread: Thread, array: Interpreted, index: Interpreted, *what: str) -> None:
         whole = array.base if isinstance(array, np.flatiter) else array
-        if not (isinstance(whole, np.ndarray) and whole.flags.writeable):
+        if not isinstance(whole, np.ndarray):
+            return
+        region = whole.region if isinstance(whole, Scratch) else None
+        if not (region and region.space == "local"):
+            thread.visits_at_last_access = thread.visits.copy()
+        if not whole.flags.writeable:
+            self.watched += 1
             return
         access = MemoryAccess(thread, thread.block.grid.time, *what)
         for address, element in elements(array, index):
+            self.watched += 1
             if address % element.dtype.alignment:
-                raise KernelError(f"an address is misaligned for {element.dtype}\n{access}")
+                problem = f"an address is misaligned for {element.dtype}"
+                self.findings.add(KernelError(f"{problem}\n{access}"))
             is_last = access.verb in ATOMIC and self._synchronize(thread, address)
-            if isinstance(whole, Scratch):
-                whole.region.history.note(access, address, element, is_last)
-                self._check_written(access, whole.region, address - whole.start, element.itemsize)
-            else:
-                self._global.note(access, address, element, is_last)
+            if not region:
+                self._global.note(access, address, element.tobytes(), is_last)
+                continue
+            own = self._check_written(access, region, address - region.start, element.itemsize)
+            if region.space == "shared":
+                region.history = region.history or History(RACE_IN.format("shared"), self.findings)
+                region.history.note(own, address, element.tobytes(), is_last)
 
-    def _check_written(self, access: MemoryAccess, region: Region, start: int, size: int) -> None:
-        if access.verb in ("writes", "exchanges"):
+    def _check_written(
+        self, access: MemoryAccess, region: Region, start: int, size: int
+    ) -> MemoryAccess:
+        """Return the access. A first store is a change, even if its bytes are the filler's."""
+        if 0 not in region.is_written[start : start + size]:
+            return access
+        if access.verb in (*STORES, "exchanges"):
             region.is_written[start : start + size] = b"\1" * size
-        elif 0 in region.is_written[start : start + size] and not self.unwritten:
-            self.unwritten = KernelError(f"{region.space} memory was never written\n{access}")
+            return access._replace(verb="writes") if access.verb == "keeps" else access
+        if access.spot not in self._unwritten:
+            problem = f"{region.space} memory was never written"
+            self._unwritten[access.spot] = KernelError(f"{problem}\n{access}")
+        return access
+
+    @property
+    def has_read_garbage(self) -> bool:
+        return bool(self._unwritten)
+
+    def finish(self) -> None:
+        for spot, error in self._unwritten.items():
+            if not self.findings.has_race_at(spot):
+                self.findings.add(error, "unwritten", spot)
 
     def _synchronize(self, thread: Thread, address: int) -> bool:
         """Trade clocks with an element, and tell whether it passes any on."""
@@ -103,5 +143,5 @@ class Checker:
 def watch(array: Interpreted, index: Interpreted, verb: str, label: str) -> None:
     """Tell the running launch's checker, if it has one, of an access."""
     thread = running.thread
-    if checker := thread.block.grid.checker:
+    if (checker := thread.block.grid.checker) and not checker.is_spent:
         checker.note(thread, as_array(array), index, verb, label)

@@ -9,12 +9,15 @@ from ...compiler.body.cuda_calls import Local
 from ...compiler.body.entry import Entry
 from ...compiler.faults import OutOfBounds, Race
 from ...compiler.rules.scalars import Interpreted, Raised
+from .cards import H100
+from .findings import Findings, Spot
+from .session import Session, current_session
 
 # A vector clock: for a thread, or for a group of them, the time before which all its accesses are
 # known to be done. Many threads may share one, so none is ever changed.
 Clock = Mapping[object, int]
 ATOMIC = "updates", "exchanges"
-_Kind = tuple[int, int, str, bytes]  # the start and the end of some bytes, a verb and a value
+STORES = "writes", "keeps"  # the second stores the bytes that were already there
 _WORD = 8
 
 
@@ -22,22 +25,31 @@ class Accessor:
     """A thread, or an index of a `ForRange`."""
 
     def __init__(self, name: str, groups: Sequence[object] = ()) -> None:
-        self.name, self.keys = name, (self, *groups)
+        self._name, self.keys = name, (self, *groups)
         self.clock: Clock = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
 
 
 class MemoryAccess(NamedTuple):
     by: Accessor
     time: int
-    verb: str  # "reads", "writes", one of `ATOMIC`, or "guesses", a read that a swap will verify
+    verb: str  # one of `STORES` or `ATOMIC`, "reads", or "guesses", a read that a swap will verify
     label: str  # the element and the line
 
     def precedes(self, clock: Clock) -> bool:
         """Tell whether a thread with this clock comes after the access in every possible run."""
         return any(clock.get(key, 0) > self.time for key in self.by.keys)
 
+    @property
+    def spot(self) -> Spot:
+        element, _, place = self.label.partition("\n")
+        return element.partition("[")[0], place
+
     def __str__(self) -> str:
-        return f"{self.by.name} {self.verb} {self.label}"
+        return f"{self.by.name} {'writes' if self.verb == 'keeps' else self.verb} {self.label}"
 
 
 def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.ndarray]]:
@@ -52,6 +64,16 @@ def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.n
             yield element.ctypes.data, element
         for name in element.dtype.names or ():  # which leaves out a record's padding
             yield from elements(element[name], ...)
+
+
+class _Kind(NamedTuple):
+    """Accesses of one kind never race with each other."""
+
+    start: int
+    end: int
+    verb: str
+    spot: Spot
+    value: bytes  # what was read or stored, or nothing for an atomic
 
 
 class _Latest(dict[Accessor, MemoryAccess]):
@@ -76,42 +98,58 @@ class _Latest(dict[Accessor, MemoryAccess]):
 class History:
     """The accesses to some memory that a later one could still race with.
 
-    Accesses of one kind never race with each other. A kind is a verb and a range of bytes, and for
-    a write also the value. Each word of memory keeps each thread's last access of each kind.
+    Each word of memory keeps each thread's last access of each kind.
     """
 
-    def __init__(self, complaint: str) -> None:
-        self._complaint = complaint
+    def __init__(self, complaint: str, findings: Findings) -> None:
+        self._complaint, self._findings = complaint, findings
         self._words: dict[int, dict[_Kind, _Latest]] = {}
+        self._authors: dict[tuple[int, int], set[Accessor]] = {}  # who stored the present value
 
-    def note(
-        self, access: MemoryAccess, start: int, element: np.ndarray, is_last: bool = False
-    ) -> None:
+    def note(self, access: MemoryAccess, start: int, value: bytes, is_last: bool = False) -> None:
         """Check an access and keep it. If it `is_last`, it follows all others of its kind."""
-        end = start + element.itemsize
-        verb = "updates" if access.verb in ATOMIC else access.verb
-        own = start, end, verb, element.tobytes() if verb == "writes" else b""
+        end, verb = start + len(value), access.verb
+        if verb in ATOMIC:
+            verb, value = "updates", b""
+            self._authors.pop((start, end), None)
+        elif verb == "writes":
+            self._authors[start, end] = {access.by}
+        elif verb == "keeps":
+            self._authors.setdefault((start, end), set()).add(access.by)
+        own = _Kind(start, end, verb, access.spot, value)
         for word in range(start // _WORD, -(-end // _WORD)):
             kinds = self._words.setdefault(word, {})
             for kind, accesses in kinds.items():
-                if _conflict(kind, own) and (earlier := accesses.unordered(access.by)):
-                    raise Race(f"{self._complaint}\n{earlier}\n{access}")
-            # Two values are enough to keep, since a later write differs from one of them.
+                if self._may_race(kind, own, access.by) and (
+                    other := accesses.unordered(access.by)
+                ):
+                    race = Race(f"{self._complaint}\n{other}\n{access}")
+                    self._findings.add_race(race, kind.spot, own.spot)
             accesses = kinds.pop(own, _Latest())
-            if is_last:
+            if not accesses:
+                # Two values are enough to keep, since a later one differs from one of them.
+                for kind in [x for x in kinds if x[:4] == own[:4]][:-1]:
+                    del kinds[kind]
+            elif is_last:
                 accesses.clear()
-            for kind in [x for x in kinds if x[:3] == own[:3]][:-1]:
-                del kinds[kind]
             kinds[own] = accesses
             accesses.add(access)
 
-
-def _conflict(first: _Kind, second: _Kind) -> bool:
-    """Tell whether accesses of two kinds race if nothing orders them."""
-    if first == second or first[1] <= second[0] or second[1] <= first[0]:
-        return False
-    verbs = {first[2], second[2]}
-    return "writes" in verbs or verbs == {"reads", "updates"}
+    def _may_race(self, old: _Kind, new: _Kind, by: Accessor) -> bool:
+        """Tell whether two kinds make a race that is still unknown, if nothing orders them."""
+        if old.verb == new.verb and new.verb not in STORES:
+            return False
+        start, end = max(old.start, new.start), min(old.end, new.end)
+        verbs = {old.verb, new.verb}
+        if start >= end or verbs in ({"guesses", "reads"}, {"guesses", "updates"}):
+            return False
+        first, second = (x.value[start - x.start : end - x.start] for x in (old, new))
+        if "updates" not in verbs and first == second:
+            # A read of what another thread has changed is safe if the reader stored that too.
+            is_own = new.verb != "writes" and by in self._authors.get(new[:2], ())
+            if "writes" not in verbs or verbs <= {*STORES} or is_own:
+                return False
+        return not self._findings.is_settled(old.spot, new.spot)
 
 
 def watch_only(written: Sequence[np.ndarray], arrays: Iterable[np.ndarray]) -> None:
@@ -122,21 +160,30 @@ def watch_only(written: Sequence[np.ndarray], arrays: Iterable[np.ndarray]) -> N
 
 def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
     """Run an entry on each list of arguments, where compiled code would not check its accesses."""
-    typed = entry.typed()
-    history = History("a race: two indices, which run in no order, share an element")
+    typed, outer = entry.typed(), current_session()
+    session = outer or Session(H100, Findings("check"), is_checking=True)
+    original, watched = typed.function.original, 0
+    history = History(
+        "a race: two indices, which run in no order, share an element", session.findings
+    )
 
     def watch(array: Interpreted, index: Interpreted, verb: str, label: str) -> None:
+        nonlocal watched
         whole = array.base if isinstance(array, np.flatiter) else array
         if whole.flags.writeable and not isinstance(whole, Local):
             for address, element in elements(array, index):
-                history.note(MemoryAccess(current, 0, verb, label), address, element)
+                history.note(MemoryAccess(current, 0, verb, label), address, element.tobytes())
+                watched += 1
 
     if not typed.has_arrays:
         return
+    allowance = session.allowance(original.__code__, None)
     typed.program.accesses.watch = watch
     try:
         with np.errstate(all="ignore"):
             for i, args in enumerate(calls):
+                if (watched := max(watched, i)) >= allowance:
+                    break
                 current = Accessor(f"i = {i}")
                 try:
                     entry.interpret(*args)
@@ -144,6 +191,9 @@ def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
                     continue
                 except OutOfBounds as error:
                     error.args = (f"{current.name}: {error}",)
-                    raise
+                    session.findings.add(error)
     finally:
         typed.program.accesses.watch = None
+        session.charge(original.__code__, original.__name__, allowance, watched)
+    if not outer:
+        session.findings.raise_all()

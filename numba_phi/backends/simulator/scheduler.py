@@ -1,8 +1,10 @@
 """Run the threads of a launch in turns, on one Python thread, and let them meet at barriers.
 
-Each run takes the same turns. Threads that can never meet raise a `KernelError`.
+Each run takes the same turns. Threads that can never meet raise a `KernelError`. So does a fault
+that a GPU may run past, unless the launch has a list of findings to put it in.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -12,14 +14,18 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ...compiler.compile_errors import place
-from ...compiler.faults import KernelError, OutOfBounds, Race
+from ...compiler.faults import KernelError
 from ..gpu.arguments import Config
+from .findings import Findings
 from .memory import FILLER, Checker, Scratch, allocate
-from .threads import WARP_SIZE, Steps, Thread, Wait, describe, joined, position, running
+from .threads import WARP_SIZE, Steps, Thread, Thrown, Wait, describe, joined, position, running
 
-SHARED_BYTES = 227 << 10  # as on an H100
 _TURNS = 100  # of its loops, after which a thread lets the others run
 _MEETINGS = 100  # of its threads, after which a block does
+_ROUNDS_BETWEEN_STATES = 64  # since it is slow to look for a state that came before
+_ROUNDS_ON_GARBAGE = (
+    1000  # after which a launch that has read a value that means nothing is stopped
+)
 
 
 def _advance(thread: Thread, steps: Steps) -> None:
@@ -33,9 +39,9 @@ def _advance(thread: Thread, steps: Steps) -> None:
             reply = None
     except StopIteration:
         thread.steps = None
-    except OutOfBounds as error:
-        error.args = (f"{thread.name}: {error}",)
-        raise
+    except Thrown as thrown:
+        thread.steps = None
+        thread.block.grid.on_raise(thrown.error.with_traceback(thrown.__traceback__), thread)
     except Exception as error:
         if not isinstance(error, KernelError):
             error.add_note(f"in {thread.name}")
@@ -69,16 +75,18 @@ def from_absent_lane(lane: int, dtype: np.dtype) -> np.generic:
     return np.full(8, checker.filler if checker else FILLER, np.uint8).view(dtype)[0]
 
 
-def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
-    """Raise if a thread has already run code that lies beyond the waiting one's barrier.
+def _went_around(waiting: Thread, others: Sequence[Thread]) -> KernelError | None:
+    """Look for a thread that has already run code that lies beyond the waiting one's barrier.
 
-    A thread that ended before that code is no longer live, and a GPU does not wait for it.
+    A GPU does not wait for a thread that has ended, so that one is at fault only if it touched
+    memory beyond the barrier. In a loop, though, all of a block's threads must take each barrier.
     """
     places = [
         (frame.f_globals[".source"], frame.f_locals[".path"], frame.f_locals[".block"])
         for frame in waiting.frames()
     ]
     loops = [[(path, x) for x in source.loops(label)] for source, path, label in places]
+    is_strict = any(loops) and _wait_of(waiting).scope != "warp"
     # A live thread is at the same barrier, so it can only have gone around in an earlier turn.
     turns = {key: waiting.visits[key] for key in itertools.chain(*loops)}
     others = [x for x in others if not x.steps or any(x.visits[k] != turns[k] for k in turns)]
@@ -86,10 +94,18 @@ def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
         for key in ((path, x) for x in source.ahead(label, depth > 0, any(loops[: depth + 1]))):
             visits = waiting.visits[key]
             for other in others:
-                if other.visits[key] > visits:
-                    raise _missed(waiting, f"{other.name} went around it")
+                theirs = other.visits if other.steps or is_strict else other.visits_at_last_access
+                if theirs.get(key, 0) > visits:
+                    return _missed(waiting, f"{other.name} went around it")
                 if other.visits[key] < visits and other.steps:
-                    raise _missed(other, f"{waiting.name} went around it")
+                    return _missed(other, f"{waiting.name} went around it")
+    return None
+
+
+def _check_none_went_around(waiting: Thread, others: Sequence[Thread]) -> None:
+    grid = waiting.block.grid
+    if grid.checker and not grid.checker.is_spent and (error := _went_around(waiting, others)):
+        grid.report(error)
 
 
 def _share_fences(threads: Sequence[Thread]) -> None:
@@ -104,18 +120,18 @@ def _meet_at_barrier(threads: Sequence[Thread], group: "Block | ThreadGrid") -> 
     """Release all the live threads of a block or a grid, which all wait at some barrier."""
     live = [each for each in threads if each.steps]
     where = _where(live[0])
-    for each in live:
-        if _where(each) != where:
-            raise _missed(live[0], _doing(each))
-    _check_none_went_around(live[0], threads)
+    if elsewhere := next((each for each in live if _where(each) != where), None):
+        live[0].block.grid.report(_missed(live[0], _doing(elsewhere)))
+    else:
+        _check_none_went_around(live[0], threads)
     _share_fences(threads)
     clock = joined(each.clock for each in threads)
     clock = {key: time for key, time in clock.items() if group not in getattr(key, "keys", ())}
     clock[group] = live[0].block.grid.tick()
-    wait, values = _wait_of(live[0]), dict(enumerate(_wait_of(each).value for each in live))
-    reply = wait.result and wait.result(0, values)
+    values = {k: _wait_of(each).value or 0 for k, each in enumerate(live)}
+    replies = {x: x and x(0, values) for x in {_wait_of(each).result for each in live}}
     for each in live:
-        each.wait, each.reply, each.clock = None, reply, clock
+        each.wait, each.reply, each.clock = None, replies[_wait_of(each).result], clock
 
 
 def _wait_of(thread: Thread) -> Wait:
@@ -134,10 +150,10 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
     for group in groups.values():
         wait = _wait_of(group[0])
         if wait.scope == "warp":
-            for each in group:
-                if not wait.mask >> each.lane & 1:
-                    raise KernelError(f"a mask leaves out its own thread\n{_doing(each)}")
-            named = [each for each in lanes if wait.mask >> each.lane & 1]
+            if outside := [each for each in group if not wait.mask >> each.lane & 1]:
+                error = KernelError(f"a mask leaves out its own thread\n{_doing(outside[0])}")
+                outside[0].block.grid.report(error)
+            named = [each for each in lanes if wait.mask >> each.lane & 1] + outside
             ended = [each for each in named if not each.steps]
             if len(group) + len(ended) < len(named):
                 continue
@@ -156,11 +172,14 @@ def _meet_in_warp(lanes: Sequence[Thread]) -> None:
 
 class Block:
     def __init__(self, grid: "ThreadGrid", number: int, start: Callable[[], Steps]) -> None:
-        self.grid, self.index = grid, position(number, grid.grid_dim)
-        self.name = f"block {describe(number, grid.grid_dim)}"
+        self.grid, self.number, self.index = grid, number, position(number, grid.grid_dim)
         self.dynamic = allocate("shared", grid.dynamic_bytes)
         self.static: dict[object, Scratch] = {}
         self.threads = [Thread(self, k, start()) for k in range(math.prod(grid.block_dim))]
+
+    @property
+    def name(self) -> str:
+        return f"block {describe(self.number, self.grid.grid_dim)}"
 
     def live(self) -> list[Thread]:
         return [each for each in self.threads if each.steps]
@@ -177,7 +196,8 @@ class Block:
                 return
             if scopes == {"block"}:
                 _meet_at_barrier(self.threads, self)
-            for first in range(0, len(self.threads), WARP_SIZE):
+                continue
+            for first in range(0, len(self.threads), WARP_SIZE) if scopes != {None} else ():
                 _meet_in_warp(self.threads[first : first + WARP_SIZE])
             if all(each.wait for each in live):
                 raise _stuck(live)
@@ -195,15 +215,37 @@ def _stuck(live: Sequence[Thread]) -> KernelError:
     return _missed(first, _doing(other))
 
 
+@functools.lru_cache(maxsize=16)
+def _positions(sizes: Config) -> list[tuple[np.int32, ...]]:
+    return [position(number, sizes) for number in range(math.prod(sizes))]
+
+
 class ThreadGrid:
     """One launch. A block starts when the one before it has ended, or has had its turns."""
 
     def __init__(
-        self, name: str, config: Config, written: Sequence[np.ndarray], checker: Checker | None
+        self,
+        name: str,
+        config: Config,
+        written: Sequence[np.ndarray],
+        on_raise: Callable[[Exception, Thread], None],
+        findings: Findings | None = None,
+        checker: Checker | None = None,
+        is_quiet: bool = False,
     ) -> None:
+        """A launch that `is_quiet` repeats another, and so prints nothing."""
         self.name, self.checker, self._written = name, checker, written
+        self.on_raise, self._findings, self.is_quiet = on_raise, findings, is_quiet
         self.grid_dim, self.block_dim, self.dynamic_bytes = config[:3], config[3:6], config[6]
+        self.positions = _positions(self.block_dim)
         self.time, self.direction = 0, -1 if checker and checker.is_backwards else 1
+        self.has_strayed = False  # outside an array
+
+    def report(self, error: KernelError) -> None:
+        """Tell of a fault that a GPU may run past."""
+        if self._findings is None:
+            raise error
+        self._findings.add(error)
 
     def tick(self) -> int:
         """Return a time that is later than all accesses so far, and no later than any to come."""
@@ -214,25 +256,20 @@ class ThreadGrid:
         outer = running.thread  # a signal's handler may launch too
         try:
             with np.errstate(all="ignore"):
-                for _ in self._rounds(start):
-                    if self.checker and self.checker.unwritten:
-                        raise self.checker.unwritten
-        except KernelError as error:
-            if self.checker and self.checker.unwritten and not isinstance(error, Race):
-                raise self.checker.unwritten from None
-            raise
+                self._run(start)
         finally:
             running.thread = outer
+            if self.checker:
+                self.checker.finish()
 
-    def _rounds(self, start: Callable[[], Steps]) -> Iterator[None]:
+    def _run(self, start: Callable[[], Steps]) -> None:
         numbers, states = iter(range(math.prod(self.grid_dim))[:: self.direction]), set()
         blocks: list[Block] = []
-        ended = None
+        ended, rounds = None, 0
         while blocks or operator.length_hint(numbers):
             blocks += [Block(self, k, start) for k in itertools.islice(numbers, 1)]
             for block in blocks:
                 block.advance()
-                yield
             ended = ended or next((block for block in blocks if not block.live()), None)
             blocks = [block for block in blocks if block.live()]
             if not blocks or operator.length_hint(numbers):
@@ -242,10 +279,14 @@ class ThreadGrid:
                 if ended:  # a GPU counts the blocks that arrive, and so would wait for ever
                     raise _missed(live[0], f"{ended.name} has ended")
                 _meet_at_barrier([each for block in blocks for each in block.threads], self)
-            elif (state := hash(tuple(self._state(blocks)))) in states:
-                raise _stuck(live)
-            else:
+            elif (rounds := rounds + 1) % _ROUNDS_BETWEEN_STATES == 0:
+                if (state := hash(tuple(self._state(blocks)))) in states:
+                    raise _stuck(live)
                 states.add(state)
+                is_lost = self.has_strayed or (self.checker and self.checker.has_read_garbage)
+                if is_lost and rounds > _ROUNDS_ON_GARBAGE:
+                    reason = "the kernel was stopped, since it loops on after a bad access"
+                    raise KernelError(f"{reason}\n{_doing(live[0])}")
 
     def _state(self, blocks: Sequence[Block]) -> Iterator[object]:
         """Yield all that decides what happens next. If it ever comes again, nothing will end."""

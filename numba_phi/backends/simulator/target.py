@@ -1,27 +1,27 @@
-"""The simulator target: the GPU's kernels, interpreted by Numba's CUDA simulator.
+"""The simulator target: the library's kernels for a GPU, run as Python.
 
-A simulated thread is a Python thread, so a few of them share out the GPU's threads. Pointers
-check bounds and alignment.
+Pointers check bounds and alignment. A block's threads are Python threads, which take turns
+between its barriers. In a session that checks, their races are found too.
 """
 
 import contextlib
-import operator
+import itertools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...compiler import interrupts
 from ...compiler.aliases import Number
 from ...compiler.binding import bind
-from ...compiler.compilers import cuda
 from ...compiler.launch import Grid, Launch, Launcher, Tree, map_leaves
 from ...compiler.primitives.memory import CheckedPointer
 from ..cpu.target import CPU
+from .pointers import PointerChecker
+from .session import current_session
 
-_THREADS = 2
-_one_at_a_time = threading.Lock()  # the simulator keeps the running kernel in a global
+_one_at_a_time = threading.Lock()  # as on one stream
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_one_at_a_time.acquire,
@@ -31,34 +31,99 @@ if hasattr(os, "register_at_fork"):
 
 
 def _run(launch: Launch, count: int, args: Tree) -> None:
-    remaining = [iter(range(k, count, _THREADS)) for k in range(min(_THREADS, count))]
-
-    def threads() -> None:
-        with np.errstate(all="ignore"):
-            for i in remaining[cuda.grid(1)]:
+    remaining = itertools.chain(range(1, count, 2), range(0, count, 2))  # CUDA promises no order
+    is_paused = True
+    while is_paused:  # a signal's handler waits for a pause, since it may launch too
+        with interrupts.deferred(once=True) as interrupted, _one_at_a_time:
+            for i in remaining:
                 launch.body(i, *args)
                 if interrupted:
-                    return
+                    break
+            is_paused = bool(interrupted)
 
-    # A signal's handler waits for a pause, since the threads would outlive its exception.
-    while any(map(operator.length_hint, remaining)):
-        with interrupts.deferred(once=True) as interrupted, _one_at_a_time:
-            cuda.jit(threads)[1, len(remaining)]()
+
+class _Abandoned(BaseException):
+    """Ends a thread whose block has failed."""
+
+
+class _BlockThread(threading.Thread):
+    """It runs only within `advance`, until its next barrier or its end."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        super().__init__(daemon=True)
+        self._work, self._turn, self._pause = work, threading.Lock(), threading.Lock()
+        self._turn.acquire()
+        self._pause.acquire()
+        self.error: BaseException | None = None
+        self.is_live, self._is_abandoned = True, False
+
+    def run(self) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                self._work()
+        except BaseException as error:
+            self.error = error
+        self.is_live = False
+        if not self._is_abandoned:
+            self._pause.release()
+
+    def syncthreads(self) -> None:
+        """Wait for the block's live threads. The primitive `barrier` calls this."""
+        self._pause.release()
+        self._turn.acquire()
+        if self._is_abandoned:
+            raise _Abandoned
+
+    def advance(self) -> None:
+        self._turn.release() if self.ident else self.start()
+        self._pause.acquire()
+        if self.error:
+            raise self.error
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        if self.ident and self.is_live and self._turn.locked():
+            self._turn.release()
+
+
+def _run_block(
+    launch: Launch, i: int, count: int, args: Tree, checker: PointerChecker | None
+) -> None:
+    def work(thread: int) -> Callable[[], None]:
+        def run() -> None:
+            if checker:
+                checker.watch(thread)
+            launch.body(i, thread, count, *args)
+
+        return run
+
+    # The order changes from block to block, so that a missing barrier shows in the results.
+    threads = [_BlockThread(work(k)) for k in range(count)][:: 1 if i % 2 else -1]
+    try:
+        while live := [each for each in threads if each.is_live]:
+            for each in live:
+                each.advance()
+            if checker:
+                checker.pass_barrier()
+    finally:
+        for each in threads:
+            each.abandon()
 
 
 def _run_blocks(launch: Launch, count: int, threads: int, elements: int, args: Tree) -> None:
-    dtype = np.dtype(launch.shared)
-
-    def block(i: int, shared: CheckedPointer) -> None:
-        with np.errstate(all="ignore"):
-            launch.body(i, cuda.threadIdx.x, cuda.blockDim.x, shared, *args)
-
+    dtype, session = np.dtype(launch.shared), current_session()
+    allowance = session.allowance(launch.name, threads) if session else 0
+    checker = PointerChecker(session.findings, allowance) if session and allowance else None
     for i in reversed(range(count)):  # CUDA promises no order
         # All ones is NaN as a float, which shows a read of what was never written.
         memory = np.full(-(-elements * dtype.itemsize // 16) * 16, 0xFF, np.uint8)
         shared = CheckedPointer(memory.ctypes.data, dtype, 0, elements)
+        if checker:
+            checker.start_block(i, memory)
         with interrupts.deferred(once=True), _one_at_a_time:
-            cuda.jit(block)[1, threads](i, shared)
+            _run_block(launch, i, threads, (shared, *args), checker)
+    if session:
+        session.charge(launch.name, launch.name, allowance, checker.watched if checker else 0)
 
 
 class Simulator:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,6 +13,14 @@ from .races import Accessor, Clock
 
 WARP_SIZE = 32
 Lanes = dict[int, Any]  # a value for each lane that takes part
+Visits = dict[tuple[str, int | None], int]  # by a function's path and a basic block's label
+
+
+class Thrown(Exception):
+    """Carries an exception that the kernel's own code raises, which ends its thread."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
 
 
 class Wait(NamedTuple):
@@ -53,19 +61,23 @@ def joined(clocks: Iterable[Clock]) -> dict[object, int]:
 class Thread(Accessor):
     def __init__(self, block: Any, number: int, steps: Steps) -> None:
         """Make a thread of one of the scheduler's blocks."""
-        sizes = block.grid.block_dim
-        super().__init__(f"thread {describe(number, sizes)} of {block.name}", (block, block.grid))
+        super().__init__("", (block, block.grid))
         self.block, self.number, self.lane = block, number, number % WARP_SIZE
-        self.index = position(number, sizes)
+        self.index = block.grid.positions[number]
         self.steps: Steps | None = steps  # None once it has ended
         self.wait: Wait | None = None
         self.reply: Any = None
         self.path = ""  # names the chain of calls by which it last entered a function
-        # This counts its entries to each basic block, by the function's path and the block's label.
-        self.visits: Counter[tuple[str, int | None]] = Counter()
+        # In a checked launch, this counts its entries to each basic block.
+        self.visits: Visits = defaultdict(int)
+        self.visits_at_last_access: Visits = {}  # to memory that other threads can reach
         self.items = 0  # how many items its loops have taken from arrays
         self.locals: dict[object, np.ndarray] = {}
         self.released: Mapping[object, Clock] = {}  # what fences have covered, for each scope
+
+    @property
+    def name(self) -> str:
+        return f"thread {describe(self.number, self.block.grid.block_dim)} of {self.block.name}"
 
     def frames(self) -> Iterator[FrameType]:
         """Yield the frame of the kernel, and those of the device functions that it is in."""

@@ -409,6 +409,16 @@ class RuleCall(Callee):
         )
 
 
+class ConversionLike(RuleCall):
+    """`type(like)(x)` where there are duals. It takes `x` and then `like`."""
+
+    def __init__(self) -> None:
+        super().__init__(type)
+
+    def _apply(self, *args: Scalar) -> Any:
+        return converted(args[0], [args[1].dtype])
+
+
 @dataclass(eq=False)
 class Function(Callee):
     """A user's function, in the form that the snapshot gave it."""

@@ -43,13 +43,16 @@ class Accesses:
         def access(array: np.ndarray, index: Interpreted, *value: Interpreted) -> Any:
             index = tuple(map(_plain, index)) if isinstance(index, tuple) else _plain(index)
             try:
+                before = array[index] if value and self.watch else None
                 result = array.__setitem__(index, *value) if value else array[index]
             except (IndexError, OverflowError):
                 shape = getattr(array, "shape", len(array))
                 where = f"{name}[{_text(index)}] is out of bounds"
                 raise OutOfBounds(f"{where}: {name} has the shape {shape}\n{place}") from None
             if self.watch and not isinstance(result, np.ndarray | np.void):  # these are views
-                self.watch(array, index, verb, f"{name}[{_text(index)}]\n{place}")
+                is_number = isinstance(before, np.number | np.bool_)
+                done = "keeps" if is_number and before.tobytes() == array[index].tobytes() else verb  # type: ignore[union-attr]
+                self.watch(array, index, done, f"{name}[{_text(index)}]\n{place}")
             return result
 
         return access

@@ -74,6 +74,10 @@ class Pipeline:
         with flags.enter(self.state.flags.copy()), target_override(self._target):
             manager.run(self.state)
 
+    def skip(self, name: str) -> None:
+        """Leave out a pass that is known to have nothing to do."""
+        self._passes = [each for each in self._passes if each[0].__name__ != name]
+
     # ---- Reading the IR ----
 
     def statements(self) -> Iterator[Node]:

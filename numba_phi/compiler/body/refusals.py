@@ -57,6 +57,8 @@ def _reason(pipeline: Pipeline, statement: Node) -> str | None:
     op, result = getattr(value, "op", None), type_of(statement.target)
     if isinstance(result, _ALLOCATED):
         return _NO_CONTAINERS
+    if isinstance(result, types.FunctionType | types.ExternalFunctionPointer):
+        return "a GPU cannot call a pointer to the host's code: call the Python function"
     signature = pipeline.state.calltypes.get(value) if op else None
     if op in ("getitem", "static_getitem") and signature and isinstance(result, types.Array):
         index = signature.args[1]

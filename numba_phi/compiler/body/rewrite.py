@@ -21,7 +21,7 @@ from ..rules import rules
 from ..rules.duals import has_duals
 from ..rules.scalars import FLOAT64, UINT64, Scalar, constant
 from . import array_functions, cuda_calls
-from .calls import Callee, Function, RuleCall, own_rule_of, rule_of
+from .calls import Callee, ConversionLike, Function, RuleCall, own_rule_of, rule_of
 from .constants import UNKNOWN, Constants, is_huge
 from .pipeline import Node, Pipeline, field
 from .stand_ins import Attributes, Dictionary
@@ -220,7 +220,10 @@ class Rewrite:
             own = function.original if isinstance(function, Function) else function
             value.func = self._pipeline.assign(self._callee(own, value.loc, narrows=False))
             return value
-        if function is np.searchsorted or function is isinstance:
+        if field(method, "func") and self._constant(method.func) is type and len(value.args) == 1:
+            like = self._pipeline.assign(self._ir.Global("type", ConversionLike(), value.loc))
+            return self._ir.Expr.call(like, [*value.args, *method.args], (), value.loc)
+        if function is np.searchsorted or function is isinstance or function is type:
             k = int(function is np.searchsorted)
             for x in value.args[k : k + 1]:
                 value.args[k] = self._pipeline.assign(self._call(rules.no_duals, [x], value.loc))

@@ -29,9 +29,7 @@ def _emit_update(operation: str) -> Callable[..., IRValue]:
 
 def _update(pointer: Ptr, offset: Int, change: Callable[[Int], Int]) -> Int:
     with _lock:
-        before = pointer[offset]
-        pointer[offset] = change(before)
-    return before
+        return pointer.update(offset, change)
 
 
 @primitive(_element_type, _emit_update("add"))
@@ -108,7 +106,7 @@ def _emit_publish(e: Emitter, slots: Typed, offset: Typed, word: Typed) -> None:
 @traced(_emit_publish)
 def publish(slots: Ptr, offset: Int, word: Int) -> None:
     """Store a uint32 for `await_word`, in traced code."""
-    slots[offset] = _READY | int(word)
+    _update(slots, offset, lambda before: _READY | int(word))
 
 
 def _emit_await_word(e: Emitter, slots: Typed, offset: Typed) -> Value:
@@ -126,6 +124,7 @@ def _emit_await_word(e: Emitter, slots: Typed, offset: Typed) -> Value:
 @traced(_emit_await_word)
 def await_word(slots: Ptr, offset: Int) -> Int:
     """Wait for the word that a block which has already started will `publish`."""
-    if slots[offset] < _READY:  # the simulator runs one block at a time
+    word = _update(slots, offset, lambda before: before)
+    if word < _READY:  # the simulator runs one block at a time
         raise RuntimeError("a block waits for one that has not started")
-    return np.uint32(int(slots[offset]) - _READY)
+    return np.uint32(int(word) - _READY)

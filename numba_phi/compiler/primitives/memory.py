@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,15 @@ VECTOR_BYTES = 16
 _WORD = ir.IntType(32)
 
 
+class _Watcher(threading.local):
+    """What a race detector sets, to be told of the accesses of a simulated thread."""
+
+    note: Callable[["CheckedPointer", int, np.ndarray, str], None] | None = None
+
+
+watcher = _Watcher()
+
+
 class CheckedPointer:
     """The simulator's pointer. It raises where a GPU would read or write astray."""
 
@@ -33,10 +42,24 @@ class CheckedPointer:
         return offset - self.low
 
     def __getitem__(self, offset: int) -> Any:
+        self.tell(offset, 1, "reads")
         return self._elements[self._position(offset)]
 
     def __setitem__(self, offset: int, value: Number) -> None:
         self._elements[self._position(offset)] = value
+        self.tell(offset, 1, "writes")
+
+    def tell(self, offset: int, count: int, verb: str) -> None:
+        if note := watcher.note:
+            start = self._position(offset, count)
+            note(self, offset, self._elements[start : start + count], verb)
+
+    def update(self, offset: int, change: Callable[[Any], Any]) -> Any:
+        """Change an element as an atomic operation does, and return what was there."""
+        before = self._elements[position := self._position(offset)]
+        self._elements[position] = change(before)
+        self.tell(offset, 1, "updates")
+        return before
 
     def vector(self, offset: int, lanes: int) -> np.ndarray:
         size = self.dtype.itemsize
@@ -91,6 +114,7 @@ def _emit_load_vector(e: Emitter, pointer: Typed, offset: Typed, lanes: int) -> 
 @traced(_emit_load_vector)
 def load_vector(pointer: Ptr, offset: int, lanes: int) -> tuple[Any, ...]:
     """Read adjacent elements. On a GPU they must be aligned to their size, up to 16 bytes."""
+    pointer.tell(offset, lanes, "reads")
     return tuple(pointer.vector(offset, lanes))
 
 
@@ -117,6 +141,7 @@ def _emit_store_vector(e: Emitter, pointer: Typed, offset: Typed, values: Sequen
 def store_vector(pointer: Ptr, offset: int, values: Sequence[Any]) -> None:
     """Write adjacent elements, aligned as for `load_vector`."""
     pointer.vector(offset, len(values))[:] = values
+    pointer.tell(offset, len(values), "writes")
 
 
 def _emit_to_words(e: Emitter, values: Sequence[Value]) -> tuple[Value, ...]:

@@ -11,10 +11,9 @@ import numpy as np
 
 from ...backends.gpu import driver
 from ...backends.gpu import target as gpu
-from ...compiler.compilers import SIMULATED
 from ...compiler.launch import Target
 from ...core import checks
-from ...core.backend import has_cuda, host_target
+from ...core.backend import has_cuda, host_target, is_simulated
 from ..files import checkpoints
 from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
@@ -29,9 +28,9 @@ def target_for(op: str, device: str | None) -> Target:
         raise ValueError(f'{op}: device must be None, "cpu", "cuda" or "cuda:N", got {device!r}')
     name, _, ordinal = device.partition(":")
     target = host_target(name)
-    if ordinal and int(ordinal) >= (count := 1 if SIMULATED else driver.device_count()):
+    if ordinal and int(ordinal) >= (count := 1 if is_simulated() else driver.device_count()):
         raise ValueError(f"{op}: device must name one of the {count} GPUs, got {device!r}")
-    return gpu.gpu(int(ordinal)) if ordinal and not SIMULATED else target
+    return gpu.gpu(int(ordinal)) if ordinal and not is_simulated() else target
 
 
 def number(op: str, name: str, value: float, may_be_infinite: bool = False) -> float:

@@ -1,40 +1,47 @@
 """`check`: test your own kernel on a machine that has no GPU."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
 
-from .backends.gpu import compiled
-from .backends.gpu.offline import NoCompilerError
-from .backends.simulator import simulated
-from .compiler.compilers import SIMULATED
-from .compiler.faults import KernelError
-from .core.backend import backend, has_cuda
-from .core.dtypes import COMPLEXES, FLOATS
-from .core.tensor import Array
-from .ops.definition import Result
-from .ops.transfer import to_numpy
-from .user.base import UserKernel
-from .user.elementwise import ElementwiseKernel
-from .user.lazy import Lazy
-from .user.plain_arguments import flatten
-from .user.plain_kernel import Configured, Kernel
-from .user.reduce_kernel import ReduceKernel
-
-__all__ = ["KernelError", "check"]
+from ..backends.gpu.offline import NoCompilerError
+from ..backends.simulator.cards import card_named
+from ..backends.simulator.findings import Findings, Waiver
+from ..backends.simulator.session import Session, for_this_call
+from ..compiler.faults import KernelError
+from ..core.backend import backend, has_cuda, is_simulated
+from ..core.dtypes import COMPLEXES, FLOATS
+from ..core.tensor import Array
+from ..ops.definition import Result
+from ..ops.transfer import to_numpy
+from ..user.base import UserKernel
+from ..user.elementwise import ElementwiseKernel
+from ..user.lazy import Lazy
+from ..user.plain_arguments import flatten
+from ..user.plain_kernel import Configured, Kernel
+from ..user.reduce_kernel import ReduceKernel
 
 
 def check(
-    kernel: UserKernel | Configured, /, *args: Array, ulps: float = 16, **named: Array
+    kernel: UserKernel | Configured,
+    /,
+    *args: Array,
+    ulps: float = 16,
+    allow: Waiver | Iterable[Waiver] = (),
+    gpu: str | None = None,
+    **named: Array,
 ) -> dict[str, str]:
     """Run `kernel(*args)` on each backend present, compare the results, and compile it for a GPU.
 
     A body that uses arrays is interpreted first, where a race or an index out of bounds raises
     `KernelError`. So is `kernel[grid, block]` of a `Kernel`, where a barrier that threads miss
-    and a read of memory never written do too. It is then compiled, but not run on a GPU.
+    and a read of memory never written do too. It is then compiled, but not run on a GPU. The
+    error tells of every distinct fault. `allow` waives the races on lines such as
+    `"kernels.py:12"`, and `gpu="sm_86"` takes that card's limits and compiles for it.
 
     Floats may differ by `ulps` roundings of the element, or of the median magnitude if that is
     larger, and `ulps=math.inf` compares no values. A `ForRange` works on copies, which are compared
@@ -45,31 +52,51 @@ def check(
     >>> report["cpu"]
     'passed'
     """
+    session = Session(card_named("check", gpu), Findings("check", allow), is_checking=True)
     if isinstance(kernel, Configured):
-        return _check_launch(kernel, args, named)
+        return _check_launch(kernel, args, named, session)
     if not isinstance(kernel, UserKernel):
         kinds = "an ElementwiseKernel, a ReduceKernel, a ScanKernel, a ForRange"
         launch = "kernel[grid, block]" + " of a phi.Kernel" * (not isinstance(kernel, Kernel))
         raise TypeError(f"check: kernel must be {kinds} or {launch}, got {kernel!r}")
     options = {name: named.pop(name) for name in kernel._CALL_OPTIONS if name in named}
-    call, other = functools.partial(kernel, **options), "simulator" if SIMULATED else "gpu"
-    _on_copies(kernel._check_accesses, args, named, "cpu")
-    expected = _on_copies(call, args, named, "cpu")
+    call, other = functools.partial(kernel, **options), "simulator" if is_simulated() else "gpu"
+    with _finding_faults(session):
+        _on_copies(kernel._check_accesses, args, named, "cpu")
+        session.findings.raise_all()  # before compiled code can write out of bounds
+        expected = _on_copies(call, args, named, "cpu")
     report = {"cpu": "passed", other: "passed", "compile": "passed"}
     if has_cuda():
         floors = _rounding_scales(kernel, args, named, expected)
-        found = zip(_on_copies(call, args, named, "cuda"), expected, floors, strict=True)
+        with _finding_faults(session):
+            found = zip(_on_copies(call, args, named, "cuda"), expected, floors, strict=True)
         for k, each in enumerate(found):
             _compare(*each, ulps, f"{kernel!r}: array {k} differs between the {other} and the cpu")
     else:
         report[other] = "skipped: there is none; set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
     try:
-        kernel.ptx(*args, **options, **named)
+        with for_this_call(session) if gpu else contextlib.nullcontext():
+            kernel.ptx(*args, **options, **named)
     except NoCompilerError as error:
         report["compile"] = f"skipped: {error}"
     if kernel._options.get("grad"):
         report["gradient"] = _check_gradient(kernel, args, named, ulps)
     return report
+
+
+@contextlib.contextmanager
+def _finding_faults(session: Session) -> Iterator[None]:
+    """Check each simulated launch inside, and then raise one error for all the faults found."""
+    try:
+        with for_this_call(session):
+            yield
+    except KernelError as error:  # a fault that ended its launch, which is among the findings
+        if not session.findings:
+            raise error
+    except Exception:
+        session.findings.raise_all()  # these may be the cause
+        raise
+    session.findings.raise_all()
 
 
 def _check_gradient(
@@ -106,16 +133,19 @@ def _check_gradient(
     return "passed"
 
 
-def _check_launch(launch: Configured, args: Sequence[Array], named: object) -> dict[str, str]:
+def _check_launch(
+    launch: Configured, args: Sequence[Array], named: object, session: Session
+) -> dict[str, str]:
     if named:
         raise TypeError(f"check: {launch!r} takes its arguments by position")
     arrays: list[Array] = []
     numbers: list[complex] = []
     kinds = flatten(launch.kernel._name, args, arrays, numbers)
-    with simulated.checking() as types:
+    with _finding_faults(session):
         _on_copies(lambda *copies: launch.simulate(copies, kinds, numbers), arrays, {}, "cpu")
     try:
-        compiled.ptx(launch.kernel._kernel, *types)
+        with for_this_call(session):
+            launch.kernel.ptx(*args)
     except NoCompilerError as error:
         return {"simulator": "passed", "compile": f"skipped: {error}"}
     return {"simulator": "passed", "compile": "passed"}

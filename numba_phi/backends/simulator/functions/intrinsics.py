@@ -4,11 +4,9 @@ The warp's functions follow `shfl.sync`, `vote.sync` and `match.sync` in NVIDIA'
 """
 
 import functools
-import inspect
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -16,52 +14,27 @@ import numpy as np
 from numba import literal_unroll
 from numba.core import types
 from numba.core.typing.npydecl import parse_dtype, parse_shape
-from numba.np.numpy_support import as_dtype
+from numba.np.numpy_support import as_dtype, from_dtype
 
-from ...compiler.aliases import NumbaType
-from ...compiler.body.calls import Callee, TypedCall, dtype_of
-from ...compiler.body.cuda_calls import NAMESPACES
-from ...compiler.compilers import cuda
-from ...compiler.rules.scalars import Interpreted
-from ..gpu.arguments import MAX_STATIC_BYTES, check_shared
-from . import memory
-from .scheduler import SHARED_BYTES, from_absent_lane
-from .threads import WARP_SIZE, Lanes, Wait, running
+from ....compiler.aliases import NumbaType
+from ....compiler.body.calls import dtype_of
+from ....compiler.body.cuda_calls import NAMESPACES
+from ....compiler.primitives.conversion import BFLOAT16
+from ....compiler.rules.scalars import Interpreted
+from ...gpu.arguments import MAX_STATIC_BYTES, check_shared
+from .. import memory
+from ..scheduler import from_absent_lane
+from ..session import current_card
+from ..threads import WARP_SIZE, Lanes, Wait, running
+from .arithmetic import converter
+from .callees import Intrinsic, ThreadAtomic
+from .libdevice import remainder
+from .rounding import fused
+from .vectors import VECTORS
 
 Site: TypeAlias = Any  # stands for one call in the source, and gives the accesses made there
 _ALL_LANES = 2**WARP_SIZE - 1
 _WORDS = types.int32, types.int64, types.float32, types.float64  # which lanes can exchange
-
-
-class Intrinsic(Callee):
-    """A function of `cuda`. `result` is a type, or gives one from the arguments' types.
-
-    `run` takes the arguments, after a `Site` if `needs_site`. If it `waits`, it returns a `Wait`.
-    """
-
-    def __init__(
-        self,
-        result: NumbaType | Callable[..., NumbaType],
-        run: Callable[..., Any],
-        waits: bool = False,
-        needs_site: bool = False,
-        writes: bool = False,
-    ) -> None:
-        self.name, self.run, self.waits, self.needs_site = "cuda", run, waits, needs_site
-        self._result, self._writes = result, writes
-
-    def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
-        try:
-            inspect.signature(self.run).bind(*[None] * self.needs_site, *args, **keywords)
-            is_fixed = isinstance(self._result, types.Type)
-            result = self._result if is_fixed else self._result(*args, **keywords)
-        except TypeError:
-            result = None
-        if result is None:
-            name = self.name.removeprefix("simulated ")
-            raise TypeError(f"Numba has no {name} for the types ({', '.join(map(str, args))})")
-        kinds = [*args, *keywords.values()]
-        return TypedCall(kinds, types.unliteral(result), self.run, self.run, is_atomic=self._writes)
 
 
 def _namespace(name: str, **members: object) -> ModuleType:
@@ -83,13 +56,13 @@ def returning(module: ModuleType) -> Intrinsic:
 
 def _register(read: Callable[[Any], Any]) -> property:
     """While a kernel is being typed no thread runs, and any int32 will do."""
-    return property(lambda _: np.int32(read(running.thread) if running.thread else 0))
+    return property(lambda _: read(running.thread) if running.thread else np.int32(0))
 
 
 def _dim3(name: str, path: str) -> ModuleType:
     get = operator.attrgetter(path)
     axes = {axis: _register(lambda t, k=k: get(t)[k]) for k, axis in enumerate("xyz")}  # type: ignore[misc]
-    return _namespace(f"cuda.{name}", **axes)
+    return _namespace(f"cuda.{name}", **axes, __str__=lambda own: f"({own.x}, {own.y}, {own.z})")
 
 
 def _coordinates_type(ndim: NumbaType) -> NumbaType:
@@ -101,9 +74,10 @@ def _coordinates_type(ndim: NumbaType) -> NumbaType:
 
 def _grid(ndim: int) -> Interpreted:
     thread = running.thread
+    if ndim == 1:
+        return int(thread.block.index[0]) * thread.block.grid.block_dim[0] + int(thread.index[0])
     axes = zip(thread.block.index[:ndim], thread.block.grid.block_dim, thread.index, strict=False)
-    coordinates = tuple(np.int64(int(block) * size + int(own)) for block, size, own in axes)
-    return coordinates[0] if ndim == 1 else coordinates
+    return tuple(int(block) * size + int(own) for block, size, own in axes)
 
 
 def _gridsize(ndim: int) -> Interpreted:
@@ -120,20 +94,26 @@ def _array_type(shape: NumbaType, dtype: NumbaType, alignment: NumbaType = None)
     ndim, element = parse_shape(shape), parse_dtype(dtype)
     if not ndim or element is None or not all(isinstance(n, types.Integer) for n in lengths):
         return None
-    return types.Array(types.float32 if element == types.float16 else element, ndim, "C")
+    return types.Array(types.float32 if element.name == "__nv_bfloat16" else element, ndim, "C")
 
 
-def _allocated(arrays: dict[object, Any], space: str, site: Site, shape: Any, dtype: Any) -> Any:
+def _allocated(
+    arrays: dict[object, Any], space: str, site: Site, shape: Any, dtype: Any, alignment: Any
+) -> Any:
     """Return the array of a call in the source, which is the same each time that the call runs."""
     if site not in arrays:
         shape = tuple(map(int, shape if isinstance(shape, tuple) else [shape]))
         dtype = numpy_dtype(dtype)
-        arrays[site] = memory.allocate(space, math.prod(shape) * dtype.itemsize)
+        arrays[site] = memory.allocate(
+            space, math.prod(shape) * dtype.itemsize, alignment and int(alignment)
+        )
         arrays[site] = arrays[site].view(dtype).reshape(shape)
     return arrays[site]
 
 
 def numpy_dtype(dtype: Any) -> np.dtype:
+    if getattr(dtype, "name", None) == "__nv_bfloat16":
+        return BFLOAT16
     return as_dtype(dtype) if isinstance(dtype, types.Type) else np.dtype(dtype)
 
 
@@ -144,18 +124,19 @@ def _shared_array(site: Site, shape: Any, dtype: Any, alignment: object = None) 
     if shape in (0, (0,)):
         size = numpy_dtype(dtype).itemsize
         return block.dynamic[: block.dynamic.size // size * size].view(numpy_dtype(dtype))
-    array, name = _allocated(block.static, "shared", site, shape, dtype), block.grid.name
+    array, name = _allocated(block.static, "shared", site, shape, dtype, alignment), block.grid.name
     if (static := sum(each.nbytes for each in block.static.values())) > MAX_STATIC_BYTES:
         raise ValueError(
             f"{name}: static shared memory is at most {MAX_STATIC_BYTES} bytes, got {static}: "
             "use dynamic shared memory"
         )
-    check_shared(name, static, block.dynamic.size, "the simulator", SHARED_BYTES)
+    card = current_card()
+    check_shared(name, static, block.dynamic.size, f"an {card.name}", card.shared_bytes)
     return array
 
 
 def _local_array(site: Site, shape: Any, dtype: Any, alignment: object = None) -> np.ndarray:
-    array = _allocated(running.thread.locals, "local", site, shape, dtype)
+    array = _allocated(running.thread.locals, "local", site, shape, dtype, alignment)
     array.region.is_written = bytearray(array.nbytes)  # as each call of a device function finds it
     return array
 
@@ -179,7 +160,7 @@ def _load() -> Intrinsic:
 
 def _store() -> Intrinsic:
     def run(site: Site, array: np.ndarray, i: Interpreted, value: Interpreted) -> None:
-        site("writes")(array, i, np.asarray(value).astype(array.dtype))
+        site("writes")(array, i, converter(from_dtype(array.dtype))(value))
 
     return Intrinsic(types.none, run, needs_site=True, writes=True)
 
@@ -273,12 +254,12 @@ def _of_bits(rule: Callable[[int, int], int], result: NumbaType = None) -> Intri
 def _float_type(*kinds: NumbaType) -> NumbaType:
     if any(dtype_of(kind) is None for kind in kinds):
         return None
-    return types.float32 if set(kinds) == {types.float32} else types.float64
+    return types.float32 if set(kinds) <= {types.float16, types.float32} else types.float64
 
 
 def _of_floats(function: Callable[..., Any], result: Any = _float_type) -> Intrinsic:
     def run(*args: Interpreted) -> Interpreted:
-        return function(*(x if x.dtype.kind == "f" else np.float64(x) for x in args))
+        return function(*map(np.float64, args))
 
     return Intrinsic(result, run)
 
@@ -287,30 +268,33 @@ def _power_type(base: NumbaType, exponent: NumbaType) -> NumbaType:
     return _float_type(base) if exponent == types.int32 else _float_type(base, exponent)
 
 
-def _remainder(x: Interpreted, y: Interpreted) -> float:
-    return math.remainder(x, y) if y and math.isfinite(x) else math.nan
-
-
 def _fma(a: Interpreted, b: Interpreted, c: Interpreted) -> Interpreted:
-    x, y, z = float(a), float(b), float(c)
-    if not (math.isfinite(x) and math.isfinite(y)):
-        return x * y + z
-    if not math.isfinite(z):
-        return z
-    exact = Fraction(x) * Fraction(y) + Fraction(z)
-    try:
-        return float(exact) if exact else x * y + z  # a zero keeps its sign
-    except OverflowError:
-        return math.inf if exact > 0 else -math.inf
+    is_single = all(x.dtype in (np.float16, np.float32) for x in (a, b, c))
+    return fused(a, b, c, np.dtype(np.float32 if is_single else np.float64))
 
 
+def _to_whole(name: str) -> Intrinsic:
+    pythons = getattr(math, name)
+
+    def run(x: Interpreted) -> float:
+        return math.copysign(pythons(x), x) if math.isfinite(x) else x
+
+    return Intrinsic(_whole_type, run)
+
+
+def _whole_type(x: NumbaType) -> NumbaType:
+    return x if x == types.float16 else _float_type(x)
+
+
+_ATOMICS = [name for name in vars(NAMESPACES["atomic"]) if not name.startswith("__")]
 _GRID_GROUP = _namespace("cuda.cg.this_grid()", sync=_barrier("the grid's sync", "grid"))
 _MEMBERS: dict[str, Any] = {
+    **VECTORS,
     "threadIdx": _dim3("threadIdx", "index"),
     "blockIdx": _dim3("blockIdx", "block.index"),
     "blockDim": _dim3("blockDim", "block.grid.block_dim"),
     "gridDim": _dim3("gridDim", "block.grid.grid_dim"),
-    "laneid": _register(operator.attrgetter("lane")),
+    "laneid": _register(lambda thread: np.int32(thread.lane)),
     "warpsize": np.int32(WARP_SIZE),
     "lanemask_lt": Intrinsic(types.uint32, lambda: (1 << running.thread.lane) - 1),
     "grid": Intrinsic(_coordinates_type, _grid),
@@ -318,7 +302,7 @@ _MEMBERS: dict[str, Any] = {
     "shared": _namespace("cuda.shared", array=Intrinsic(_array_type, _shared_array, False, True)),
     "local": _namespace("cuda.local", array=Intrinsic(_array_type, _local_array, False, True)),
     "const": _namespace("cuda.const", array_like=Intrinsic(lambda x: x, lambda x: x)),
-    "atomic": NAMESPACES["atomic"],
+    "atomic": _namespace("cuda.atomic", **{name: ThreadAtomic(name) for name in _ATOMICS}),
     **{f"ld{hint}": _load() for hint in ("ca", "cg", "cs", "lu", "cv")},
     **{f"st{hint}": _store() for hint in ("cg", "cs", "wb", "wt")},
     "threadfence_block": _fence(whole_grid=False),
@@ -356,23 +340,14 @@ _MEMBERS: dict[str, Any] = {
 }
 CUDA = _namespace("simulated cuda", **_MEMBERS)
 # The CPU's compiler lacks these, or gives their results other types than a GPU's does.
-_MATH = {
-    **{name: _of_floats(getattr(np, name)) for name in ("floor", "ceil", "trunc", "fmod")},
+MATH = {
+    **{name: _to_whole(name) for name in ("floor", "ceil", "trunc")},
+    "fmod": _of_floats(np.fmod),
     "modf": _of_floats(np.modf, lambda x: _float_type(x) and types.UniTuple(_float_type(x), 2)),
     "pow": _of_floats(np.power, _power_type),
-    "remainder": _of_floats(_remainder),
+    "remainder": _of_floats(remainder),
 }
 
 
 def _reversed(x: Interpreted) -> int:
     return int(f"{x:0{8 * x.itemsize}b}"[::-1], 2)
-
-
-@functools.cache
-def replacements() -> dict[int, object]:
-    """Return what stands in for each object that a kernel may name, by the object's `id`."""
-    found: dict[int, object] = {id(cuda): CUDA}
-    for name, own in _MEMBERS.items():
-        if (theirs := vars(cuda).get(name)) and not isinstance(own, property):
-            found[id(theirs)] = getattr(CUDA, name)
-    return found | {id(getattr(math, name)): own for name, own in _MATH.items()}
