@@ -17,7 +17,7 @@ import pytest
 os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
 FOLDERS = "cudapy", "cudadrv", "doc_examples", "nrt"
-SECONDS = 30  # of the CPU, after which a test is too large for an interpreter
+SECONDS = 15  # of the CPU, after which a test is too large for an interpreter
 PASSED, DRIVER = "passed", "needs a driver"
 # Tests that do not pass for a reason that their message does not give. Each was read.
 KNOWN = {

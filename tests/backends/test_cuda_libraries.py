@@ -8,9 +8,9 @@ from numba import cuda
 from numba.cuda import libdevicefuncs
 
 import numba_phi as phi
-from numba_phi.backends.simulator.functions.fp16 import fp16_function
+from numba_phi.backends.simulator.functions.halves import half_function
 from numba_phi.backends.simulator.functions.libdevice import libdevice_function
-from support import fetch
+from support import BFLOAT16, fetch
 
 NAMES = [name.removeprefix("__nv_") for name in libdevicefuncs.functions]
 DIRECTIONS = {"rn": "n", "rz": "d", "ru": "c", "rd": "f"}  # as mpmath names them
@@ -67,7 +67,7 @@ def test_each_direction_of_rounding(prefix, dtype, mode):
         for (name, *args), exact in expected.items():
             assert call(f"{name}_{mode}", *args) == libmp.to_float(exact)
         half = libmp.to_float(libmp.mpf_pos(libmp.from_float(float(x)), 11, rule[1]))
-        assert prefix == "d" or fp16_function(f"__float2half_{mode}").run(x) == half
+        assert prefix == "d" or half_function(f"__float2half_{mode}").run(x) == half
 
 
 def test_the_libraries_in_a_kernel(device):
@@ -90,6 +90,16 @@ def test_the_libraries_in_a_kernel(device):
     parts[1, 1](device.put(np.array([0.5, 2.5])), device.put(np.float16([2048, 1])), out)
     last = np.float32(0.5) + np.float32(0.1)
     assert fetch(out).tolist() == [1, 0, 4, 0x020401, 3, 0x3F000000, 2048, 2048, 1, last]
+
+
+def test_bfloat16_rounds_at_each_step(device):
+    @phi.Kernel
+    @cuda.jit
+    def add(x, out):
+        out[0], out[1] = x[0] + x[1] + x[1], np.float32(x[0]) + x[1] + x[1]
+
+    add[1, 1](device.put(np.array([256, 1], BFLOAT16)), out := device.put(np.zeros(2)))
+    assert fetch(out).tolist() == [256, 258]
 
 
 def _calling_all(library, arguments):
@@ -116,7 +126,7 @@ def _arguments_of_libdevice():
 def _arguments_of_fp16():
     counts = {"hfma": 3, **dict.fromkeys(["hadd", "hsub", "hmul", "hdiv", "hmax", "hmin"], 2)}
     counts |= dict.fromkeys(["heq", "hne", "hlt", "hle", "hgt", "hge"], 2)
-    for name in filter(lambda x: x[0] == "h" and fp16_function(x), cuda.fp16.__all__):
+    for name in filter(lambda x: x[0] == "h" and half_function(x), cuda.fp16.__all__):
         yield name, ([f"np.float16(x[t, {k}])" for k in range(counts.get(name, 1))], 1)
 
 

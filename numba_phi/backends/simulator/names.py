@@ -21,14 +21,16 @@ from ...compiler.jit import REGISTERED
 from ...compiler.primitives.conversion import BFLOAT16
 from ..gpu import numba_arrays
 from . import overloads
+from .functions.arithmetic import BRAIN_FLOAT
 from .functions.callees import Intrinsic, Missing
-from .functions.fp16 import fp16_function
+from .functions.halves import half_function
 from .functions.intrinsics import CUDA, MATH, returning
 from .functions.libdevice import libdevice_function
 
 _LIBRARIES: dict[str, Callable[[str], Intrinsic | None]] = {
     "libdevice": libdevice_function,
-    "fp16": fp16_function,
+    "fp16": half_function,
+    "_internal.cuda_bf16": functools.partial(half_function, own=BRAIN_FLOAT),
 }
 _PLAIN_CLASSES = tuple, BaseException, enum.Enum, np.generic
 _NUMBAS_OWN = "numpy", "scipy", "builtins", "math", "cmath", "operator", "collections"
@@ -118,6 +120,8 @@ class Names:
             return own
         if type(item).__name__ == "ExternFunction":
             return Missing(f"linked code, such as {name}")
+        if str(getattr(item, "__module__", "")).endswith("cuda_fp8"):
+            return Missing(f"8-bit floats, such as {name}")
         if not callable(item):
             return self._device_array(item) if numba_arrays.is_device_array(item) else item
         if jitted := compat.unwrap_jitted(item):
@@ -152,6 +156,8 @@ class Names:
         """Return a module's attribute, and whether the kernel must be told of it."""
         library = module.__name__.removeprefix("numba.cuda.")
         if library in _LIBRARIES:
+            if isinstance(kind := vars(module).get(name), types.Type):
+                return kind, True
             return _LIBRARIES[library](name) or Missing(f"cuda.{library}.{name}"), True
         if module is cuda and name in _LIBRARIES:  # which Numba's simulator may lack
             return ModuleType(f"numba.cuda.{name}"), True

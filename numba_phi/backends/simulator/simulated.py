@@ -29,7 +29,7 @@ from ...compiler.launch import Tree, is_library_function, leaves, map_leaves
 from ...compiler.primitives.conversion import BFLOAT16
 from ..gpu import compiled
 from ..gpu.arguments import Config, Types, bound_argument, check_shared
-from .functions.arithmetic import converter
+from .functions.arithmetic import BRAIN_FLOAT, converter
 from .host.deferred import can_compile
 from .memory import Checker
 from .names import DeviceFunction, Names, device_function
@@ -46,11 +46,6 @@ OnRaise = Callable[[Exception, Thread], None]
 _OTHER_FILLERS = 0x7F, 0xFE, 0x00
 _MOST_THREADS = 2**31
 _PAUSES = "InlineClosureLikes", "MakeFunctionToJitFunction"  # after each, there are new names
-
-
-def _known_type(kind: NumbaType) -> NumbaType:
-    """Put float32 in place of bfloat16, which the CPU's compiler lacks."""
-    return replacing(kind, "__nv_bfloat16", types.float32)
 
 
 class _Typed:
@@ -124,8 +119,7 @@ class Simulated:
             found = typing.resolve_overload(function.name, signatures, kinds, {})
             if found is None:
                 raise TypeError(f"no signature of {function.name} takes {kinds}")
-            kinds, result = found.args, found.return_type and _known_type(found.return_type)
-        kinds = tuple(map(_known_type, kinds))
+            kinds, result = found.args, found.return_type
         if (function, kinds) not in self._typed:
             if any(each.function is function for each in calls.typing_stack):
                 raise TypeError(f"{function.name} calls itself, and the simulator has no recursion")
@@ -186,7 +180,7 @@ class Launchable:
     def __init__(self, kernel: Dispatcher, kinds: Types, args: Tree) -> None:
         self._kernel, self._args = kernel, args
         kinds = tuple(  # with no GPU compiler, bfloat16 has the type of float16
-            replacing(kind, "float16", types.float32)
+            replacing(kind, "float16", BRAIN_FLOAT)
             if any(x.dtype == BFLOAT16 for x in leaves([arg]))
             else kind
             for kind, arg in zip(kinds, args, strict=True)

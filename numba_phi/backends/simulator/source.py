@@ -47,6 +47,7 @@ _COMPARISONS = {
 
 
 def _is_real(kind: NumbaType) -> bool:
+    """Tell whether NumPy has operators of its own for a type."""
     return isinstance(kind, types.Integer | types.Float | types.Boolean)
 
 
@@ -254,6 +255,8 @@ class ThreadSource(Source):
             return ast.Tuple(list(map(self._cast, value.items, kind)), ast.Load()), kind
         if op in ("binop", "inplace_binop"):
             return self._inline(value)
+        if op == "call" and getattr(self._types[value.func.name], "typing_key", 0) is isinstance:
+            return self._known(np.bool_(self._signatures[value].return_type.literal_value)), kind
         if op == "call" and len(value.args) == 1 and not (value.kws or value.vararg):
             callee, result = self._types[value.func.name], self._signatures[value].return_type
             function = getattr(callee, "typing_key", None)
@@ -277,8 +280,7 @@ class ThreadSource(Source):
                 return whole
             return whole[value.index] if type(value.index) is int else None
         is_element = isinstance(whole, types.Array) and value.op != "exhaust_iter"
-        # The elements of what is typed as float32 may be bfloat16.
-        return whole.dtype if is_element and whole.dtype != types.float32 else None
+        return whole.dtype if is_element else None
 
     def _checks_zero(self, function: Step, signature: Signature) -> bool:
         """With `debug=True` a division by zero raises, unless it is the fast one of float32."""

@@ -9,6 +9,7 @@ import numpy as np
 from ...compiler.aliases import NumbaType
 from ...compiler.body.calls import TypedCall
 from ...compiler.body.interpreter import Step
+from ...compiler.primitives.conversion import BFLOAT16
 from ...compiler.rules.scalars import Interpreted
 from .functions.arithmetic import converting
 from .functions.intrinsics import numpy_dtype
@@ -22,7 +23,7 @@ def throw(kind: type[Exception] | None, *args: object) -> None:
 def _text(x: Interpreted) -> str:
     if isinstance(x, tuple):
         return f"({', '.join(map(_text, x))}{',' * (len(x) == 1)})"
-    return f"{float(x):f}" if isinstance(x, np.floating) else str(x)
+    return f"{float(x):f}" if isinstance(x, np.floating | BFLOAT16.type) else str(x)
 
 
 def show(*items: Interpreted) -> None:

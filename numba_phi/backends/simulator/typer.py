@@ -13,6 +13,7 @@ from ...compiler.aliases import NumbaContext, NumbaType, Signature
 from ...compiler.body import calls
 from ...compiler.body.calls import Callee, TypedCall
 from . import overloads
+from .functions.arithmetic import BRAIN_FLOAT, HALVES
 from .functions.callees import Intrinsic
 from .names import Overloaded
 
@@ -23,7 +24,7 @@ _KEEP_HALVES = {
     *(getattr(math, x) for x in ("sin", "cos", "sqrt", "exp", "exp2", "fabs")),
     *(math.log, math.log2, math.log10),
 }
-_FIT_A_HALF = types.float16, types.int8, types.uint8, types.boolean
+_FIT_A_HALF = types.int8, types.uint8, types.boolean
 _PLAIN = types.Number, types.Boolean, types.Array, types.UniTuple
 _SUMS = "sum", "prod", "mean", "var", "std", "min", "max", "any", "all", "argmin", "argmax"
 
@@ -40,7 +41,9 @@ def replacing(kind: NumbaType, name: str, new: NumbaType) -> NumbaType:
 
 
 def _widened(kind: NumbaType) -> NumbaType:
-    return replacing(kind, "float16", types.float32)
+    for half in HALVES:
+        kind = replacing(kind, half.name, types.float32)
+    return kind
 
 
 def _function_of(callee: NumbaType) -> Any:
@@ -104,10 +107,17 @@ class KernelTyping:
             own = self._callees.setdefault(function, Overloaded(str(function), templates))
             if call := own.resolve(args, dict(keywords)):
                 return calls.signature_of(call, False)
+        if function is isinstance and len(args) == 2:
+            classes = args[1] if isinstance(args[1], types.BaseTuple) else args[1:]
+            named = [getattr(x, "instance_type", None) for x in classes]
+            if BRAIN_FLOAT in (args[0], *named):  # for which the CPU cannot compile even this
+                return signature(types.literal(args[0] in named), *args)
         if not is_numbas or (wide := tuple(map(_widened, args))) == tuple(args):
             return self._context.resolve_function_type(callee, args, keywords)
-        if function in _KEEP_HALVES and all(x in _FIT_A_HALF for x in args):
-            return signature(types.float16, *[types.float16] * len(args))
+        for half in HALVES:
+            keeps = function in _KEEP_HALVES or (function is math.tanh and half == BRAIN_FLOAT)
+            if keeps and all(x in (half, *_FIT_A_HALF) for x in args):
+                return signature(half, *[half] * len(args))
         try:
             found = self._context.resolve_function_type(callee, args, keywords)
         except (errors.NumbaError, NotImplementedError):  # the CPU cannot compile for halves

@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
+from numba.core.typeconv import Conversion
 from numba.np.numpy_support import as_dtype
 
-from ....compiler.aliases import NumbaType, Signature
+from ....compiler.aliases import NumbaContext, NumbaType, Signature
 from ....compiler.body.calls import dtype_of, is_rest
 from ....compiler.body.interpreter import Step
+from ....compiler.compilers import HAS_GPU_COMPILER, cuda
+from ....compiler.primitives.conversion import BFLOAT16, FLOAT16
 from ....compiler.rules.scalars import Interpreted, on_the_cpu
 from ..threads import Thrown
 
@@ -32,13 +35,37 @@ _PYTHONS: dict[Step, Step] = {
 } | {math.pow: np.power}
 
 
+class _Bfloat16(types.Number):
+    """Stands in for numba-cuda's type, where that is missing."""
+
+    bitwidth = 16
+
+    def can_convert_to(self, context: NumbaContext, other: NumbaType) -> Conversion | None:
+        is_single = other == types.float32
+        return Conversion.safe if is_single else context.can_convert(types.float32, other)
+
+    def can_convert_from(self, context: NumbaContext, other: NumbaType) -> Conversion | None:
+        return Conversion.unsafe if is_real(other) else None
+
+    def unify(self, context: NumbaContext, other: NumbaType) -> NumbaType:
+        return context.unify_pairs(types.float32, other)
+
+
+BRAIN_FLOAT = cuda.types.bfloat16 if HAS_GPU_COMPILER else _Bfloat16("__nv_bfloat16")
+HALVES = {types.float16: FLOAT16, BRAIN_FLOAT: BFLOAT16}
+
+
+def is_real(kind: NumbaType) -> bool:
+    return isinstance(kind, types.Integer | types.Float | types.Boolean) or kind == BRAIN_FLOAT
+
+
 def unchanged(x: Interpreted) -> Interpreted:
     return x
 
 
 def number_dtype(kind: NumbaType) -> np.dtype | None:
     """Return the dtype in which the simulator holds a number of this type, or None."""
-    return np.dtype(np.float16) if kind == types.float16 else dtype_of(kind)
+    return HALVES[kind] if kind in HALVES else dtype_of(kind)
 
 
 def to_integer(x: Interpreted, dtype: np.dtype) -> np.generic:
@@ -61,6 +88,8 @@ def _number_converter(dtype: np.dtype) -> Step:
     def convert(x: Interpreted) -> Any:
         if (cls := type(x)) is scalar or x is None:
             return x
+        if cls is BFLOAT16.type:
+            return convert(np.float32(x))
         try:
             if cls in plain:
                 return scalar(x)
@@ -174,7 +203,7 @@ def function_of_numbers(function: Step, signature: Signature) -> Step:
     """Return the GPU's form of a function of Numba's, which takes and returns numbers."""
     kinds = [y for x in signature.args for y in (x if is_rest(x) else [x])]
     result = signature.return_type
-    are_real = all(isinstance(x, types.Integer | types.Float) for x in kinds)
+    are_real = all(map(is_real, kinds))
     if function is pow and len(kinds) == 2:
         return converting(power_for(signature), kinds)
     if are_real and function in (max, min) and len(kinds) == 2:
@@ -184,4 +213,6 @@ def function_of_numbers(function: Step, signature: Signature) -> Step:
     if are_real and (function is abs or (function is round and isinstance(kinds[0], types.Float))):
         return abs if function is abs else _round
     compiled = on_the_cpu(function)
-    return lambda *args: compiled(*(np.float32(x) if type(x) is np.float16 else x for x in args))
+    return lambda *args: compiled(
+        *(np.float32(x) if type(x) in (np.float16, BFLOAT16.type) else x for x in args)
+    )

@@ -14,7 +14,7 @@ import numpy as np
 from numba import literal_unroll
 from numba.core import types
 from numba.core.typing.npydecl import parse_dtype, parse_shape
-from numba.np.numpy_support import as_dtype, from_dtype
+from numba.np.numpy_support import as_dtype
 
 from ....compiler.aliases import NumbaType
 from ....compiler.body.calls import dtype_of
@@ -26,7 +26,7 @@ from .. import memory
 from ..scheduler import from_absent_lane
 from ..session import current_card
 from ..threads import WARP_SIZE, Lanes, Wait, running
-from .arithmetic import converter
+from .arithmetic import HALVES
 from .callees import Intrinsic, ThreadAtomic
 from .libdevice import remainder
 from .rounding import fused
@@ -94,7 +94,7 @@ def _array_type(shape: NumbaType, dtype: NumbaType, alignment: NumbaType = None)
     ndim, element = parse_shape(shape), parse_dtype(dtype)
     if not ndim or element is None or not all(isinstance(n, types.Integer) for n in lengths):
         return None
-    return types.Array(types.float32 if element.name == "__nv_bfloat16" else element, ndim, "C")
+    return types.Array(element, ndim, "C")
 
 
 def _allocated(
@@ -160,7 +160,7 @@ def _load() -> Intrinsic:
 
 def _store() -> Intrinsic:
     def run(site: Site, array: np.ndarray, i: Interpreted, value: Interpreted) -> None:
-        site("writes")(array, i, converter(from_dtype(array.dtype))(value))
+        site("writes")(array, i, np.asarray(value).astype(array.dtype)[()])
 
     return Intrinsic(types.none, run, needs_site=True, writes=True)
 
@@ -254,7 +254,7 @@ def _of_bits(rule: Callable[[int, int], int], result: NumbaType = None) -> Intri
 def _float_type(*kinds: NumbaType) -> NumbaType:
     if any(dtype_of(kind) is None for kind in kinds):
         return None
-    return types.float32 if set(kinds) <= {types.float16, types.float32} else types.float64
+    return types.float32 if set(kinds) <= {*HALVES, types.float32} else types.float64
 
 
 def _of_floats(function: Callable[..., Any], result: Any = _float_type) -> Intrinsic:
@@ -269,7 +269,7 @@ def _power_type(base: NumbaType, exponent: NumbaType) -> NumbaType:
 
 
 def _fma(a: Interpreted, b: Interpreted, c: Interpreted) -> Interpreted:
-    is_single = all(x.dtype in (np.float16, np.float32) for x in (a, b, c))
+    is_single = all(x.dtype in (*HALVES.values(), np.float32) for x in (a, b, c))
     return fused(a, b, c, np.dtype(np.float32 if is_single else np.float64))
 
 
@@ -277,13 +277,13 @@ def _to_whole(name: str) -> Intrinsic:
     pythons = getattr(math, name)
 
     def run(x: Interpreted) -> float:
-        return math.copysign(pythons(x), x) if math.isfinite(x) else x
+        return math.copysign(pythons(float(x)), x) if math.isfinite(x) else x
 
     return Intrinsic(_whole_type, run)
 
 
 def _whole_type(x: NumbaType) -> NumbaType:
-    return x if x == types.float16 else _float_type(x)
+    return x if x in HALVES else _float_type(x)
 
 
 _ATOMICS = [name for name in vars(NAMESPACES["atomic"]) if not name.startswith("__")]

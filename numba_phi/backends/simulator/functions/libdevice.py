@@ -17,7 +17,7 @@ from numba.core import types
 from numba.np.numpy_support import as_dtype
 
 from ....compiler.aliases import NumbaType
-from .arithmetic import converter, to_integer
+from .arithmetic import converter, is_real, to_integer
 from .callees import Intrinsic
 from .rounding import TO_WHOLE, fused, rounded
 
@@ -137,11 +137,11 @@ _OF_BITS: dict[str, Rule] = {
 
 def conversion(source: np.dtype, target: np.dtype, mode: str) -> Rule:
     """Return a conversion between two dtypes, which rounds as "rn", "rz", "ru" or "rd" says."""
-    if target.kind != "f":
+    if target.kind in "iu":
         return lambda x: to_integer(TO_WHOLE[mode](x), target)
 
     def run(x: np.generic) -> np.generic:
-        exact = x.astype(source).item()
+        exact = int(x.astype(source)) if source.kind in "iu" else float(x)  # type: ignore[arg-type]
         return rounded(Fraction(exact), target, mode) if exact and math.isfinite(exact) else x
 
     return run
@@ -207,8 +207,7 @@ def libdevice_function(name: str) -> Intrinsic | None:
     converters = list(map(converter, kinds))
 
     def result(*given: NumbaType) -> NumbaType:
-        are_real = all(isinstance(x, types.Integer | types.Float | types.Boolean) for x in given)
-        if are_real and len(given) == len(kinds):
+        if all(map(is_real, given)) and len(given) == len(kinds):
             return types.Tuple(results) if results[1:] else results[0]
         return None
 

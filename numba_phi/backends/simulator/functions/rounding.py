@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 TO_WHOLE: dict[str, Callable[[Any], Any]] = {
@@ -23,10 +24,10 @@ _EXACTLY: dict[str, Callable[[Fraction], int]] = {
 
 def rounded(exact: Fraction, dtype: np.dtype, mode: str = "rn") -> np.generic:
     """Round a value that is not zero to a float."""
-    info, size, sign = np.finfo(dtype), abs(exact), 1 if exact > 0 else -1
+    info, size, sign = ml_dtypes.finfo(dtype), abs(exact), 1 if exact > 0 else -1
     exponent = size.numerator.bit_length() - size.denominator.bit_length()
     exponent -= size < Fraction(2) ** exponent
-    unit = Fraction(2) ** (max(exponent, info.minexp) - info.nmant)
+    unit = Fraction(2) ** (max(exponent, int(info.minexp)) - int(info.nmant))
     result = abs(_EXACTLY[mode](exact / unit) * unit)
     if result > float(info.max):
         is_outwards = mode in ("rn", "ru" if sign > 0 else "rd")

@@ -7,6 +7,7 @@ from numba.core import types
 
 from ....compiler.aliases import NumbaType
 from ....compiler.rules.scalars import Interpreted
+from .arithmetic import is_real
 from .callees import Intrinsic
 
 _LONG = 8 * ctypes.sizeof(ctypes.c_long)
@@ -24,8 +25,7 @@ def _constructor(element: str, count: int) -> Intrinsic:
 
     def result(*parts: NumbaType) -> NumbaType:
         members = [y for x in parts for y in (x if isinstance(x, types.NamedUniTuple) else [x])]
-        are_real = all(isinstance(x, types.Integer | types.Float | types.Boolean) for x in members)
-        return kind if are_real and len(members) == count else None
+        return kind if all(map(is_real, members)) and len(members) == count else None
 
     def run(*parts: Interpreted) -> list[Interpreted]:
         return [y for x in parts for y in (x if isinstance(x, tuple) else [x])]

@@ -1,4 +1,4 @@
-"""`cuda.fp16`, written from "Half Precision Intrinsics" in NVIDIA's CUDA Math API."""
+"""`cuda.fp16` and `cuda.bf16`, written from the definitions in NVIDIA's CUDA Math API."""
 
 import functools
 import operator
@@ -11,12 +11,12 @@ from numba.core import types
 from numba.np.numpy_support import from_dtype
 
 from ....compiler.aliases import NumbaType
+from .arithmetic import converter, is_real, number_dtype
 from .callees import Intrinsic
 from .libdevice import conversion
 from .rounding import fused
 
 Rule = Callable[..., Any]
-_HALF = np.dtype(np.float16)
 _CTYPES = {
     **{"double": "f8", "float": "f4", "half": "f2", "char": "i1", "uchar": "u1"},
     **{"short": "i2", "ushort": "u2", "int": "i4", "uint": "u4", "ll": "i8", "ull": "u8"},
@@ -42,12 +42,12 @@ _ENDINGS: dict[str, Rule] = {
 }
 
 
-def _of_halves(name: str) -> tuple[int, NumbaType, Rule] | None:
+def _of_halves(name: str, own: NumbaType) -> tuple[int, NumbaType, Rule] | None:
     """Return the number of arguments, the result's type and the rule, for a name after its h."""
     if name in _UNARY or name in _BINARY:
-        return 1 + (name in _BINARY), types.float16, _UNARY.get(name) or _BINARY[name]
+        return 1 + (name in _BINARY), own, _UNARY.get(name) or _BINARY[name]
     if name == "fma":
-        return 3, types.float16, functools.partial(fused, dtype=_HALF)
+        return 3, own, functools.partial(fused, dtype=number_dtype(own))
     if name == "isnan":
         return 1, types.boolean, np.isnan
     if name == "isinf":
@@ -57,44 +57,46 @@ def _of_halves(name: str) -> tuple[int, NumbaType, Rule] | None:
         return 2, types.boolean, lambda a, b: compare(a, b) if a == a and b == b else of_nan
     stem, separator, ending = name.partition("_")
     finish = _ENDINGS.get(separator + ending)
-    if finish and (found := _of_halves(stem)):
+    if finish and (found := _of_halves(stem, own)):
         return found[0], found[1], lambda *args: finish(found[2](*args))
     return None
 
 
-def _described(name: str) -> tuple[int, NumbaType, Rule] | None:
+def _conversion(name: str, own: NumbaType) -> tuple[int, NumbaType, Rule] | None:
+    """Describe a function with a name such as `float2half_rz` or `bfloat16_as_short`."""
+    kinds = {**{c: from_dtype(np.dtype(x)) for c, x in _CTYPES.items()}, "own": own}
+    found = re.fullmatch(r"([a-z]+)(2|_as_)([a-z]+)(?:_(r.))?", name.replace("bfloat16", "own"))
+    if not (found and found[1] in kinds and found[3] in kinds):
+        return None
+    taken, result = converter(kinds[found[1]]), kinds[found[3]]
+    source, target = (np.dtype(number_dtype(kinds[found[k]])) for k in (1, 3))
+    if found[2] == "_as_":
+        return 1, result, lambda x: np.asarray(taken(x)).view(target)[()]
+    if target.itemsize == 1:
+        bounds = np.iinfo(target)
+        return 1, result, lambda x: np.clip(np.nan_to_num(float(x)), bounds.min, bounds.max)
+    rule = conversion(source, target, found[4] or "rn")
+    return 1, result, lambda x: rule(taken(x))
+
+
+def _described(name: str, own: NumbaType) -> tuple[int, NumbaType, Rule] | None:
     if name == "half":
         return 1, types.float16, lambda x: x
-    found = re.fullmatch(r"([a-z]+)(2|_as_)([a-z]+)(?:_(r.))?", name)
-    if found and found[1] in _CTYPES and found[3] in _CTYPES:
-        source, target = np.dtype(_CTYPES[found[1]]), np.dtype(_CTYPES[found[3]])
-        rule = conversion(source, target, found[4] or "rn")
-        if target.itemsize == 1:
-            bounds = np.iinfo(target)
-            return (
-                1,
-                from_dtype(target),
-                lambda x: np.clip(np.nan_to_num(x), bounds.min, bounds.max),
-            )
-        if found[2] == "_as_":
-            return 1, from_dtype(target), lambda x: x.astype(source).view(target)
-        return 1, from_dtype(target), lambda x: rule(x.astype(source))
-    if not (name.startswith("h") and (described := _of_halves(name[1:]))):
-        return None
-    count, result, rule = described
-    return count, result, lambda *args: rule(*(np.float64(np.float16(x)) for x in args))
+    if not (name.startswith("h") and (described := _of_halves(name[1:], own))):
+        return _conversion(name, own)
+    (count, result, rule), taken = described, converter(own)
+    return count, result, lambda *args: rule(*(np.float64(taken(x)) for x in args))
 
 
 @functools.cache
-def fp16_function(name: str) -> Intrinsic | None:
-    if (described := _described(name.removeprefix("__"))) is None:
+def half_function(name: str, own: NumbaType = types.float16) -> Intrinsic | None:
+    if (described := _described(name.removeprefix("__"), own)) is None:
         return None
     count, kind, rule = described
 
     def result(*given: NumbaType) -> NumbaType:
-        are_real = all(isinstance(x, types.Integer | types.Float | types.Boolean) for x in given)
-        return kind if are_real and len(given) == count else None
+        return kind if all(map(is_real, given)) and len(given) == count else None
 
     intrinsic = Intrinsic(result, lambda *args: rule(*args))
-    intrinsic.name = f"cuda.fp16.{name}"
+    intrinsic.name = name
     return intrinsic
