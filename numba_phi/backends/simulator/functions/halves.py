@@ -11,7 +11,7 @@ from numba.core import types
 from numba.np.numpy_support import from_dtype
 
 from ....compiler.aliases import NumbaType
-from .arithmetic import converter, is_real, number_dtype
+from .arithmetic import HALVES, converter, is_real, number_dtype
 from .callees import Intrinsic
 from .libdevice import conversion
 from .rounding import fused
@@ -47,7 +47,7 @@ def _of_halves(name: str, own: NumbaType) -> tuple[int, NumbaType, Rule] | None:
     if name in _UNARY or name in _BINARY:
         return 1 + (name in _BINARY), own, _UNARY.get(name) or _BINARY[name]
     if name == "fma":
-        return 3, own, functools.partial(fused, dtype=number_dtype(own))
+        return 3, own, functools.partial(fused, dtype=HALVES[own])
     if name == "isnan":
         return 1, types.boolean, np.isnan
     if name == "isinf":
@@ -73,7 +73,7 @@ def _conversion(name: str, own: NumbaType) -> tuple[int, NumbaType, Rule] | None
     if found[2] == "_as_":
         return 1, result, lambda x: np.asarray(taken(x)).view(target)[()]
     if target.itemsize == 1:
-        bounds = np.iinfo(target)
+        bounds = np.iinfo(target.name)
         return 1, result, lambda x: np.clip(np.nan_to_num(float(x)), bounds.min, bounds.max)
     rule = conversion(source, target, found[4] or "rn")
     return 1, result, lambda x: rule(taken(x))
