@@ -38,6 +38,7 @@ class Formula:
     def __init__(self, steps: Sequence[FormulaStep], results: Sequence[int]) -> None:
         self.steps, self.results = tuple(steps), tuple(results)
         self.content_key = hashlib.sha256(repr((self.steps, self.results)).encode()).hexdigest()
+        self.has_totals = any(isinstance(x.function, Total) for x in steps)
         self.is_portable = all(getattr(x.function, "is_portable", True) for x in steps)
 
     def __hash__(self) -> int:

@@ -1,6 +1,7 @@
 """The functions of scalars in a graph. Each runs on numbers, on traced values, or on duals."""
 
 import functools
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,10 @@ from ..compiler.rules.chain_rule import QUICK, Summand
 from ..compiler.rules.rules import RULES
 from ..compiler.rules.scalars import Scalar
 from ..compiler.tracing import call
-from ..core.dtypes import INT64, compute_dtype
+from ..core.dtypes import INT32, INT64, compute_dtype
+
+COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt}
+COMPARISONS |= {"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,22 @@ class Widen:
 
     def __call__(self, index: Number) -> Scalar:
         return conversion.decode(index, INT64, self.dtype)
+
+
+@dataclass(frozen=True)
+class IndexTest:
+    """Compares an index, which is operand `place`, with an int64 in the index's own width."""
+
+    name: str
+    place: int
+
+    def __call__(self, index: Number, other: Scalar) -> Scalar:
+        if getattr(index, "dtype", None) == INT32:  # whose limits no index reaches
+            low, high = (scalars.constant(x, INT64) for x in (-(2**31), 2**31 - 1))
+            other = scalars.cast(Ufunc("clip")(other, low, high), INT32)
+        else:
+            index = Widen(INT64)(index)
+        return COMPARISONS[self.name](*((other, index) if self.place else (index, other)))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,18 @@ from ..funcs.formula import Formula, FormulaStep, Read, Total
 from ..funcs.operands import Cast, Condition, Index, Windowed
 from ..user import lazy
 from .forms import Form, NotLinear, Taken, combined, reach, reshaped
-from .functions import Alone, Called, Convert, Gather, Literal, ToBfloat16, Ufunc, Widen
+from .functions import (
+    COMPARISONS,
+    Alone,
+    Called,
+    Convert,
+    Gather,
+    IndexTest,
+    Literal,
+    ToBfloat16,
+    Ufunc,
+    Widen,
+)
 from .graph import Node, is_one, name_of, rounded
 
 _MOST_VISITS = 9  # at which one node is computed, before it is stored instead
@@ -77,6 +88,7 @@ class Lowering:
         self.folds: list[tuple[Node, Coordinates]] = []
         self.computed: Counter[Node] = Counter()
         self._steps: dict[FormulaStep, int] = {}
+        self._indices: dict[int, int] = {}  # for a step that widens an index, the one that reads it
         self._known: dict[Hashable, int] = {}
 
     def flat(self, axes: range) -> Form:
@@ -88,7 +100,8 @@ class Lowering:
 
     def unraveled(self, axes: range, shape: Shape) -> list[Form]:
         own = [Form(0, {} if is_one(self.lengths[k]) else {k: 1}) for k in axes]
-        return reshaped(own, tuple(self.lengths[k] for k in axes), shape, self._extents)
+        lengths = tuple(self.lengths[k] for k in axes)
+        return own if lengths == shape else reshaped(own, lengths, shape, self._extents)
 
     def formula(self, results: Sequence[int]) -> Formula:
         return Formula(list(self._steps), results)
@@ -121,7 +134,10 @@ class Lowering:
         """Compute a form."""
         index, taken = self._index(form), [x for x in form.terms if isinstance(x, Taken)]
         key = "index", name_of((index.strides, index.offset))
-        total = self._step(Widen(INT64 if taken else dtype), self._read(key, lambda _: index))
+        total = self._step(
+            Widen(INT64 if taken else dtype), read := self._read(key, lambda _: index)
+        )
+        self._indices[total] = read
         for each in taken:
             term = self._step(Ufunc("multiply"), each.step, self._number(form.terms[each], INT64))
             total = self._step(Ufunc("add"), total, term)
@@ -161,9 +177,7 @@ class Lowering:
     def dtype_of(self, node: Node) -> np.dtype:
         return self._stored[node].dtype  # type: ignore[index]
 
-    def result(
-        self, node: Node, at: Coordinates, dtype: np.dtype, is_root: bool = False
-    ) -> tuple[int, bool]:
+    def result(self, node: Node, at: Coordinates, dtype: np.dtype) -> tuple[int, bool]:
         """Return the step for an output of some dtype, and whether that gives the output's bits."""
         if (
             node.kind == "apply"
@@ -172,7 +186,7 @@ class Lowering:
             and node not in self._stored
         ):
             node = node.operands[0]  # since a store rounds too
-        step = self.lower(node, at, is_root)
+        step = self.lower(node, at)
         is_bits = dtype == BFLOAT16 and node.dtype.kind == "f"
         return self._step(ToBfloat16(), step) if is_bits else step, is_bits
 
@@ -239,7 +253,15 @@ class Lowering:
         return self._read((node, position.name()), make)
 
     def _of_apply(self, node: Node, at: Coordinates) -> Lowered:
-        return self._step(node.detail, *(yield from self._operands(node, at)))
+        steps = yield from self._operands(node, at)
+        if getattr(node.detail, "name", "") in COMPARISONS and {x.dtype for x in node.operands} == {
+            INT64
+        }:
+            for k in (k for k in range(2) if steps[k] in self._indices):
+                return self._step(
+                    IndexTest(node.detail.name, k), self._indices[steps[k]], steps[1 - k]
+                )
+        return self._step(node.detail, *steps)
 
     def _of_call(self, node: Node, at: Coordinates) -> Lowered:
         if node.detail.is_on_host and not self._dev_ctx.has_host_arrays:

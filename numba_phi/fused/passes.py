@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,8 +86,12 @@ class Pass:
     lowering: Lowering
     results: Sequence[Result]
 
+    def accesses(self) -> Counter[Node]:
+        """Count the ways in which each stored node is read."""
+        return Counter(x.stored for x in self.lowering.sources if x.stored)
+
     def reads(self) -> set[Node]:
-        return {x.stored for x in self.lowering.sources if x.stored}
+        return set(self.accesses())
 
     def launch(
         self,
@@ -120,29 +125,32 @@ class Loop(Pass):
         first = next((x for x in parts if x.spread is not Spread.ROW), parts[0])
         rows, columns = first.lengths(False), first.lengths(True) or (first.length,)
         self.parts, self.results, self._target = parts, [x.result for x in parts], dev_ctx.target
+        own = {
+            x.result.node for x in parts if x.result.place is None and x.spread is not Spread.COLUMN
+        }
+        stored = {node: array for node, array in stored.items() if node not in own}
         self.lowering, self._lowered = lowered(
             dev_ctx, (*rows, *columns), len(rows), stored, self._lower
         )
         self.formula = self.lowering.formula([step for step, _, _ in self._lowered])
         self.is_map = all(x.spread is Spread.ELEMENT for x in parts) and not self.lowering.folds
-        self.layout = None
-        if not self.is_map:
-            self.layout = self._layout(
-                self.lowering.inputs(Given(stored, {}, range(1 << 16), [])),
-                [x.array for x in self.results],
-            )
+        lengths, self._rank = self.lowering.lengths, self.lowering.rank or 0
+        if self.is_map:
+            self._rank = max((k for k, n in enumerate(lengths) if not is_one(n)), default=0)
+        inputs = self.lowering.inputs(Given(stored, {}, range(1 << 16), []))
+        self.layout: RowLayout | None = self._layout(inputs, [x.array for x in self.results])
+        if self.is_map and not self.layout.beats_a_map():
+            self.layout = None
 
     def _lower(self, lowering: Lowering) -> list[tuple[int, bool, list[Form]]]:
         found = []
         for part in self.parts:
-            (node, place, array), forms = part.result, part.forms(lowering, lowering.rank or 0)
+            (node, _, array), forms = part.result, part.forms(lowering, lowering.rank or 0)
             if part.spread is Spread.COLUMN:
                 own = [Form() if k in node.detail.axes else x for k, x in enumerate(forms)]
                 found.append((lowering.lower(node.operands[0], Coordinates(forms)), False, own))
             else:
-                found.append(
-                    (*lowering.result(node, Coordinates(forms), array.dtype, place is None), forms)
-                )
+                found.append((*lowering.result(node, Coordinates(forms), array.dtype), forms))
         return found
 
     def _views(self, outputs: Sequence[DenseTensor]) -> list[DenseTensor]:
@@ -153,22 +161,18 @@ class Loop(Pass):
         ]
 
     def _layout(self, inputs: Any, outputs: Sequence[DenseTensor]) -> RowLayout:
-        shape, rank, spreads = (
-            self.lowering.lengths,
-            self.lowering.rank or 0,
-            [x.spread for x in self.parts],
-        )
+        shape, rank, spreads = self.lowering.lengths, self._rank, [x.spread for x in self.parts]
         return RowLayout(
             self._target, self.formula, shape, rank, inputs, self._views(outputs), spreads
         )
 
     def suits(self) -> bool:
-        return self.layout is None or self.layout.suits(self._target)
+        return self.is_map or self.layout.suits(self._target)
 
     def _launch(
         self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
     ) -> None:
-        if self.is_map:
+        if self.layout is None:
             map_elements(dev_ctx, self.formula, inputs, self._views(outputs), name=name)
         else:
             self._layout(inputs, outputs).launch(dev_ctx, name)
@@ -204,8 +208,9 @@ class Folds(Pass):
 
     @property
     def axes(self) -> list[int]:
-        """The loop's axes that are folded."""
-        return sorted(k for axis in self._folding.axes for k in self._forms[axis].terms)  # type: ignore[type-var]
+        """The loop's axes that are folded. One of length 1 stands for any other."""
+        found: Any = (k for axis in self._folding.axes for k in self._forms[axis].terms)
+        return sorted(found) or [k for k, n in enumerate(self.lowering.lengths) if is_one(n)][:1]
 
     def _launch(
         self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str

@@ -137,12 +137,7 @@ class Schedule:
             if result.node.detail.scan and len(found.axes) > 1:
                 raise Spill(*(x for x in result.node.operands if x not in self._stored))
             return found
-        loop = Loop(self._dev_ctx, [self._part(result)], self._stored)
-        if not loop.suits():
-            raise Spill(
-                *{x for x, _ in loop.lowering.folds if x is not result.node} or [result.node]
-            )
-        return loop
+        return Loop(self._dev_ctx, [self._part(result)], self._stored)
 
     # ---- Passes for several ----
 
@@ -213,7 +208,8 @@ class Schedule:
                     return None if a.detail.scan and len(found.axes) > 1 else found
             elif isinstance(host, Loop):
                 for part in self._parts_beside(host, guest):
-                    if (loop := Loop(self._dev_ctx, [*host.parts, part], self._stored)).suits():
+                    loop = Loop(self._dev_ctx, [*host.parts, part], self._stored)
+                    if loop.suits() and loop.accesses() <= host.accesses() | guest.accesses():
                         return loop
         except (Spill, NotLinear):
             pass
@@ -264,6 +260,9 @@ class Schedule:
                     break
             else:
                 groups.append(guest)
+        for loop in (x for x in groups if isinstance(x, Loop) and not x.suits()):
+            [result], folds = loop.results, {x for x, _ in loop.lowering.folds}
+            raise Spill(*folds - {result.node} or [result.node])
         return groups
 
     def _ordered(self, passes: Sequence[Pass]) -> list[Pass]:

@@ -88,10 +88,20 @@ def _is_stateful(item: Named) -> bool:
     return any(f"{name}.".startswith(f"{x}.") for name in names for x in _STATEFUL)
 
 
+def _is_operators(function: FunctionType) -> bool:
+    return function.__globals__.get("__package__") == "numba_phi.kernels"
+
+
 class Scope(Snapshot):
-    def __init__(self, *args: Any, **named: Any) -> None:
-        super().__init__(*args, **named)
+    def __init__(self, function: FunctionType, *args: Any) -> None:
+        self.is_operator = _is_operators(function)
+        super().__init__(function, *args)
         self.may_draw = bool(_SAMPLERS & {*self._attributes, *self.globals})
+
+    def _is_copied(self, function: FunctionType) -> bool:
+        if snapshot.is_ours(function):
+            return self.is_operator and _is_operators(function)
+        return not snapshot.is_known(function)
 
     def _adopt(self, item: Named, attributes: list[str], narrows: bool) -> object:
         def adopted(items: Any) -> list[Any]:
@@ -106,9 +116,7 @@ class Scope(Snapshot):
             return self._pinned(item)
         if isinstance(item, np.ndarray):
             return self._table(item)
-        if isinstance(item, FunctionType) and not (
-            snapshot.is_known(item) or snapshot.is_ours(item)
-        ):
+        if isinstance(item, FunctionType) and self._is_copied(item):
             return self._clone(item, narrows).clone
         if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
             return functools.partial(*adopted([item.__func__, item.__self__]))

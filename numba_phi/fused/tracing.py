@@ -175,7 +175,9 @@ class Tracing:
 
     # ---- The body ----
 
-    def _explained(self, error: Exception) -> TypeError:
+    def _explained(self, error: Exception) -> Exception:
+        if self._scope.is_operator:
+            return error
         functions = {x.clone.__code__: x.clone for x in self._scope.functions}
         frames = [
             (functions[x.f_code], line)

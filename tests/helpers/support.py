@@ -77,6 +77,8 @@ class Device:
 
 
 def fetch(result):
+    if result is None:
+        return None
     if isinstance(result, list | tuple):
         return type(result)(map(fetch, result))
     return phi.to_numpy(result)

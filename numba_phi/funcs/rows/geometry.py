@@ -14,8 +14,12 @@ from ..variants import WARP
 
 _STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32  # that are compiled
 _BLOCK = 128  # threads, unless one row needs more
+_CLUSTERED_BLOCK = 256  # threads, beyond which a row is spread over a cluster
 _MOST_THREADS = 512
 _MOST_BLOCKS = 8  # in a cluster, which every GPU that has them allows
+_HELD = 64  # registers that a thread fills with its elements, and with its sums
+_MOST_ELEMENTS = 32  # of a thread
+_CODE = 1024  # steps of the formula in a thread, for all its elements
 _SUMMING_THREADS = 132 * 512  # that keep partial sums. It is fixed, so that all GPUs add alike
 _LEAST_SWEEPS = 4  # over which such a thread spreads the writing of its sums
 _CPU_LANES = 8
@@ -29,6 +33,8 @@ class Needs(NamedTuple):
     is_transposed: bool  # neighbouring rows, and not a row's elements, are adjacent in memory
     kept: int  # the 32-bit registers for each element that outlast a fold
     has_sums: bool  # across the rows
+    has_folds: bool
+    work: int  # the formula's steps for each element
 
 
 class Geometry(NamedTuple):
@@ -36,7 +42,7 @@ class Geometry(NamedTuple):
     steps: int
     threads: int  # of a block, for one row
     rows: int  # in a block
-    cluster: int  # the blocks for one row
+    cluster: int  # the blocks for one row, which are a cluster only if they have folds to share
     warp: int  # the threads of a row that can shuffle
     is_resident: bool
     is_ragged: bool
@@ -55,7 +61,23 @@ def cpu_lanes(length: int) -> int:
 
 def _elements(needs: Needs) -> int:
     """Return how many elements a thread can hold."""
-    return 32 if needs.kept <= 1 else 16 if needs.kept <= 4 else 8
+    most = min(_MOST_ELEMENTS, _HELD // max(needs.kept, 1), _CODE // max(needs.work, 1))
+    return max(1 << max(most.bit_length() - 1, 0), needs.lanes)
+
+
+def registers(geometry: Geometry, has_sums: bool) -> int:
+    """Return the most that a thread may use, if enough blocks are to share a multiprocessor."""
+    return 128 if has_sums else 64
+
+
+def _team(vectors: int, steps: int, most: int, block: int) -> int:
+    """Count a row's threads: a power of two, or beyond one block at most a quarter too many."""
+    total = 1
+    while total < most and total * steps < vectors:
+        total *= 2
+    if total > block >= _BLOCK:
+        return next((n for n in (total // 8 * k for k in (5, 6, 7)) if n * steps >= vectors), total)
+    return total
 
 
 def choose(target: Target, length: int, needs: Needs) -> Geometry:
@@ -65,24 +87,29 @@ def choose(target: Target, length: int, needs: Needs) -> Geometry:
     warp, block, most_threads, most_steps = WARP, _BLOCK, _MOST_THREADS, _elements(needs) // lanes
     if target is SIMULATOR:
         warp, block, most_threads, most_steps = 2, 4, 4, 2
-    has_clusters = (target.capability or (0,))[0] >= 9 and not is_transposed
-    most_threads = max(most_threads // warp, 1) if is_transposed else most_threads
-    vectors, most_steps, total = length // lanes, max(most_steps, 1), 1
-    most = most_threads * (_MOST_BLOCKS if has_clusters else 1)
-    while total < most and total * most_steps < vectors:
-        total *= 2
-    is_resident = total * most_steps >= vectors
+    has_clusters = (target.capability or (0,))[0] >= 9 or not needs.has_folds
+    most_threads = most_threads // warp if is_transposed else most_threads
+    most_blocks, vectors = (
+        _MOST_BLOCKS if has_clusters and not is_transposed else 1,
+        length // lanes,
+    )
+    total = _team(vectors, most_steps, most_threads * most_blocks, block)
     # A warp's access should take whole cache lines.
-    while (
-        not is_transposed and total < min(warp, 128 // (4 * min(lanes, 4))) and 2 * total <= vectors
-    ):
+    while not is_transposed and total < min(warp, 32 // min(lanes, 4)) and 2 * total <= vectors:
         total *= 2
     steps = next(n for n in _STEPS if n >= most_steps or n * total >= vectors)
-    threads = min(total, most_threads)
+    cluster = 1
+    if total > most_threads:
+        fitting = [n for n in range(2, most_blocks + 1) if total % (n * warp) == 0]
+        cluster = next((n for n in fitting if total // n <= _CLUSTERED_BLOCK), None) or next(
+            n for n in fitting if total // n <= most_threads
+        )
+    threads = total // cluster
     rows = max(block // threads, warp if is_transposed else 1)
-    in_warp = 1 if is_transposed else min(threads, warp)
-    flags = is_resident, is_ragged, is_transposed
-    return Geometry(lanes, steps, threads, rows, total // threads, in_warp, *flags)
+    flags = total * steps >= vectors, is_ragged, is_transposed
+    return Geometry(
+        lanes, steps, threads, rows, cluster, 1 if is_transposed else min(threads, warp), *flags
+    )
 
 
 def sweepers(target: Target, geometry: Geometry, bands: int) -> int:

@@ -35,6 +35,7 @@ from ..vectors import Lanes, Operand, Positions, Space, Vector
 from .geometry import Geometry
 
 SLOT_BYTES = 8
+AHEAD = 1  # the sweeps by which a row is fetched into the cache before its turn
 
 
 class Spread(enum.Enum):
@@ -245,6 +246,12 @@ class _Team:
         self._geometry, self._shared, self._thread = (g := job.geometry), shared, thread
         first = g.rows if g.is_transposed else g.threads
         low, high = thread & (first - 1), thread >> (first.bit_length() - 1)
+        if g.rows == 1:  # whose threads need not be a power of two
+            low, high = (
+                (index_like(thread, 0), thread)
+                if g.is_transposed
+                else (thread, index_like(thread, 0))
+            )
         self.row, own = (low, high) if g.is_transposed else (high, low)
         self.part = own + rank * g.threads
         self._next, self._is_greeted = 0, False
@@ -274,14 +281,22 @@ class _Team:
 
     def _collected(self, places: Sequence[Ptr], folder: _Folder) -> State:
         g = self._geometry
-        together = min(g.warp, g.slots) if g.slots > 4 else 1  # threads, which then shuffle
+        together = (
+            min(g.warp, 1 << (g.slots - 1).bit_length()) if g.slots > 8 else 1
+        )  # threads, which then shuffle
 
         def read(slot: Int) -> State:
             values = (memory.load(place, slot * g.rows + self.row) for place in places)
             return tuple(map(decode, values, folder.dtypes, folder.dtypes))
 
+        def read_any(k: int) -> State:
+            if k + together <= g.slots:
+                return read(first + k)
+            pairs = zip(read(smaller(first + k, g.slots - 1)), folder.identity(), strict=True)
+            return tuple(select(first + k < g.slots, *pair) for pair in pairs)
+
         first = self.part & (together - 1)
-        state = folder.in_pairs([read(first + k) for k in range(0, g.slots, together)])
+        state = folder.in_pairs(list(map(read_any, range(0, g.slots, together))))
         return self._shuffled(folder, state, together)
 
     def totals(
@@ -355,7 +370,8 @@ def _store(row: _Row, is_inside: Any, is_first: Any) -> None:
 def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) -> None:
     """Run a thread's part of one row, or with sums across the rows of one in each of some bands."""
     g, like = job.geometry, functools.partial(index_like, job.rows)
-    first, rank = like(block) >> (g.cluster.bit_length() - 1), like(block) & (g.cluster - 1)
+    first = like(block) if g.cluster == 1 else like(like(block) // g.cluster)
+    rank, is_cluster = like(block) - first * g.cluster, g.cluster > 1 and job.formula.has_totals
     team, sums = _Team(job, shared, like(thread), rank), _outputs(job, Spread.COLUMN)
 
     def row_in(band: Int) -> _Row:
@@ -365,17 +381,17 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
         row, is_inside = row_in(band), band * g.rows + team.row < job.rows
         row.load()
         if sums:
-            row_in(band + job.sweepers).prefetch()
+            row_in(band + job.sweepers * AHEAD).prefetch()
         if greets:
             warps.wait_in_cluster()
         _fold(row, team, turn)
         _store(row, is_inside, team.part < 1)
         return row, is_inside
 
-    if g.cluster > 1:  # no block may be written to before it has started
+    if is_cluster:  # no block may be written to before it has started
         warps.arrive_in_cluster(orders_memory=False)
     if not sums:
-        run(first, 0, g.cluster > 1)
+        run(first, 0, is_cluster)
         return
 
     def sweep(band: Int, state: Any) -> Any:
@@ -387,7 +403,7 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
             x + y if g.rows == 1 else select(is_inside, x + y, x) for x, y in pairs
         )
 
-    if g.cluster > 1:
+    if is_cluster:
         warps.wait_in_cluster()
     zeros = [scalars.constant(0, x.stored) for _, x in sums for _ in range(g.steps * g.lanes)]
     totals = iter(carry(first, job.bands, job.sweepers, (like(0), tuple(zeros)), sweep)[1])

@@ -20,10 +20,11 @@ from ..space import Axes, Planner
 from ..variants import Access, Variant
 from . import geometry
 from .geometry import Needs
-from .kernel import RowJob, Spread, run_rows, shared_bytes
+from .kernel import AHEAD, RowJob, Spread, run_rows, shared_bytes
 
 _RAGGED_VECTORS = 16  # in a row, from which it pays to take its two ends apart
 _ENOUGH_THREADS = 1 << 15  # to keep a GPU's memory busy
+_MAP_THREADS = 128  # of a row, from which a map pays for its row only once
 _SMALL = 1 << 20  # elements, up to which one launch beats several that use all of a GPU
 
 
@@ -97,9 +98,8 @@ class RowLayout:
         self._order = inner_first(range(rank, len(shape)))
         self._shape, self._rank, sums = shape, rank, sum(x is Spread.COLUMN for x in spreads)
         varies = formula.varying([x is not Spread.ROW for x in self._spreads])
-        needs = Needs(
-            *self._vectors(target, full, sums > 0), _kept(formula, varies, sums), sums > 0
-        )
+        traits = _kept(formula, varies, sums), sums > 0, formula.has_totals, sum(varies)
+        needs = Needs(*self._vectors(target, full, sums > 0), *traits)
         self.geometry = geometry.choose(target, self.length, needs)
 
     def _vectors(
@@ -156,13 +156,20 @@ class RowLayout:
         is_enough = self.count * g.threads * g.cluster >= _ENOUGH_THREADS
         return is_enough or (g.is_resident and not only_folds)
 
+    def beats_a_map(self) -> bool:
+        """Tell whether a formula with no fold gains from what each of its long rows has alone."""
+        g, inputs = self.geometry, zip(self._inputs, self._spreads, strict=False)
+        has_own = any(views_of(x) and spread is Spread.ROW for x, spread in inputs)
+        is_wide = g.lanes > 1 and not g.is_cpu and g.threads >= _MAP_THREADS
+        return has_own and is_wide and self.count * g.threads * g.cluster >= _ENOUGH_THREADS
+
     def launch(self, dev_ctx: DeviceContext, name: str) -> None:
         g, target, outputs = self.geometry, dev_ctx.target, list(self._outputs)
         bands = sweepers = ceil_div(self.count, g.rows)
         sums = [k for k, x in enumerate(self._spreads[len(self._inputs) :]) if x is Spread.COLUMN]
         if sums:
             sweepers = geometry.sweepers(target, g, bands)
-        planner = _RowPlanner(self, target, (bands + sweepers) * g.rows + self.length)
+        planner = _RowPlanner(self, target, (bands + AHEAD * sweepers) * g.rows + self.length)
         partials = {k: self._partials(dev_ctx, sweepers * g.rows, outputs[k]) for k in sums}
         writers = [
             vectors.Operand(partials[k], *constants(None, None, partials[k].dtype, None))
@@ -185,8 +192,16 @@ class RowLayout:
             shared_bytes(g, self._formula),
             self.length * len(self._formula.steps) // 4 + 1,
         )
-        grid = Grid(sweepers * g.cluster, g.threads * g.rows, shared, cost, g.cluster)
-        dev_ctx.launch(Launch(name, run_rows, (job,), UINT8, _registers(g, bool(sums))), grid)
+        grid = Grid(
+            sweepers * g.cluster,
+            g.threads * g.rows,
+            shared,
+            cost,
+            g.cluster if self._formula.has_totals else 1,
+        )
+        dev_ctx.launch(
+            Launch(name, run_rows, (job,), UINT8, geometry.registers(g, bool(sums))), grid
+        )
         for k, x in partials.items():
             accumulator = Accumulator.named("sum", (x.dtype,), (x.dtype,))
             total = outputs[k].view((1, *x.shape[1:]), (0, *outputs[k].strides[self._rank :]))
@@ -202,11 +217,6 @@ class RowLayout:
         return memory.view(
             (count, *self._shape[self._rank :]), (size, *map(strides.get, sorted(strides)))
         )
-
-
-def _registers(g: geometry.Geometry, has_sums: bool) -> int:
-    """Return the most that a thread may use, if enough blocks are to share a multiprocessor."""
-    return 128 if has_sums else 64
 
 
 class _RowPlanner(Planner):
