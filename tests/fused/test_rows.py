@@ -1,10 +1,13 @@
 """The loop over rows, in each way that it shares a row out among threads."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import numba_phi as phi
-from support import BFLOAT16, LAYOUTS, assert_close, assert_same_bits, fetch, launches, sample
+from numba_phi.funcs.rows import launch
+from support import Device, BFLOAT16, LAYOUTS, assert_close, assert_same_bits, fetch, launches, sample
 
 
 def body(x, w, axis):
@@ -64,8 +67,6 @@ def test_rows_of_any_length(device, simulated, compiled):
     ids=str,
 )
 def test_many_rows_in_warps_blocks_and_clusters(shape, dtype):
-    from support import Device
-
     check(Device("gpu"), shape, -1, dtype)
 
 
@@ -79,16 +80,18 @@ def test_rows_in_any_layout(device, layout):
     check(device, device.size((3, 8), (37, 512)), -1, BFLOAT16, LAYOUTS[layout])
 
 
-def test_both_passes_of_a_norm_read_each_row_in_one_launch(device):
+@pytest.mark.parametrize("shape", [(65536, 4096), (8192, 8192), (64, 1024, 768)], ids=str)
+def test_each_pass_of_a_norm_is_one_loop(shape):
     kernel = phi.FusedKernel(lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True)) * w)
-    x, w = device.put([sample((6, 8)), sample(8)])
-    with launches() as made:
-        kernel(x, w)
-    assert len(made) == 1
-    with launches() as made:
-        kernel.grad(x, w, out_grad=x)
-    own = [x for x in made if x.name != "sum_rows"]  # which adds the blocks' partial sums
-    assert len(own) == 1 or device.name == "cpu"
+    forward, backward = kernel.explain(np.empty(shape, "f2"), np.empty(shape[-1], "f2")).split("backward")
+    assert " 2. " not in forward + backward
+    assert "writes the result, saved fold 1" in forward and "1 sum across them" in backward
+
+
+def test_the_simulator_sums_across_rows_as_a_gpu_does(device):
+    with mock.patch.object(launch, "_SMALL", 0), mock.patch.object(launch, "_ENOUGH_THREADS", 1), launches() as made:
+        check(device, (21, 8), -1)
+    assert ("sum_rows" in {x.name for x in made}) == (device.name != "cpu")
 
 
 def test_a_weights_gradient_has_the_same_bits_on_every_run(device):

@@ -192,6 +192,7 @@ class _TrackingAdapter(Adapter):
             self.info(specs[0])
         plan = plan_for([(ADAPTER, *spec[1:]) for spec in specs])
         shapes = [spec[1] for spec in specs]
+        hooks.torch_ops()  # which defines the operators that an exported program names
         return hooks.interop("torch.torch_autograd").tracking(op, attrs, shapes, plan, _record)
 
 
