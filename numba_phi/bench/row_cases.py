@@ -142,7 +142,7 @@ def case(
     torch = library("torch")
     for x in arrays[:trained]:
         x.requires_grad_()
-    out_grad = torch.randn_like(ours(*arrays)) if trained else None
+    out_grad: Any = torch.randn_like(ours(*arrays)) if trained else None
 
     def step(function: Function, xs: Sequence[Array] = arrays) -> list[Array]:
         y = function(*xs)
@@ -157,13 +157,13 @@ def case(
             x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x
             for x in arrays
         ]
-        found = (
-            [to_host(_ends(x.detach())) for x in step(*each)] for each in [(ours,), (plain, wide)]
+        got, wanted = (
+            [to_host(_ends(x.detach())) for x in each] for each in (step(ours), step(plain, wide))
         )
-        return _agree(*found, tolerance)
+        return _agree(got, wanted, tolerance)
 
     plain = functools.partial(program.in_torch, torch)
-    peers = {"torch": functools.partial(step, plain)}
+    peers: dict[str, Function] = {"torch": functools.partial(step, plain)}
     if "compile" in m.peers:
         torch.compiler.reset()
         peers["torch compiled"] = functools.partial(
@@ -205,7 +205,7 @@ def _call(m: Machine) -> Case:
         case(m, RMS_NORM, arrays := _values(m, (8, 4096), (4096,)), 0),
         phi.FusedKernel(rms_norm),
     )
-    rivals = {
+    rivals: dict[str, Any] = {
         "torch": functools.partial(
             library("torch").nn.functional.rms_norm, arrays[0], [4096], arrays[1], 1e-6
         )

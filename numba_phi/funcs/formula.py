@@ -9,6 +9,8 @@ import numpy as np
 
 from ..compiler.aliases import Number
 
+SHIFTED_SUM = "sum of powers"  # a `Total` of `exp(a - max(b))`, from its two operands
+
 
 @dataclass(frozen=True)
 class Read:
@@ -19,7 +21,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Total:
-    """Folds its operand along a row. A second operand is each element's position."""
+    """Folds its operand along a row. An arg fold's second is each element's position."""
 
     monoid: str
     dtype: np.dtype  # of the operand
@@ -38,7 +40,6 @@ class Formula:
     def __init__(self, steps: Sequence[FormulaStep], results: Sequence[int]) -> None:
         self.steps, self.results = tuple(steps), tuple(results)
         self.content_key = hashlib.sha256(repr((self.steps, self.results)).encode()).hexdigest()
-        self.has_totals = any(isinstance(x.function, Total) for x in steps)
         self.is_portable = all(getattr(x.function, "is_portable", True) for x in steps)
 
     def __hash__(self) -> int:

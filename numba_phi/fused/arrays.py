@@ -148,6 +148,10 @@ def _refused(reason: str) -> Callable[..., NoReturn]:
 
 class GraphArray(NDArrayOperatorsMixin):
     tracer: Tracer = None  # type: ignore[assignment]
+    copy: Any  # like the other methods in `_METHODS`
+    squeeze: Any
+    sum: Any
+    max: Any
 
     def __init__(self, tracer: Tracer, node: Node, dtype: np.dtype, strength: int = STRONG) -> None:
         self.tracer, self.node, self.dtype, self.strength = tracer, node, dtype, strength

@@ -76,7 +76,7 @@ def _lines(
         )
         return f"{', '.join(own for own, _ in pairs) or 'nothing'} ({_size(total)})"
 
-    lines = []
+    lines: list[str] = []
     for k, each in enumerate(schedule.passes, 1):
         reads = [
             (name(x), schedule.stored(x)) for x in sorted(each.reads(), key=lambda x: x.number)

@@ -14,8 +14,8 @@ from ..compiler.rules import chain_rule, duals, scalars
 from ..compiler.rules.chain_rule import QUICK, Summand
 from ..compiler.rules.rules import RULES
 from ..compiler.rules.scalars import Scalar
-from ..compiler.tracing import call
-from ..core.dtypes import INT32, INT64, compute_dtype
+from ..compiler.tracing import Value, call
+from ..core.dtypes import FLOAT32, INT32, INT64, compute_dtype
 
 COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt}
 COMPARISONS |= {"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
@@ -43,6 +43,9 @@ class Convert:
     dtype: np.dtype
 
     def __call__(self, x: Scalar) -> Scalar:
+        is_narrow = self.dtype.kind in "iu" and self.dtype.itemsize <= 4
+        if is_narrow and isinstance(x, Value) and x.dtype == FLOAT32 and warps.is_at_least(5):
+            return conversion.saturated(x, self.dtype)
         return chain_rule.convert(x, self.dtype)
 
 

@@ -6,14 +6,14 @@
 | table | | A `Table` |
 | number | | A number that a plan is built with |
 | index | | The `strides` and the `offset` of an `operands.Index` |
-| random | Any two words of a key | Its kind, the places of its seed and offset, and an index's details |
+| random | Any words of a key | Its kind, its state's two places, and an index's details |
 | apply | Of its own shape | A function of scalars |
 | call | Of its own shape | A `Calling`. It gives a tuple |
 | fold | Of one shape | A `Folding` |
 | arrange | One | For each axis, the operand's or None; and the axes that are reversed |
 | reshape | One | |
 | window | One | An axis, and the operand's index at its start. Beyond the operand it is 0 |
-| take | An array, and indices of its own shape | For each of the array's axes, its own or None for an index |
+| take | An array, and indices | For each of the array's axes, its own or None for an index |
 """
 
 import itertools

@@ -42,10 +42,10 @@ _FLAGS = (
 )
 
 
-def _is_flag(x: Any) -> bool:
+def is_flag(x: Any) -> bool:
     """Tell whether a value can never change, so that a graph may depend on it."""
     if isinstance(x, tuple):
-        return all(map(_is_flag, x))
+        return all(map(is_flag, x))
     if isinstance(x, type):  # which may name a dtype, as `jnp.float32` does
         return issubclass(x, int | float | complex | np.generic) or hasattr(x, "dtype")
     return isinstance(x, _FLAGS) or type(x).__name__ in ("dtype", "DataType")
@@ -105,10 +105,10 @@ class FusedKernel(UserKernel):
             return hooks.torch_ops().users_kernel(self, args, {**named, "out": out})
         values = (*args, *named.values()) if named else args
         saves = out is None and _may_need_gradient(values)
-        key = saves, *named, *[x if type(x) in _BY_VALUE else type(x) for x in values]
-        if found := self._calls.get(key):
-            if (result := found(values, out, ())) is not NotImplemented:
-                return _own_results(result, found.count) if saves else result  # type: ignore[attr-defined]
+        key: Any = saves, *named, *[x if type(x) in _BY_VALUE else type(x) for x in values]
+        found = self._calls.get(key)
+        if found and (result := found(values, out, ())) is not NotImplemented:
+            return _own_results(result, found.count) if saves else result  # type: ignore[attr-defined]
         if body_tracer.get() and out is None:
             return self._present().body().snapshot.root.clone(*args, **named)
         version = self._present()
@@ -166,7 +166,7 @@ class FusedKernel(UserKernel):
         values = [x.item() if isinstance(x, np.generic) else x for x in (*args, *named.values())]
         values = [x if not is_number(x) or _is_size(x) else concrete(x) for x in values]
         are_sizes = [is_number(x) and _is_size(x) for x in values]
-        are_plain = [is_size or _is_flag(x) for x, is_size in zip(values, are_sizes, strict=True)]
+        are_plain = [is_size or is_flag(x) for x, is_size in zip(values, are_sizes, strict=True)]
         for x in (x for x, is_plain in zip(values, are_plain, strict=True) if not is_plain):
             if (
                 type(x) is not Lazy

@@ -17,8 +17,9 @@ from ..compiler.launch import Tree, scalar_type
 from ..core.context import DeviceContext
 from ..core.dtypes import BFLOAT16, INT64
 from ..core.tensor import Argument, DenseTensor, Shape, contiguous_strides
-from ..funcs.formula import Formula, FormulaStep, Read, Total
+from ..funcs.formula import SHIFTED_SUM, Formula, FormulaStep, Read, Total
 from ..funcs.operands import Cast, Condition, Index, Windowed
+from ..funcs.rows import geometry
 from ..user import lazy
 from .forms import Form, NotLinear, Taken, combined, reach, reshaped
 from .functions import (
@@ -29,6 +30,7 @@ from .functions import (
     Gather,
     IndexTest,
     Literal,
+    Stop,
     ToBfloat16,
     Ufunc,
     Widen,
@@ -299,7 +301,12 @@ class Lowering:
             own = dict(zip(axes, self.unraveled(columns, lengths), strict=True))
         except NotLinear:
             raise Spill(node) from None
-        step = yield x, at._replace(forms=[own.get(k, form) for k, form in enumerate(at.forms)])
+        at = at._replace(forms=[own.get(k, form) for k, form in enumerate(at.forms)])
+        is_long = geometry.is_long(self._dev_ctx.target, math.prod(lengths))
+        if is_long and (shifted := _shifted(node)) and shifted[1] not in self._stored:
+            pair = (yield shifted[0], at), (yield shifted[1].operands[0], at)
+            return self._step(Total(SHIFTED_SUM, x.dtype), *pair)
+        step = yield x, at
         dtype = INT64 if x.dtype.kind in "iu" and x.dtype.itemsize < 8 else x.dtype
         position = [self._value(self.flat(columns))] if monoid.startswith("arg") else []
         total = self._step(Total(monoid, dtype), self._step(Convert(dtype), step), *position)
@@ -354,6 +361,30 @@ class Lowering:
         for source in self.sources:
             given.inputs.append(source.make(given))
         return given.inputs
+
+
+def _shifted(total: Node) -> tuple[Node, Node] | None:
+    """Return `a` and the maximum, for a sum of `exp(a - max(b))` where `a` is `b` or -inf."""
+    [x] = total.operands
+    if total.detail.monoid != "sum" or x.detail != Ufunc("exp"):
+        return None
+    if x.operands[0].detail != Ufunc("subtract") or x.operands[0].operands[1].kind != "arrange":
+        return None
+    a, spread = x.operands[0].operands
+    top = spread.operands[0]
+    top = top.operands[0] if isinstance(top.detail, Stop) else top
+    if top.kind != "fold" or top.detail != total.detail._replace(monoid="max"):
+        return None
+    is_in_line = (
+        all(k in (None, j) for j, k in enumerate(spread.detail[0])) and not spread.detail[1]
+    )
+    choices = a.operands[1:] if a.detail == Ufunc("where") and a is not top.operands[0] else [a]
+    lowest = Literal(-math.inf, a.dtype)
+    is_below = all(
+        y is top.operands[0] or (y.kind == "arrange" and y.operands[0].detail == lowest)
+        for y in choices
+    )
+    return (a, top) if is_in_line and is_below and top.operands[0].shape == a.shape else None
 
 
 def _extra(key: str, place: int, given: Given) -> int:

@@ -167,7 +167,7 @@ class Loop(Pass):
         )
 
     def suits(self) -> bool:
-        return self.is_map or self.layout.suits(self._target)
+        return self.is_map or not self.layout or self.layout.suits(self._target)
 
     def _launch(
         self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
@@ -188,7 +188,8 @@ class Loop(Pass):
         how = "held by" if g.is_resident else "read for each level by"
         sums = sum(x.spread is Spread.COLUMN for x in self.parts)
         across = f", and {sums} sum{'s' * (sums > 1)} across them" * bool(sums)
-        return f"{self.layout.count:,} rows of {self.layout.length:,} ({folds}), each {how} {team}{across}"
+        rows = f"{self.layout.count:,} rows of {self.layout.length:,}"
+        return f"{rows} ({folds}), each {how} {team}{across}"
 
 
 class Folds(Pass):
@@ -261,4 +262,5 @@ class Folds(Pass):
     def loop(self) -> str:
         monoid, axes, scan, _ = self._folding
         name = monoid if isinstance(monoid, str) else monoid[0].name
-        return f"a {'scan' if scan else 'reduction'} ({name}) of {list(self._shape)} along {list(axes)}"
+        kind = "scan" if scan else "reduction"
+        return f"a {kind} ({name}) of {list(self._shape)} along {list(axes)}"

@@ -213,8 +213,8 @@ def gradients(
         elif isinstance(node.detail, Pick):
             picked[node.operands[0]][node.detail.which] = reverse.whole(reverse.total(grads[node]))
         elif places:
-            grad = reverse.total(grads[node])
-            found = [reverse.step(node, grad, k) for k in places]
+            total = reverse.total(grads[node])
+            found = [reverse.step(node, total, k) for k in places]
         for k, each in zip(places, found, strict=False):
             grads[node.operands[k]] += [each] * (each is not None)  # type: ignore[list-item]
     return [

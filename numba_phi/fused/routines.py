@@ -30,6 +30,10 @@ def tracer_of(*args: Any) -> Tracer:
     return next(x.tracer for x in args if type(x) is GraphArray)
 
 
+def is_listed(x: Any) -> bool:
+    return np.iterable(x)
+
+
 def axis_of(x: GraphArray, axis: Any, more: int = 0) -> int:
     return checks.axis(
         x.tracer.op, "axis", checks.integer(x.tracer.op, "axis", axis), x.ndim + more
@@ -37,7 +41,7 @@ def axis_of(x: GraphArray, axis: Any, more: int = 0) -> int:
 
 
 def axes_of(x: GraphArray, axis: Any, more: int = 0) -> list[int]:
-    given = range(x.ndim) if axis is None else axis if np.iterable(axis) else [axis]
+    given = range(x.ndim) if axis is None else axis if is_listed(axis) else [axis]
     if len(set(axes := [axis_of(x, k, more) for k in given])) < len(axes):
         raise ValueError(f"{x.tracer.op}: axis must name each axis once, got {axis}")
     return axes
@@ -45,7 +49,7 @@ def axes_of(x: GraphArray, axis: Any, more: int = 0) -> list[int]:
 
 def shape_of(op: str, shape: Any, least: int = 0) -> Shape:
     """Check a shape, and keep its sizes symbolic."""
-    lengths = term_of(list(shape) if np.iterable(shape) else [shape])
+    lengths = term_of(list(shape) if is_listed(shape) else [shape])
     lengths = [n if class_of(n) is int else checks.integer(op, "a length", n) for n in lengths]
     if any(n < least for n in lengths):
         raise ValueError(f"{op}: a length cannot be negative, got {lengths}")
@@ -185,7 +189,8 @@ def reduced(
             raise TypeError(f"{monoid} needs real numbers")
         if any(a.node.shape[k] == 0 for k in axes):
             raise ValueError(
-                f"{op}: {monoid} of no elements has no value: the shape is {list(a.shape)}, and the axes are {axes}"
+                f"{op}: {monoid} of no elements has no value: the shape is "
+                f"{list(a.shape)}, and the axes are {axes}"
             )
     node = a.tracer.graph.fold(monoid, a.usable, axes)
     return _kept(a.like(node, node.dtype if monoid[0] == "a" else a.dtype), axes, keepdims)
@@ -232,7 +237,7 @@ def _logsumexp(a: GraphArray, axis: Any, dtype: Any = None, *, keepdims: Any = F
     axes, a = axes_of(a, axis), _inexact(a, dtype)
     if any(a.node.shape[k] == 0 for k in axes):
         return a.sum(axes, keepdims=keepdims) - math.inf
-    top = _stopped(a.max(axes, keepdims=True))
+    top: Any = _stopped(a.max(axes, keepdims=True))
     top = np.where(np.isinf(top), 0, top)
     total = np.exp(a - top).sum(axes, keepdims=True)
     return _kept(np.where(total == 0, -math.inf, np.log(total) + top), axes, keepdims)  # type: ignore[arg-type]
@@ -322,7 +327,7 @@ def _moveaxis(a: GraphArray, source: Any, destination: Any) -> GraphArray:
 
 @routine(np.expand_dims)
 def _expand_dims(a: GraphArray, axis: Any) -> GraphArray:
-    new, own = axes_of(a, axis, len(axis) if np.iterable(axis) else 1), iter(range(a.ndim))
+    new, own = axes_of(a, axis, len(axis) if is_listed(axis) else 1), iter(range(a.ndim))
     return _arranged(a, [None if k in new else next(own) for k in range(a.ndim + len(new))])
 
 

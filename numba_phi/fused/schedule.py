@@ -1,7 +1,7 @@
 """`Schedule`: share a graph out among few passes.
 
-A node is computed wherever it is used, until a pass asks for it to be stored. That makes it a result
-of an earlier pass, and the search starts again. Results that have the same rows then share a pass.
+A node is computed wherever it is used, until a pass asks for it to be stored. It is then the result
+of an earlier pass, and the search starts again. Results that have the same rows share a pass.
 """
 
 import graphlib
@@ -80,7 +80,7 @@ class Schedule:
     # ---- A pass for one result ----
 
     def _probe(self, node: Node, is_root: bool) -> tuple[Lowering, list[tuple[int, ...]]]:
-        """Lower a node as far as its folds, and tell which of the loop's axes make each of its own."""
+        """Lower a node as far as its folds, and give the loop's axes in each of its own."""
 
         def lower(lowering: Lowering) -> list[Any]:
             forms = lowering.unraveled(range(len(lowering.lengths)), node.shape)
@@ -156,10 +156,10 @@ class Schedule:
             elif guest.is_map and not loop.is_map:
                 if node.size == count:
                     yield own._replace(length=host.length, spread=Spread.ROW)
-                for shape, axes in {
+                for folded, axes in {
                     (x.operands[0], x.detail.axes): 0 for x, _ in loop.lowering.folds
                 }:
-                    if shape.shape == node.shape:
+                    if folded.shape == node.shape:
                         yield Part(
                             result,
                             [(n,) for n in node.shape],

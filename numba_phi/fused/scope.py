@@ -3,8 +3,9 @@
 import copy
 import enum
 import functools
+from collections.abc import Container, Iterator
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -79,6 +80,25 @@ class StandIn(SimpleNamespace):
     """A module or an object, with those of its attributes that the functions name."""
 
     attributes = property(vars)
+    _others: Container[str] = ()
+    _class: type | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return self._class or StandIn
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SimpleNamespace.__new__, (StandIn,), vars(self)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in self._others and not name.startswith("__"):
+            raise TypeError(f"it must name the attribute in its code, as in x.{name}")
+        raise AttributeError(name)
+
+    def __eq__(self, other: object) -> bool:
+        if other is not self and other is not None:
+            raise TypeError("it cannot compare objects: compare their attributes")
+        return other is self
 
 
 def _is_stateful(item: Named) -> bool:
@@ -104,11 +124,11 @@ class Scope(Snapshot):
         return not snapshot.is_known(function)
 
     def _adopt(self, item: Named, attributes: list[str], narrows: bool) -> object:
-        def adopted(items: Any) -> list[Any]:
+        def adopted(items: Any) -> Any:
             return [self._adopt(x, attributes, narrows) for x in items]
 
         if _is_stateful(item):
-            reason = "it is traced once, so it cannot draw with this: pass phi.lazy.uniform() or phi.lazy.normal()"
+            reason = "it is traced once, so it cannot use a clock or draw: use phi.lazy.uniform()"
             raise Refusal(reason, self.functions[-1].original)
         if isinstance(item, ModuleType):
             return self._module(item, attributes, narrows)
@@ -130,9 +150,11 @@ class Scope(Snapshot):
             return getattr(item, "_make", tuple)(adopted(item))
         if isinstance(item, list | set | frozenset | dict):
             return self._container(item, adopted)
-        if not isinstance(item, Generator | enum.Enum) and snapshot.is_object(item, attributes):
+        if not isinstance(item, Generator | Iterator | enum.Enum) and snapshot.is_object(
+            item, attributes
+        ):
             if (key := (id(item), narrows)) not in self._copies:
-                self._copies[key] = StandIn()
+                self._copies[key] = StandIn(_others=dir(item), _class=type(item))
                 self._objects.append((item, self._copies[key], narrows))
             self._note("object", list(self._copies).index(key))
             return self._copies[key]

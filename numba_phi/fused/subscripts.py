@@ -12,11 +12,14 @@ from ..core import checks
 from ..core.dtypes import INT64, INTEGERS
 from ..user.promotion import real_of
 from .arrays import ROUTINES, GraphArray, held
-from .routines import arange, axes_of, axis_of, routine, tracer_of
+from .routines import arange, axes_of, axis_of, is_listed, routine, tracer_of
 from .variables import class_of, concrete, term_of, variable
 
+_where: Any = np.where  # whose stub promises NumPy's own arrays
+_broadcast_to: Any = np.broadcast_to
 
-def _window(x: GraphArray, axis: int, start: Any, length: Any) -> GraphArray:
+
+def _window(x: GraphArray, axis: int, start: Any, length: Any) -> Any:
     return x.like(x.tracer.graph.window(x.usable, axis, term_of(start), term_of(length)))
 
 
@@ -64,7 +67,9 @@ def _subscript(x: GraphArray, index: Any) -> GraphArray:
     op, items = x.tracer.op, list(index) if type(index) is tuple else [index]
     dots = [k for k, each in enumerate(items) if each is ...] or [len(items)]
     left = x.ndim - sum(each is not None and each is not ... for each in items)
-    if any(np.result_type(each) == bool for each in items if isinstance(each, np.ndarray | bool)):
+    if any(
+        np.result_type(each).kind == "b" for each in items if isinstance(each, np.ndarray | bool)
+    ):
         raise TypeError("a shape cannot depend on a mask's values: use np.where")
     if left < 0 or len(dots) > 1:
         raise IndexError(f"{op}: too many indices for an array of shape {list(x.shape)}")
@@ -110,10 +115,10 @@ def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | No
         n = x.shape[k]
         index = ROUTINES["checked"](index, n, is_float)
         tests.append(is_inside := (index >= -n) & (index < n))
-        safe = np.where(is_inside, np.where(index < 0, index + n, index), 0)
+        safe = _where(is_inside, _where(index < 0, index + n, index), 0)
         nodes.append(graph.convert(safe.node, INT64))
     found = x.like(graph.make("take", [x.usable, *nodes], shape, x.node.dtype, tuple(axes)))
-    return np.where(functools.reduce(np.logical_and, tests), found, math.nan) if is_float else found
+    return _where(functools.reduce(np.logical_and, tests), found, math.nan) if is_float else found
 
 
 def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphArray:
@@ -124,7 +129,7 @@ def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphAr
     )
     own, after = arrays[0].shape, len(others) - at
     shape = (*(x.shape[k] for k in others[:at]), *own, *(x.shape[k] for k in others[at:]))
-    spread = [np.broadcast_to(each.reshape((*own, *[1] * after)), shape) for each in arrays]
+    spread = [_broadcast_to(each.reshape((*own, *[1] * after)), shape) for each in arrays]
     places = {k: j if j < at else j + len(own) for j, k in enumerate(others)}
     return _taken(x, spread, [places.get(k) for k in range(x.ndim)])
 
@@ -145,9 +150,9 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> GraphArray:
     shape = checks.broadcast(
         arr.tracer.op, [(*arr.shape[:k], 1, *arr.shape[k + 1 :]), indices.shape]
     )
-    arr = np.broadcast_to(arr.copy(), (*shape[:k], arr.shape[k], *shape[k + 1 :]))
+    arr = _broadcast_to(arr.copy(), (*shape[:k], arr.shape[k], *shape[k + 1 :]))
     axes = [None if j == k else j for j in range(arr.ndim)]
-    return _taken(arr, [np.broadcast_to(indices.copy(), shape)], axes)
+    return _taken(arr, [_broadcast_to(indices.copy(), shape)], axes)
 
 
 # ---- Shifts ----
@@ -170,7 +175,7 @@ def _concatenate(arrays: Sequence[Any], axis: Any = 0) -> GraphArray:
     placed = [_window(x, k, x.shape[k] - end, ends[-1]) for x, end in zip(parts, ends, strict=True)]
     result, position = placed[-1], _position(placed[-1], k)
     for x, end in zip(placed[-2::-1], ends[-2::-1], strict=True):
-        result = np.where(position < end, x, result)
+        result = _where(position < end, x, result)
     return result
 
 
@@ -185,7 +190,7 @@ def _stack(arrays: Sequence[Any], axis: Any = 0) -> GraphArray:
 @routine(np.split)
 def _split(ary: GraphArray, indices_or_sections: Any, axis: Any = 0) -> list[GraphArray]:
     n = ary.shape[k := axis_of(ary, axis)]
-    if np.iterable(cuts := indices_or_sections):
+    if is_listed(cuts := indices_or_sections):
         ends = [0, *cuts, n]
     elif (count := int(_integer(ary, "the number of parts", cuts))) > 0 and n % count == 0:
         ends = [n // count * j for j in range(count + 1)]
@@ -198,19 +203,19 @@ def _split(ary: GraphArray, indices_or_sections: Any, axis: Any = 0) -> list[Gra
 def _roll(a: GraphArray, shift: Any, axis: Any = None) -> GraphArray:
     if axis is None:
         return _roll(a.flatten(), shift, 0).reshape(a.shape).copy()
-    shifts, axes = (list(x) if np.iterable(x) else [x] for x in (shift, axis))
+    shifts, axes = (list(x) if is_listed(x) else [x] for x in (shift, axis))
     count, a = max(len(shifts), len(axes)), a.copy()
     for by, own in zip(*(x * count if len(x) == 1 else x for x in (shifts, axes)), strict=True):
         n = a.shape[k := axis_of(a, own)]
         if n > 0 and (by := _integer(a, "shift", by) % n) != 0:
-            a = np.where(_position(a, k) < by, _window(a, k, n - by, n), _window(a, k, -by, n))
+            a = _where(_position(a, k) < by, _window(a, k, n - by, n), _window(a, k, -by, n))
     return a
 
 
-def _pairs(a: GraphArray, name: str, given: Any) -> list[Sequence[Any]]:
+def _pairs(a: GraphArray, name: str, given: Any) -> list[tuple[Any, Any]]:
     """Return what `np.pad` takes as a number, a pair, or a pair for each axis."""
-    rows = given if np.iterable(given) and len(given) and np.iterable(given[0]) else [given]
-    rows = [list(x) if np.iterable(x) else [x] for x in rows]
+    rows = given if is_listed(given) and len(given) and is_listed(given[0]) else [given]
+    rows = [list(x) if is_listed(x) else [x] for x in rows]
     if len(rows) not in (1, a.ndim) or any(len(x) not in (1, 2) for x in rows):
         raise ValueError(f"{a.tracer.op}: {name} must give a pair for each axis, got {given}")
     return [(x[0], x[-1]) for x in rows] * (a.ndim if len(rows) == 1 else 1)
@@ -230,12 +235,12 @@ def _pad(
         if low + high == 0:
             continue
         if mode == "constant" or mode == "edge" or n == 1:
-            ends = [_window(x, k, 0, 1), _window(x, k, n - 1, 1)]
+            ends: list[Any] = [_window(x, k, 0, 1), _window(x, k, n - 1, 1)]
             if mode == "constant":
                 ends = [None if _is_zero(v) else np.full_like(x, v, shape=()) for v in values[k]]
             position = _position(x := _window(x, k, -low, low + n + high), k)
             for is_outside, end in zip([position < low, position >= low + n], ends, strict=True):
-                x = x if end is None else np.where(is_outside, end, x)
+                x = x if end is None else _where(is_outside, end, x)
         else:
             x = _periodic(x, k, low, high, mode == "reflect")
     return x

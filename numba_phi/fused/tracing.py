@@ -19,7 +19,7 @@ from ..user import lazy, promotion
 from ..user.lazy import LazyType
 from ..user.promotion import STRONG, WEAK, ZERO_D, ArrayKind
 from ..user.signature import Signature
-from . import batches, subscripts  # noqa: F401
+from . import batches, chunks, subscripts  # noqa: F401
 from .arrays import GraphArray, Tracer
 from .calls import lazy_array
 from .cancelling import without_shifts
@@ -28,7 +28,7 @@ from .graph import Graph, Node, ancestors
 from .reverse import gradients
 from .routines import shape_of
 from .scope import Scope
-from .variables import variable
+from .variables import concrete, variable
 
 MAX_NODES = 20_000
 _MOST_SAVED = 8
@@ -70,6 +70,14 @@ class Batch(Stage):
     """Runs a batch, which is each array's first axis. An array that the samples share has 1."""
 
 
+@dataclass(frozen=True)
+class Chunk(Stage):
+    """Runs on chunks of arrays. The sizes end with a chunk's start along each split axis."""
+
+    shapes: tuple[Shape, ...]  # of the whole arrays
+    split: tuple[tuple[int, int], ...]  # each an array and one of its axes
+
+
 class Traced(NamedTuple):
     results: list[Node]
     dtypes: list[np.dtype]
@@ -98,7 +106,12 @@ class _Run:
         )
 
     def arguments(self, inputs: Sequence[Node], dtypes: Sequence[np.dtype]) -> list[Any]:
-        own, tracer, found, states = self._signature.own, self.tracer, list[Any](), {}
+        own, tracer, found, states = (
+            self._signature.own,
+            self.tracer,
+            list[Any](),
+            dict[int, Args](),
+        )
         count = sum(2 * x.rank + 1 for x in lazy.among(own) if x.rank is not None)
         ints = iter(self._sizes[count:])
         floats, arrays = (
@@ -265,6 +278,18 @@ class Tracing:
         (*inner, stage), graph = stages, self.graph
         if isinstance(stage, Reverse):
             return self._reversed(stage, inner, inputs, dtypes)
+        if isinstance(stage, Chunk):
+            sizes, count = self._rest[0], len(self._rest[0]) - len(stage.split)
+            self._rest = concrete(sizes[:count]), self._rest[1]  # as when the axes were chosen
+            whole = [
+                graph.input(None, n, x.dtype) for n, x in zip(stage.shapes, inputs, strict=True)
+            ]
+            origins = {
+                (whole[k], j): x for (k, j), x in zip(stage.split, sizes[count:], strict=True)
+            }
+            traced = self._through(inner, whole, dtypes)
+            given = dict(zip(whole, inputs, strict=True))
+            return traced._replace(results=chunks.resized(graph, traced.results, given, origins))
         if isinstance(stage, Batch):
             samples = [graph.input(None, x.shape[1:], x.dtype) for x in inputs]
             traced = self._through(inner, samples, dtypes)

@@ -15,18 +15,19 @@ from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS
 from ..core.symbols import Symbol
 from ..core.tensor import Array, DenseTensor, Meta, Shape
-from ..ops.definition import Args, PerCall, Result, as_list
+from ..ops.definition import Args, Blocks, PerCall, Result, as_list
 from ..ops.op import Op
 from ..user.differentiable import checked_gradients
 from ..user.elementwise import ElementwiseKernel
 from ..user.promotion import ARRAY
 from ..user.scalar_kernel import refuse_capture
 from ..user.signature import Arguments, Signature, is_scalar
-from ..user.version import Bodies, Version
+from ..user.version import Bodies, Version, metas_of
+from . import chunks
 from .graph import Node, ancestors, name_of
 from .schedule import Schedule
 from .scope import Scope
-from .tracing import Batch, Reverse, Traced, Tracing
+from .tracing import Batch, Chunk, Reverse, Traced, Tracing
 
 _MOST_RESULTS = 64
 
@@ -72,6 +73,7 @@ class Fused(Version):
                 *rest,
             ),
             broadcasts=True,
+            chunks=self._chunks,
             owner=self,
             key="op",
         )
@@ -79,7 +81,7 @@ class Fused(Version):
 
     def traced(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Traced:
         """Trace a call, or find it again if its sizes are numbers, or the very same symbols."""
-        terms = [*(n for x in arrays for n in x.shape), *sizes]
+        terms: list[Any] = [*(n for x in arrays for n in x.shape), *sizes]
         tapes = {x.tape for x in terms if type(x) is Symbol}
         is_plain = all(type(x) in (int, float, Symbol) for x in terms)
         key = signature, name_of([(x.shape, x.dtype) for x in arrays]), name_of(sizes), *tapes
@@ -132,6 +134,36 @@ class Fused(Version):
 
     def check_accesses(self, args: Args, call: Arguments) -> None:
         """A body has no accesses of its own."""
+
+    # ---- Dask ----
+
+    def _chunks(
+        self, blocks: Blocks, arrays: Args, signature: Signature, sizes: Shape, scalars: Args
+    ) -> Result:
+        results = self.traced(metas_of(self.name, arrays), signature, sizes).results
+        found = chunks.labels(results)
+        own = {x.detail: found[x] for x in found if x.kind == "input"}
+        labels = [own.get(k, [chunks.WHOLE] * x.ndim) for k, x in enumerate(arrays)]
+        pairs = [(k, j) for k, x in enumerate(arrays) for j in range(x.ndim)]
+        for k, j in pairs:
+            if k in own and len(arrays[k].chunks[j]) > 1 and labels[k][j] is chunks.WHOLE:
+                raise ValueError(
+                    f"{self.name}: no chunk may split an axis that the body folds, shifts or "
+                    f"reshapes: call rechunk({{{j}: -1}}) on array {k} of its arguments"
+                )
+        split = {labels[k][j] for k, j in pairs if len(arrays[k].chunks[j]) > 1} - {chunks.WHOLE}
+        pairs = [(k, j) for k, j in pairs if labels[k][j] in split]
+        staged = signature.through(Chunk(tuple(x.shape for x in arrays), tuple(pairs)))
+        of_chunks = functools.partial(self._of_chunks, pairs, (staged, sizes, scalars))
+        return blocks.results(
+            blocks.labelled(of_chunks, arrays, labels, [found[x] for x in results])
+        )
+
+    def _of_chunks(
+        self, split: Args, call: Args, origins: Sequence[Shape], *arrays: Array
+    ) -> Result:
+        signature, sizes, scalars = call
+        return self.op(arrays, signature, (*sizes, *(origins[k][j] for k, j in split)), scalars)
 
     # ---- Gradients ----
 

@@ -1,11 +1,14 @@
 """The Dask binding: a call becomes a lazy graph that runs the same operator on the chunks."""
 
 import functools
+import itertools
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
@@ -56,6 +59,7 @@ class _Blocks:
     def __init__(self, op: str, first: da.Array, results: Meta | tuple[Meta, ...]) -> None:
         self._op, self._example, self._is_tuple = op, first._meta, isinstance(results, tuple)
         listed = results if isinstance(results, tuple) else [results]
+        self._shapes = [x.shape for x in listed]
         self._shape, self.dtypes = listed[0].shape, [x.dtype for x in listed]
 
     def _options(self, rank: int, dtype: np.dtype) -> dict[str, Any]:
@@ -103,6 +107,44 @@ class _Blocks:
             aligned = [da.broadcast_to(x, shape) for x in da.broadcast_arrays(*arrays)]
         lazy = self._at_origins(function, [*aligned, *beside], collapsed)
         return self.members(lazy, dtypes or self.dtypes)
+
+    def labelled(
+        self, function: Callable[..., Result], arrays: Args, labels: Args, results: Args
+    ) -> list[da.Array]:
+        cuts: dict[object, set[int]] = {}  # where any array has the end of a chunk
+        for x, own in zip(arrays, labels, strict=True):
+            for label, lengths in zip(own, x.chunks, strict=True):
+                cuts.setdefault(label, {0}).update(itertools.accumulate(lengths))
+        starts = {x: sorted(ends) for x, ends in cuts.items() if x is not None and len(ends) > 2}
+
+        def chunks(own: Args, shape: Shape) -> tuple[Shape, ...]:
+            each = (np.diff(starts.get(x, [0, n])) for x, n in zip(own, shape, strict=True))
+            return tuple(tuple(x.tolist()) for x in each)
+
+        arrays = [x.rechunk(chunks(own, x.shape)) for x, own in zip(arrays, labels, strict=True)]
+        name, tasks = f"{self._op}-{uuid.uuid4().hex}", {}
+        for index in np.ndindex(*(len(x) - 1 for x in starts.values())):
+            at = dict(zip(starts, index, strict=True))
+            origins = [tuple(starts[x][at[x]] if x in at else 0 for x in own) for own in labels]
+            keys = [
+                (x.name, *(at.get(y, 0) for y in own))
+                for x, own in zip(arrays, labels, strict=True)
+            ]
+            tasks[name, *index] = functools.partial(function, origins), *keys
+            for k, own in enumerate(results):
+                key = f"{name}-{k}", *(at.get(x, 0) for x in own)
+                tasks.setdefault(key, (functools.partial(_member, k), (name, *index)))
+        graph = HighLevelGraph.from_collections(name, tasks, arrays)
+        each = enumerate(zip(results, self._shapes, self.dtypes, strict=True))
+        return [
+            da.Array(
+                dict(graph),
+                f"{name}-{k}",
+                chunks(own, shape),
+                meta=self._options(len(shape), dtype)["meta"],
+            )
+            for k, (own, shape, dtype) in each
+        ]
 
     def results(self, arrays: Sequence[da.Array]) -> Result:
         return tuple(arrays) if self._is_tuple else arrays[0]

@@ -15,7 +15,8 @@ def _axes(op: str, x: Array, shape: Sequence[int]) -> tuple[int, ...]:
     checks.dtype(op, "x", x.dtype, FLOATS)
     if not 0 < len(shape) <= x.ndim or x.shape[-len(shape) :] != shape:
         raise ValueError(
-            f"{op}: the shape of x must end in normalized_shape, got {list(x.shape)} and {list(shape)}"
+            f"{op}: the shape of x must end in normalized_shape, "
+            f"got {list(x.shape)} and {list(shape)}"
         )
     return tuple(range(-len(shape), 0))
 

@@ -14,7 +14,9 @@ from ..core.tensor import Array
 from ..fused.kernel import FusedKernel
 
 
-def shifted(op: str, x: Array, axis: int, dtype: DTypeLike = None) -> tuple[Array, Array, int]:
+def shifted(
+    op: str, x: Array, axis: int, dtype: DTypeLike | None = None
+) -> tuple[Array, Array, int]:
     """Return `x`, the largest element of each of its rows, and their axis."""
     x = x if dtype is None else x.astype(dtype)
     checks.dtype(op, "x", x.dtype, FLOATS)
@@ -39,7 +41,12 @@ _SOFTMAX, _LOG_SOFTMAX = FusedKernel(_softmax), FusedKernel(_log_softmax)
 
 
 def softmax(
-    x: Array, axis: int = -1, dtype: DTypeLike = None, name: str | None = None, *, out: Array = None
+    x: Array,
+    axis: int = -1,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    *,
+    out: Array = None,
 ) -> Array:
     """Compute `exp(x) / exp(x).sum(axis)`, after any cast to `dtype`.
 
@@ -53,7 +60,12 @@ def softmax(
 
 
 def log_softmax(
-    x: Array, axis: int = -1, dtype: DTypeLike = None, name: str | None = None, *, out: Array = None
+    x: Array,
+    axis: int = -1,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    *,
+    out: Array = None,
 ) -> Array:
     """Compute the logarithm of `softmax`, which stays finite where that has underflowed.
 

@@ -62,6 +62,14 @@ class Blocks(Protocol):
         The arrays `beside` have as many chunks, of any size, which come last.
         """
 
+    def labelled(
+        self, function: Callable[..., Result], arrays: Args, labels: Args, results: Args
+    ) -> list[Array]:
+        """Apply `function(origins, *chunks)` to arrays whose axes have labels, as in `einsum`.
+
+        The `results` have labels too. An axis whose label is None is taken whole.
+        """
+
     def results(self, arrays: Sequence[Array]) -> Result:
         """Return one array for each result as the call does: alone, or in a tuple."""
 
@@ -89,7 +97,7 @@ class Definition:
     _: dataclasses.KW_ONLY
     vjp: Callable[..., Sequence[Array]] | None = None
     keeps_result: bool = False  # for `vjp`
-    first_kept: Callable[[Args], int] = lambda args: 0  # of the results that it keeps  # noqa: E731
+    first_kept: Callable[[Args], int] = lambda args: 0  # of the results that it keeps
     refuses_gradient: str = ""  # why its float results have none
     stops_gradient: bool = False  # it takes tensors that require grad, and its results never do
     batch: Callable[..., Args | None] | None = None

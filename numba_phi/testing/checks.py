@@ -14,8 +14,9 @@ from ..backends.simulator.findings import Findings, Waiver
 from ..backends.simulator.session import Session, for_this_call
 from ..compiler.faults import KernelError
 from ..core.backend import backend, has_cuda, is_simulated
-from ..core.dtypes import COMPLEXES, FLOATS
+from ..core.dtypes import COMPLEXES, FLOAT32, FLOAT64, FLOATS, compute_dtype
 from ..core.tensor import Array
+from ..fused.kernel import is_flag
 from ..ops.definition import Result
 from ..ops.transfer import to_numpy
 from ..user.base import UserKernel
@@ -47,6 +48,7 @@ def check(
     larger, and `ulps=math.inf` compares no values. A `ForRange` works on copies, which are compared
     afterwards. A difference raises `AssertionError`. Returns each step, as "passed" or as "skipped"
     with the reason. A kernel's `grad=` must match the derived gradient to half of the digits.
+    A `FusedKernel` must also match its body, run on NumPy with half types as float32.
 
     >>> report = phi.testing.check(phi.ElementwiseKernel(lambda x: x * 0.5), np.float32([1, 2]))
     >>> report["cpu"]
@@ -56,7 +58,7 @@ def check(
     if isinstance(kernel, Configured):
         return _check_launch(kernel, args, named, session)
     if not isinstance(kernel, UserKernel):
-        kinds = "an ElementwiseKernel, a ReduceKernel, a ScanKernel, a ForRange"
+        kinds = "an ElementwiseKernel, a ReduceKernel, a ScanKernel, a FusedKernel, a ForRange"
         launch = "kernel[grid, block]" + " of a phi.Kernel" * (not isinstance(kernel, Kernel))
         raise TypeError(f"check: kernel must be {kinds} or {launch}, got {kernel!r}")
     options = {name: named.pop(name) for name in kernel._CALL_OPTIONS if name in named}
@@ -66,8 +68,10 @@ def check(
         session.findings.raise_all()  # before compiled code can write out of bounds
         expected = _on_copies(call, args, named, "cpu")
     report = {"cpu": "passed", other: "passed", "compile": "passed"}
+    floors = _rounding_scales(kernel, args, named, expected)
+    if kernel.IS_TRACED:
+        report["numpy"], floors = _check_on_numpy(kernel, args, named, expected, ulps)
     if has_cuda():
-        floors = _rounding_scales(kernel, args, named, expected)
         with _finding_faults(session):
             found = zip(_on_copies(call, args, named, "cuda"), expected, floors, strict=True)
         for k, each in enumerate(found):
@@ -97,6 +101,46 @@ def _finding_faults(session: Session) -> Iterator[None]:
         session.findings.raise_all()  # these may be the cause
         raise
     session.findings.raise_all()
+
+
+def _check_on_numpy(
+    kernel: UserKernel,
+    args: Sequence[Array],
+    named: dict[str, Array],
+    found: list[np.ndarray],
+    ulps: float,
+) -> tuple[str, list[float]]:
+    """Also return for each result a size whose rounding is the error that NumPy makes in it."""
+    if kernel._present().snapshots()[0].may_draw or any(
+        type(x) is Lazy for x in (*args, *named.values())
+    ):
+        return "skipped: NumPy cannot repeat its random numbers", [0.0] * len(found)
+
+    def body(least: np.dtype, /, *args: Array, **named: Array) -> Result:
+        def widened(x: Array) -> Array:
+            is_float = isinstance(x, np.ndarray) and x.dtype in FLOATS
+            return x.astype(np.result_type(compute_dtype(x.dtype), least)) if is_float else x
+
+        with np.errstate(all="ignore"):
+            return kernel._function(
+                *map(widened, args), **{k: widened(x) for k, x in named.items()}
+            )
+
+    runs = (_on_copies(functools.partial(body, x), args, named, "cpu") for x in (FLOAT32, FLOAT64))
+    floors = []
+    for k, (got, plain, exact) in enumerate(zip(found, *runs, strict=True)):
+        floors.append(0.0)
+        with np.errstate(all="ignore"):
+            if got.dtype in FLOATS + COMPLEXES:
+                errors = np.ravel(np.abs(np.subtract(plain, exact)))
+                floors[k] = float(
+                    errors[np.isfinite(errors)].max(initial=0) / ml_dtypes.finfo(got.dtype).eps
+                )
+            plain = np.asarray(plain).astype(got.dtype)
+        _compare(
+            got, plain, floors[k], ulps, f"{kernel!r}: array {k} differs from its body on NumPy"
+        )
+    return "passed", floors
 
 
 def _check_gradient(
@@ -173,8 +217,8 @@ def _on_copies(
     function: Callable[..., Result], args: Sequence[Array], named: dict[str, Array], name: str
 ) -> list[np.ndarray]:
     """Call a function on host copies of the arrays, and return its results or else the copies."""
-    scalars, everything = int | float | complex | np.generic | Lazy, [*args, *named.values()]
-    arrays = {id(x): x for x in everything if not isinstance(x, scalars)}
+    everything = [*args, *named.values()]
+    arrays = {id(x): x for x in everything if not (type(x) is Lazy or is_flag(x))}
     on_host = [x if isinstance(x, np.ndarray) else to_numpy(x) for x in arrays.values()]
     copies = dict(zip(arrays, _copied(on_host), strict=True))
     with backend(name):

@@ -7,7 +7,16 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.funcs.rows import launch
-from support import Device, BFLOAT16, LAYOUTS, assert_close, assert_same_bits, fetch, launches, sample
+from support import (
+    BFLOAT16,
+    LAYOUTS,
+    Device,
+    assert_close,
+    assert_same_bits,
+    fetch,
+    launches,
+    sample,
+)
 
 
 def body(x, w, axis):
@@ -83,15 +92,29 @@ def test_rows_in_any_layout(device, layout):
 @pytest.mark.parametrize("shape", [(65536, 4096), (8192, 8192), (64, 1024, 768)], ids=str)
 def test_each_pass_of_a_norm_is_one_loop(shape):
     kernel = phi.FusedKernel(lambda x, w: x / np.sqrt((x * x).mean(-1, keepdims=True)) * w)
-    forward, backward = kernel.explain(np.empty(shape, "f2"), np.empty(shape[-1], "f2")).split("backward")
+    forward, backward = kernel.explain(np.empty(shape, "f2"), np.empty(shape[-1], "f2")).split(
+        "backward"
+    )
     assert " 2. " not in forward + backward
     assert "writes the result, saved fold 1" in forward and "1 sum across them" in backward
 
 
 def test_the_simulator_sums_across_rows_as_a_gpu_does(device):
-    with mock.patch.object(launch, "_SMALL", 0), mock.patch.object(launch, "_ENOUGH_THREADS", 1), launches() as made:
+    with (
+        mock.patch.object(launch, "_SMALL", 0),
+        mock.patch.object(launch, "_ENOUGH_THREADS", 1),
+        launches() as made,
+    ):
         check(device, (21, 8), -1)
     assert ("sum_rows" in {x.name for x in made}) == (device.name != "cpu")
+
+
+def test_a_long_softmax_merges_its_maximum_and_its_sum(device):
+    x = sample((5, device.size(70, 70_001)), "f4") * 20
+    x[1, :-3], x[2], x[3, 9], x[4] = -np.inf, -np.inf, np.nan, np.sort(x[4])
+    with np.errstate(invalid="ignore"):
+        wanted = np.exp(x - x.astype("f8").max(-1, keepdims=True))
+    assert_close(device.call(phi.softmax, x), wanted / wanted.sum(-1, keepdims=True), 64, 1e-6)
 
 
 def test_a_weights_gradient_has_the_same_bits_on_every_run(device):

@@ -28,7 +28,8 @@ def _steps(rng, x, shape):
     before = ":, " * k
     for _ in range(3):
         yield f"{x} - {x}.{pick(_FOLDS)}({pick([axes, k, -1])}, keepdims=True) * 0.7"
-    yield f"np.exp({x} - {x}.max({k}, keepdims=True)) / np.exp({x} - {x}.max({k}, keepdims=True)).sum({k}, keepdims=True)"
+    powers = f"np.exp({x} - {x}.max({k}, keepdims=True))"
+    yield f"{powers} / {powers}.sum({k}, keepdims=True)"
     yield f"{x}.{pick(_FOLDS)}({axes}, keepdims={pick([True, False])})"
     yield f"(1 + np.tanh({x}) / 4).prod({k})"
     yield f"np.cumsum({x}, {k}) / 3"

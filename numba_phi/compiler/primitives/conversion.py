@@ -86,6 +86,13 @@ def _emit_encode(e: Emitter, value: Number, stored: np.dtype) -> Value:
     )
 
 
+def saturated(x: Value, dtype: np.dtype) -> Value:
+    """Truncate a float32 on a GPU. Up to 32 bits, `cvt` stops at the limits, and makes NaN 0."""
+    e, name = current.emitter, f"{dtype.kind.replace('i', 's')}{8 * dtype.itemsize}"
+    word = ptx(e, f"cvt.rzi.{name}.f32", "=r,f", ir.IntType(32), x.value)
+    return Value.of(dtype, e.builder.trunc(word, ir.IntType(8 * dtype.itemsize)))
+
+
 def round_to_bfloat16(x: Value) -> Value:
     """Do as `encode` does for a float32, in the instruction that GPUs have from sm_80 on."""
     return Value(

@@ -52,7 +52,10 @@ def store_in_block(rank: Value, shared: Value, offset: Value, x: Value) -> None:
     """Store into the shared memory of another block of the cluster."""
     e, width = current.emitter, max(x.type.bitwidth, 8)
     address = e.builder.trunc(in_space(e, address_of(e, shared, offset), 3), _WORD)
-    assembly = f"{{ .reg .b32 at; mapa.shared::cluster.u32 at, $0, $1; st.shared::cluster.b{width} [at], $2; }}"
+    assembly = (
+        "{ .reg .b32 at; mapa.shared::cluster.u32 at, $0, $1; "
+        f"st.shared::cluster.b{width} [at], $2; }}"
+    )
     bits = e.builder.trunc(_as_long(e, x), _LONG if width == 64 else _WORD)
     args = address, e.builder.trunc(as_type(e, rank, rank.type), _WORD), bits
     with_side_effect(e, assembly, "r,r,l," if width == 64 else "r,r,r,", *args)

@@ -14,10 +14,10 @@ from ..variants import WARP
 
 _STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32  # that are compiled
 _BLOCK = 128  # threads, unless one row needs more
-_CLUSTERED_BLOCK = 256  # threads, beyond which a row is spread over a cluster
+_SHARING_BLOCK = 256  # threads, where other blocks of the multiprocessor hide its waits
 _MOST_THREADS = 512
 _MOST_BLOCKS = 8  # in a cluster, which every GPU that has them allows
-_HELD = 64  # registers that a thread fills with its elements, and with its sums
+_HELD = 64  # registers that a thread may fill with its elements
 _MOST_ELEMENTS = 32  # of a thread
 _CODE = 1024  # steps of the formula in a thread, for all its elements
 _SUMMING_THREADS = 132 * 512  # that keep partial sums. It is fixed, so that all GPUs add alike
@@ -33,7 +33,7 @@ class Needs(NamedTuple):
     is_transposed: bool  # neighbouring rows, and not a row's elements, are adjacent in memory
     kept: int  # the 32-bit registers for each element that outlast a fold
     has_sums: bool  # across the rows
-    has_folds: bool
+    reads: int  # of a row that is not resident: once for each level of folds, and once to store
     work: int  # the formula's steps for each element
 
 
@@ -42,7 +42,7 @@ class Geometry(NamedTuple):
     steps: int
     threads: int  # of a block, for one row
     rows: int  # in a block
-    cluster: int  # the blocks for one row, which are a cluster only if they have folds to share
+    cluster: int  # the blocks for one row
     warp: int  # the threads of a row that can shuffle
     is_resident: bool
     is_ragged: bool
@@ -50,9 +50,20 @@ class Geometry(NamedTuple):
     is_cpu: bool = False
 
     @property
+    def capacity(self) -> int:
+        return self.lanes * self.steps * self.threads * self.cluster
+
+    @property
     def slots(self) -> int:
         """The partial results of a row that meet in shared memory."""
         return self.threads // self.warp * self.cluster
+
+
+def is_long(target: Target, length: int) -> bool:
+    """Tell whether one block cannot hold a row, so that each level of folds costs much."""
+    return target.is_cuda and length > (
+        32 if target is SIMULATOR else _MOST_THREADS * _MOST_ELEMENTS
+    )
 
 
 def cpu_lanes(length: int) -> int:
@@ -62,6 +73,8 @@ def cpu_lanes(length: int) -> int:
 def _elements(needs: Needs) -> int:
     """Return how many elements a thread can hold."""
     most = min(_MOST_ELEMENTS, _HELD // max(needs.kept, 1), _CODE // max(needs.work, 1))
+    if needs.has_sums:  # which has twice the registers, and pays more for each row
+        most = min(_MOST_ELEMENTS // 2, 2 * _HELD // needs.kept, _CODE // max(needs.work, 1))
     return max(1 << max(most.bit_length() - 1, 0), needs.lanes)
 
 
@@ -81,18 +94,27 @@ def _team(vectors: int, steps: int, most: int, block: int) -> int:
 
 
 def choose(target: Target, length: int, needs: Needs) -> Geometry:
+    """Halve the vectors of a loop with sums, if that leaves fewer of its threads idle."""
+    found = _choose(target, length, needs)
+    if needs.has_sums and needs.lanes >= 4 and found.is_resident and length < 0.8 * found.capacity:
+        other = _choose(target, length, needs._replace(lanes=needs.lanes // 2))
+        return other if other.is_resident and other.capacity < found.capacity else found
+    return found
+
+
+def _choose(target: Target, length: int, needs: Needs) -> Geometry:
     lanes, is_ragged, is_transposed, *_ = needs
     if not target.is_cuda:
         return Geometry(lanes, 1, 1, 1, 1, 1, False, lanes > 1, False, True)
     warp, block, most_threads, most_steps = WARP, _BLOCK, _MOST_THREADS, _elements(needs) // lanes
     if target is SIMULATOR:
         warp, block, most_threads, most_steps = 2, 4, 4, 2
-    has_clusters = (target.capability or (0,))[0] >= 9 or not needs.has_folds
+    has_clusters = (target.capability or (0,))[0] >= 9 and not is_transposed
     most_threads = most_threads // warp if is_transposed else most_threads
-    most_blocks, vectors = (
-        _MOST_BLOCKS if has_clusters and not is_transposed else 1,
-        length // lanes,
-    )
+    most_blocks = _MOST_BLOCKS if has_clusters and (needs.reads > 1 or needs.has_sums) else 1
+    vectors = length // lanes
+    if vectors > most_threads * most_blocks * most_steps and (most_blocks > 1 or needs.reads == 1):
+        most_threads = min(most_threads, _SHARING_BLOCK)
     total = _team(vectors, most_steps, most_threads * most_blocks, block)
     # A warp's access should take whole cache lines.
     while not is_transposed and total < min(warp, 32 // min(lanes, 4)) and 2 * total <= vectors:
@@ -101,9 +123,9 @@ def choose(target: Target, length: int, needs: Needs) -> Geometry:
     cluster = 1
     if total > most_threads:
         fitting = [n for n in range(2, most_blocks + 1) if total % (n * warp) == 0]
-        cluster = next((n for n in fitting if total // n <= _CLUSTERED_BLOCK), None) or next(
-            n for n in fitting if total // n <= most_threads
-        )
+        fitting = [n for n in fitting if total // n <= most_threads]
+        shared = [n for n in fitting if total // n <= _SHARING_BLOCK and not needs.has_sums]
+        cluster = (shared or fitting)[0]
     threads = total // cluster
     rows = max(block // threads, warp if is_transposed else 1)
     flags = total * steps >= vectors, is_ragged, is_transposed
@@ -116,4 +138,6 @@ def sweepers(target: Target, geometry: Geometry, bands: int) -> int:
     """Count the blocks or clusters that go through all the bands of rows, and keep their sums."""
     size = geometry.threads * geometry.rows * geometry.cluster
     most = 2 if target is SIMULATOR else maximum(_SUMMING_THREADS // size, 1)
+    if geometry.cluster > 2:  # some multiprocessors are left over in each group of a GPU's
+        most = most * 7 // 8
     return minimum(ceil_div(bands, _LEAST_SWEEPS), most)

@@ -6,6 +6,7 @@ threads' totals together, and the warps of a block or a cluster meet in shared m
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,28 +15,23 @@ import numpy as np
 from ...compiler.aliases import Int, Number, Ptr
 from ...compiler.primitives import memory, warps
 from ...compiler.primitives.conversion import decode, encode, storage_dtype
-from ...compiler.primitives.integers import ptx
 from ...compiler.rules import scalars
-from ...compiler.rules.arithmetic import convert
 from ...compiler.tracing import (
-    Value,
     branch,
     call,
     carry,
-    current,
     index_like,
     select,
     smaller,
 )
-from ...core.dtypes import FLOAT32, FLOAT64, INT64
-from ..fold.monoids import NAMED, State, limit
+from ..fold.monoids import State
 from ..formula import Formula, Read, Total
 from ..indexing import Divisor
 from ..vectors import Lanes, Operand, Positions, Space, Vector
+from .folders import Folder, folder_of
 from .geometry import Geometry
 
 SLOT_BYTES = 8
-AHEAD = 1  # the sweeps by which a row is fetched into the cache before its turn
 
 
 class Spread(enum.Enum):
@@ -59,41 +55,6 @@ class RowJob(NamedTuple):
     sweepers: int  # the blocks or clusters, if each takes several bands
     inputs: tuple[Any, ...]
     outputs: tuple[Operand, ...]
-
-
-class _Folder:
-    """A named monoid on a row. A CPU's one thread adds in double precision."""
-
-    def __init__(self, total: Total, is_cpu: bool) -> None:
-        self.name, self._result, self._named = total.monoid, total.dtype, NAMED[total.monoid]
-        self._has_position = self._named.second == "position"
-        is_wide = is_cpu and total.dtype == FLOAT32 and total.monoid == "sum"
-        self.dtypes = (FLOAT64 if is_wide else total.dtype, INT64)[: 1 + self._has_position]
-        self.is_idempotent = total.monoid not in ("sum", "prod")
-
-    def identity(self) -> State:
-        values = self._named.identity(self.dtypes[0])
-        if self._has_position:
-            values = limit(self.dtypes[0], -1 if self.name == "argmax" else 1), limit(INT64, 1)
-        return tuple(map(scalars.constant, values, self.dtypes))
-
-    def lift(self, *values: Number) -> State:
-        return tuple(map(convert, values, self.dtypes))
-
-    def combine(self, a: State, b: State) -> State:
-        if self.name in ("max", "min") and self.dtypes[0] == FLOAT32 and warps.is_at_least(8):
-            args = "=f,f,f", a[0].value.type, a[0].value, b[0].value
-            return (Value(a[0].type, ptx(current.emitter, f"{self.name}.NaN.f32", *args)),)
-        return self._named.combine(a, b)
-
-    def in_pairs(self, states: Sequence[State]) -> State:
-        if len(states) == 1:
-            return states[0]
-        half = len(states) // 2
-        return self.combine(self.in_pairs(states[:half]), self.in_pairs(states[half:]))
-
-    def finish(self, state: State) -> Number:
-        return state[1] if self._has_position else convert(state[0], self._result)
 
 
 class _Piece(NamedTuple):
@@ -141,12 +102,12 @@ class _Row:
         at = Vector(smaller(column, self._space.size - 1), True, self._single)
         return _Piece(at, column < self._space.size, {})
 
-    def _chunk(self, first: Int) -> list[_Piece]:
-        return [self._vector(first + k * self._team) for k in range(self.job.geometry.steps)]
+    def _chunk(self, first: Int, step: int) -> list[_Piece]:
+        return [self._vector(first + k * step) for k in range(self.job.geometry.steps)]
 
     def _held(self) -> list[_Piece]:
         most = 2 * (self._space.lanes - 1) * self.job.geometry.is_ragged
-        return self._chunk(self._part) + [
+        return self._chunk(self._part, self._team) + [
             self._edge(self._part + k) for k in range(0, most, self._team)
         ]
 
@@ -157,9 +118,11 @@ class _Row:
             return visit(self.held, state)
 
         def chunk(k: Int, state: Any) -> Any:
-            return visit(self._loaded(self._chunk(k + self._part)), state)
+            return visit(self._loaded(self._chunk(k, geometry.warp)), state)
 
-        state = carry(0, self._vectors, team * geometry.steps, state, chunk)
+        lane = self._part & (geometry.warp - 1)  # a warp's vectors adjoin, so it ends as a whole
+        first = (self._part - lane) * geometry.steps + lane
+        state = carry(first, self._vectors, team * geometry.steps, state, chunk)
         if not geometry.is_ragged:
             return state
         edges = self._space.size - self._vectors * geometry.lanes
@@ -217,24 +180,16 @@ class _Row:
                 values[k] = list(map(function, *(values[j] for j in operands)))
         return values[wanted]
 
-    def own_totals(self, folders: dict[int, _Folder]) -> Sequence[State]:
+    def own_totals(self, folders: dict[int, Folder]) -> Sequence[State]:
         """Fold the thread's own elements."""
 
-        def total(k: int, folder: _Folder, piece: _Piece) -> State:
-            operands = (self.lanes(j, piece) for j in self.job.formula.steps[k].operands)
-            state = folder.in_pairs(list(map(folder.lift, *operands)))
-            if folder.is_idempotent:
-                return state
-            return tuple(
-                select(piece.counts, *x) for x in zip(state, folder.identity(), strict=True)
-            )
-
         def visit(pieces: list[_Piece], states: Sequence[State]) -> Sequence[State]:
-            found = [[total(*pair, piece) for pair in folders.items()] for piece in pieces]
-            found += [list(states)] * (not self.job.geometry.is_resident)
-            return tuple(
-                x.in_pairs(each) for x, *each in zip(folders.values(), *found, strict=True)
-            )
+            found = []
+            for (k, folder), state in zip(folders.items(), states, strict=True):
+                operands = self.job.formula.steps[k].operands
+                terms = [(x.counts, [self.lanes(j, x) for j in operands]) for x in pieces]
+                found.append(folder.added(None if self.job.geometry.is_resident else state, terms))
+            return tuple(found)
 
         return self.through(tuple(x.identity() for x in folders.values()), visit)
 
@@ -260,13 +215,13 @@ class _Team:
         size = region_bytes(self._geometry)
         return memory.region(self._shared, number * size, storage_dtype(dtype), size // SLOT_BYTES)
 
-    def _shuffled(self, folder: _Folder, state: State, count: int) -> State:
+    def _shuffled(self, folder: Folder, state: State, count: int) -> State:
         for mask in (1 << bit for bit in range(count.bit_length() - 1)):
             others = (warps.shuffle(x, mask, self._region(0, x.dtype), self._thread) for x in state)
             state = folder.combine(state, tuple(others))
         return state
 
-    def _publish(self, places: Sequence[Ptr], folder: _Folder, state: State) -> None:
+    def _publish(self, places: Sequence[Ptr], folder: Folder, state: State) -> None:
         g = self._geometry
         slot, lane = self.part >> (g.warp.bit_length() - 1), self.part & (g.warp - 1)
         at = slot * g.rows + self.row
@@ -279,7 +234,7 @@ class _Team:
 
         branch(lane < g.cluster, store)
 
-    def _collected(self, places: Sequence[Ptr], folder: _Folder) -> State:
+    def _collected(self, places: Sequence[Ptr], folder: Folder) -> State:
         g = self._geometry
         together = (
             min(g.warp, 1 << (g.slots - 1).bit_length()) if g.slots > 8 else 1
@@ -299,9 +254,7 @@ class _Team:
         state = folder.in_pairs(list(map(read_any, range(0, g.slots, together))))
         return self._shuffled(folder, state, together)
 
-    def totals(
-        self, folders: Sequence[_Folder], states: Sequence[State], turn: Int
-    ) -> list[Number]:
+    def totals(self, folders: Sequence[Folder], states: Sequence[State], turn: Int) -> list[Number]:
         """Give every thread the row's totals. Rows that follow each other take the two turns."""
         g = self._geometry
         states = [self._shuffled(*each, g.warp) for each in zip(folders, states, strict=True)]
@@ -329,21 +282,22 @@ def region_bytes(geometry: Geometry) -> int:
 
 def shared_bytes(geometry: Geometry, formula: Formula) -> int:
     totals = [x.function for x in formula.steps if isinstance(x.function, Total)]
-    numbers = sum(len(_Folder(each, False).dtypes) for each in totals)
+    numbers = sum(len(folder_of(each, False).dtypes) for each in totals)
     return region_bytes(geometry) * (1 + 2 * numbers)
 
 
-def _fold(row: _Row, team: _Team, turn: Int) -> None:
-    """Compute all that does not vary along the row."""
+def _fold(row: _Row, team: _Team, turn: Int, after: Callable[[list[int]], None]) -> None:
+    """Compute all that does not vary along the row. `after` gets the steps of each level."""
     formula = row.job.formula
     levels = formula.levels()
     for level in range(max(levels) + 1):
         steps = [k for k, own in enumerate(levels) if own == level]
         totals = {k: x for k in steps if isinstance(x := formula.steps[k].function, Total)}
-        if folders := {k: _Folder(x, row.job.geometry.is_cpu) for k, x in totals.items()}:
+        if folders := {k: folder_of(x, row.job.geometry.is_cpu) for k, x in totals.items()}:
             found = team.totals(list(folders.values()), row.own_totals(folders), turn)
             row.known.update(zip(folders, found, strict=True))
         row.settle(steps)
+        after(steps)
 
 
 def _outputs(job: RowJob, spread: Spread) -> list[tuple[int, Operand]]:
@@ -371,42 +325,46 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
     """Run a thread's part of one row, or with sums across the rows of one in each of some bands."""
     g, like = job.geometry, functools.partial(index_like, job.rows)
     first = like(block) if g.cluster == 1 else like(like(block) // g.cluster)
-    rank, is_cluster = like(block) - first * g.cluster, g.cluster > 1 and job.formula.has_totals
+    rank, is_cluster = like(block) - first * g.cluster, g.cluster > 1
     team, sums = _Team(job, shared, like(thread), rank), _outputs(job, Spread.COLUMN)
 
     def row_in(band: Int) -> _Row:
         return _Row(job, smaller(band * g.rows + team.row, job.rows - 1), team.part)
 
-    def run(band: Int, turn: Int, greets: bool) -> tuple[_Row, Any]:
+    def run(band: Int, turn: Int, totals: list[Lanes]) -> list[Lanes]:
         row, is_inside = row_in(band), band * g.rows + team.row < job.rows
+
+        def add(steps: list[int]) -> None:
+            """Take each term as early as it is known, which frees its registers."""
+            for j, k in ((j, k) for j, (k, _) in enumerate(sums) if k in steps):
+                terms = [x for piece in row.held for x in row.lanes(k, piece)]
+                pairs = zip(totals[j], terms, strict=True)
+                totals[j] = tuple(
+                    x + y if g.rows == 1 else select(is_inside, x + y, x) for x, y in pairs
+                )
+
         row.load()
         if sums:
-            row_in(band + job.sweepers * AHEAD).prefetch()
-        if greets:
+            row_in(band + job.sweepers).prefetch()
+        elif is_cluster:
             warps.wait_in_cluster()
-        _fold(row, team, turn)
+        _fold(row, team, turn, add)
         _store(row, is_inside, team.part < 1)
-        return row, is_inside
+        return totals
 
     if is_cluster:  # no block may be written to before it has started
         warps.arrive_in_cluster(orders_memory=False)
     if not sums:
-        run(first, 0, is_cluster)
+        run(first, 0, [])
         return
 
     def sweep(band: Int, state: Any) -> Any:
-        turn, totals = state
-        row, is_inside = run(band, turn, False)
-        terms = [x for k, _ in sums for piece in row.held for x in row.lanes(k, piece)]
-        pairs = zip(totals, terms, strict=True)
-        return 1 - turn, tuple(
-            x + y if g.rows == 1 else select(is_inside, x + y, x) for x, y in pairs
-        )
+        return 1 - state[0], tuple(run(band, state[0], list(state[1])))
 
     if is_cluster:
         warps.wait_in_cluster()
-    zeros = [scalars.constant(0, x.stored) for _, x in sums for _ in range(g.steps * g.lanes)]
-    totals = iter(carry(first, job.bands, job.sweepers, (like(0), tuple(zeros)), sweep)[1])
+    zeros = tuple((scalars.constant(0, x.stored),) * (g.steps * g.lanes) for _, x in sums)
+    totals = itertools.chain(*carry(first, job.bands, job.sweepers, (like(0), zeros), sweep)[1])
     partial = first * g.rows + team.row
     for _, output in sums:
         for piece in row_in(first).held:

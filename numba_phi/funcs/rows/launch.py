@@ -1,6 +1,8 @@
 """`RowLayout`: find the layout of a formula's rows, and launch the loop in `kernel`."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +22,7 @@ from ..space import Axes, Planner
 from ..variants import Access, Variant
 from . import geometry
 from .geometry import Needs
-from .kernel import AHEAD, RowJob, Spread, run_rows, shared_bytes
+from .kernel import RowJob, Spread, run_rows, shared_bytes
 
 _RAGGED_VECTORS = 16  # in a row, from which it pays to take its two ends apart
 _ENOUGH_THREADS = 1 << 15  # to keep a GPU's memory busy
@@ -28,23 +30,20 @@ _MAP_THREADS = 128  # of a row, from which a map pays for its row only once
 _SMALL = 1 << 20  # elements, up to which one launch beats several that use all of a GPU
 
 
-def _kept(formula: Formula, varies: Sequence[bool], sums: int) -> int:
+def _kept(formula: Formula, varies: Sequence[bool]) -> int:
     """Estimate the registers for each element that outlast a fold."""
     levels, steps = formula.levels(), formula.steps
-    last = [0] * len(steps)  # the latest level at which each step is computed
+    top = max(levels)
+    first, last = [top] * len(steps), [0] * len(steps)  # the levels at which each step is used
     for k in formula.results:
-        last[k] = max(levels)
-    crossing = [set[int]() for _ in range(max(levels) + 1)]
-    first = [max(levels) + 1] * len(steps)
+        last[k] = top
     for k in reversed(range(len(steps))):
         is_total = isinstance(steps[k].function, Total)
-        now = levels[k] - 1 if is_total else min(first[k], max(levels)) if varies[k] else None
-        for j in (j for j in steps[k].operands if now is not None and varies[j]):
-            first[j], last[j] = min(first[j], now), max(last[j], now)  # type: ignore[type-var]
-    for k in (k for k in range(len(steps)) if varies[k]):
-        for level in range(first[k], last[k]):
-            crossing[level].add(k)
-    return max(map(len, crossing)) + sums
+        level = levels[k] - 1 if is_total else first[k]
+        for j in steps[k].operands if is_total or varies[k] else ():
+            first[j], last[j] = min(first[j], level), max(last[j], level)
+    spans = [range(first[k], last[k]) for k in range(len(steps)) if varies[k]]
+    return max(Counter(itertools.chain(*spans)).values(), default=0)
 
 
 class RowLayout:
@@ -98,8 +97,10 @@ class RowLayout:
         self._order = inner_first(range(rank, len(shape)))
         self._shape, self._rank, sums = shape, rank, sum(x is Spread.COLUMN for x in spreads)
         varies = formula.varying([x is not Spread.ROW for x in self._spreads])
-        traits = _kept(formula, varies, sums), sums > 0, formula.has_totals, sum(varies)
-        needs = Needs(*self._vectors(target, full, sums > 0), *traits)
+        streams = sum(x is Spread.ELEMENT for x in self._spreads[: len(inputs)])
+        kept = max(_kept(formula, varies) + sums, 2 * streams - 1)
+        reads = max(formula.levels()) + (Spread.ELEMENT in spreads)
+        needs = Needs(*self._vectors(target, full, sums > 0), kept, sums > 0, reads, sum(varies))
         self.geometry = geometry.choose(target, self.length, needs)
 
     def _vectors(
@@ -169,7 +170,7 @@ class RowLayout:
         sums = [k for k, x in enumerate(self._spreads[len(self._inputs) :]) if x is Spread.COLUMN]
         if sums:
             sweepers = geometry.sweepers(target, g, bands)
-        planner = _RowPlanner(self, target, (bands + AHEAD * sweepers) * g.rows + self.length)
+        planner = _RowPlanner(self, target, (bands + sweepers) * g.rows + self.length)
         partials = {k: self._partials(dev_ctx, sweepers * g.rows, outputs[k]) for k in sums}
         writers = [
             vectors.Operand(partials[k], *constants(None, None, partials[k].dtype, None))
@@ -197,7 +198,7 @@ class RowLayout:
             g.threads * g.rows,
             shared,
             cost,
-            g.cluster if self._formula.has_totals else 1,
+            g.cluster,
         )
         dev_ctx.launch(
             Launch(name, run_rows, (job,), UINT8, geometry.registers(g, bool(sums))), grid
@@ -215,7 +216,7 @@ class RowLayout:
             strides[axis], size = size, size * self._shape[axis]
         memory = dev_ctx.empty(count * size, compute_dtype(total.dtype))
         return memory.view(
-            (count, *self._shape[self._rank :]), (size, *map(strides.get, sorted(strides)))
+            (count, *self._shape[self._rank :]), (size, *(strides[k] for k in sorted(strides)))
         )
 
 
