@@ -6,9 +6,9 @@ It fails on a wrong result, on a false alarm, and if under 90% of the tests pass
 
 import os
 import re
-import signal
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from unittest import mock
 
@@ -17,7 +17,8 @@ import pytest
 os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
 FOLDERS = "cudapy", "cudadrv", "doc_examples", "nrt"
-SECONDS = 15  # of the CPU, after which a test is too large for an interpreter
+IN_PROCESS = "not multiprocess and not ipc"  # the others wait for children that have no GPU
+SECONDS = 15  # of simulating, after which a test is too large for an interpreter
 PASSED, DRIVER = "passed", "needs a driver"
 # Tests that do not pass for a reason that their message does not give. Each was read.
 KNOWN = {
@@ -25,16 +26,12 @@ KNOWN = {
     r"TestException::test_exception$": "a real fault: it indexes past a tuple, on purpose",
     r"test_freevar$|test_issue_2393|TestSharedMemoryCreation": "a real fault: unwritten memory",
     r"test_raise_in_device_function": "expected to fail on a GPU, which loses the exception",
-    r"test_launch_bounds_|test_launch_sync|test_module_callbacks": DRIVER,
+    r"test_launch_bounds_|test_launch_sync|test_module_callbacks|test_caching": DRIVER,
 }
 
 
-class TooLarge(BaseException):
+class TooLarge(Exception):
     pass
-
-
-def _stop(*args):
-    raise TooLarge(f"over {SECONDS} seconds")
 
 
 class Judge:
@@ -52,17 +49,9 @@ class Judge:
         self._is_skipped |= report.skipped and not hasattr(report, "wasxfail")
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self):
-        signal.signal(signal.SIGVTALRM, _stop)
-        signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS, 1)
-        try:
-            return (yield)
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-    @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
         from numba_phi.backends.simulator.host import launches
+        from numba_phi.backends.simulator.scheduler import Block
         from numba_phi.backends.simulator.session import current_session
 
         findings, real, count = current_session().findings, launches._launch, 0
@@ -73,7 +62,19 @@ class Judge:
             count += 1
             return real(*args)
 
-        with mock.patch.object(launches, "_launch", counted):
+        def timed(block):
+            nonlocal spent
+            if spent > SECONDS:
+                raise TooLarge
+            start = time.process_time()
+            advance(block)
+            spent += time.process_time() - start
+
+        advance, spent = Block.advance, 0
+        with (
+            mock.patch.object(launches, "_launch", counted),
+            mock.patch.object(Block, "advance", timed),
+        ):
             result = yield
         if count and not self._is_skipped:
             text = "\n".join([*self._failures, *map(str, findings[known:])])
@@ -106,8 +107,8 @@ def main():
     options = "-q", "--tb=short", "--no-summary", "-Wignore", "--import-mode=importlib"
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        collect = "--continue-on-collection-errors", "--pyargs", *packages
-        pytest.main([*plugins, *options, *collect, *sys.argv[1:]], [judge])
+        collect = "--continue-on-collection-errors", "-k", IN_PROCESS, "--pyargs", *packages
+        status = pytest.main([*plugins, *options, *collect, *sys.argv[1:]], [judge])
     for name, text in (wrong := judge.verdicts.pop(None, [])):
         print(f"\nWRONG: {name}\n{text[-1200:]}")
     for verdict, tests in sorted(judge.verdicts.items()):
@@ -118,7 +119,8 @@ def main():
     print(
         f"{passed} of the {total} tests that launch and need no driver pass; {len(wrong)} are wrong"
     )
-    return bool(wrong) or not total or passed < 0.9 * total
+    has_ended = status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
+    return not has_ended or bool(wrong) or not total or passed < 0.9 * total
 
 
 if __name__ == "__main__":

@@ -122,6 +122,8 @@ class Names:
             return Missing(f"linked code, such as {name}")
         if str(getattr(item, "__module__", "")).endswith("cuda_fp8"):
             return Missing(f"8-bit floats, such as {name}")
+        if type(item).__module__.startswith("cuda.bindings."):
+            return Missing(f"enums of cuda.bindings, such as {name}")
         if not callable(item):
             return self._device_array(item) if numba_arrays.is_device_array(item) else item
         if jitted := compat.unwrap_jitted(item):

@@ -14,7 +14,7 @@ from ...compiler.body import calls
 from ...compiler.body.calls import Callee, TypedCall
 from . import overloads
 from .functions.arithmetic import BRAIN_FLOAT, HALVES
-from .functions.callees import Intrinsic
+from .functions.callees import Intrinsic, Missing
 from .names import Overloaded
 
 _OPERATORS = "add", "sub", "mul", "truediv"
@@ -131,6 +131,8 @@ class KernelTyping:
 
     def resolve_getattr(self, kind: NumbaType, name: str) -> NumbaType:
         owner = types.unliteral(kind)
+        if isinstance(missing := calls.callee_of(kind), Missing):
+            missing.resolve((), {})
         if name == "bit_count" and isinstance(owner, types.Integer):
             return self._callees.setdefault((owner, name), BitCount(owner))._numba_type_
         if templates := overloads.attribute_overloads(owner, name):

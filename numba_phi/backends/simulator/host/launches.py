@@ -142,6 +142,7 @@ def _launch_compiled(
     kernel: Any, args: Sequence[object], grid: Any, block: Any, stream: Any = 0, shared: int = 0
 ) -> None:
     options = {x: getattr(kernel, x, None) for x in ("debug", "launch_bounds", "extensions")}
+    options["fastmath"] = _is_deferred(kernel) and kernel._options.get("fastmath")
     _launch(kernel, options, tuple(kernel.argument_types), args, (grid, block, stream, shared))
 
 
