@@ -24,6 +24,7 @@ FOR_PYTORCH = (
     "get_extra_state",
     "set_extra_state",
     "add_param_group",
+    "profile_hook_step",
     "register_parameter",
     "step",
     "zero_grad",
@@ -55,6 +56,7 @@ TEXTS = dict(texts())
 
 
 @pytest.mark.unsanitized
+@pytest.mark.filterwarnings("ignore:.*Grid size")
 @pytest.mark.parametrize("name", TEXTS)
 def test_example(device, name, tmp_path, monkeypatch):
     for sign, library in NEEDS.items():

@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 _CHECKED = 4  # rows at each end
 
 
-class Program(NamedTuple):
+class RowProgram(NamedTuple):
     """One computation, in NumPy and in PyTorch, which its function takes first."""
 
     body: Function
@@ -81,29 +81,29 @@ def _torch_rope(t: Any, q: Array, cos: Array, sin: Array) -> Array:
     return (q * cos + t.cat([-second, first], -1) * sin).to(q.dtype)
 
 
-def softmax_along(axis: int) -> Program:
-    return Program(
+def softmax_along(axis: int) -> RowProgram:
+    return RowProgram(
         lambda x: np.exp(log_softmax(x, axis)),
         lambda t, x: x.softmax(axis),
         lambda x: phi.softmax(x, axis),
     )
 
 
-RMS_NORM = Program(
+RMS_NORM = RowProgram(
     rms_norm,
     lambda t, x, w: t.nn.functional.rms_norm(x, w.shape, w, 1e-6),
     liger=lambda f, x, w: f.liger_rms_norm(x, w, 1e-6, in_place=False),
 )
-_LAYER_NORM = Program(
+_LAYER_NORM = RowProgram(
     layer_norm,
     lambda t, x, w, b: t.nn.functional.layer_norm(x, w.shape, w, b),
     lambda x, w, b: phi.layer_norm(x, w.shape, w, b),
     lambda f, x, w, b: f.liger_layer_norm(x, w, b, 1e-5),
 )
-_GATED = Program(
+_GATED = RowProgram(
     gated_norm, lambda t, x, z, w: RMS_NORM.in_torch(t, x * t.nn.functional.silu(z), w)
 )
-_LOSS = Program(
+_LOSS = RowProgram(
     lambda x, label: -np.take_along_axis(log_softmax(x), label[:, None], -1).mean(),
     lambda t, x, label: t.nn.functional.cross_entropy(x.float(), label),
     phi.cross_entropy,
@@ -127,7 +127,7 @@ def _ends(x: Array) -> Array:
 
 
 def case(
-    m: Machine, program: Program, arrays: list[Array], passes: float, trained: int = 0
+    m: Machine, program: RowProgram, arrays: list[Array], passes: float, trained: int = 0
 ) -> Case:
     """With `trained`, a GPU also finds the gradients of so many arrays. A CPU never does."""
     ours, tolerance = program.ours or phi.FusedKernel(program.body), 1e-4
@@ -186,7 +186,7 @@ def _softmax(shape: Shape, dtype: np.dtype, axis: int, m: Machine) -> Case:
     return case(m, softmax_along(axis), _values(m, shape, dtype=dtype), 2)
 
 
-def _norm(program: Program, width: int, large: int, small: int, m: Machine) -> Case:
+def _norm(program: RowProgram, width: int, large: int, small: int, m: Machine) -> Case:
     arrays = _values(m, *[((1 << 28) // width, width)] * large, *[(width,)] * small)
     return case(m, program, arrays, 3 * large + 2, len(arrays))
 
@@ -218,7 +218,7 @@ def _call(m: Machine) -> Case:
 
 def _rope(m: Machine) -> Case:
     arrays = _values(m, (16, 4096, 32, 128)) + _values(m, *[(4096, 1, 128)] * 2, dtype=FLOAT32)
-    return case(m, Program(rope, _torch_rope), arrays, 4, 1)
+    return case(m, RowProgram(rope, _torch_rope), arrays, 4, 1)
 
 
 WORKLOADS: dict[str, Callable[[Machine], Case]] = {
@@ -234,17 +234,17 @@ WORKLOADS: dict[str, Callable[[Machine], Case]] = {
     },
     "row_gated_norm": functools.partial(_norm, _GATED, 4096, 2, 1),
     "row_quantize": lambda m: case(
-        m, Program(quantize, _torch_quantize), _values(m, (65536, 4096)), 1.5
+        m, RowProgram(quantize, _torch_quantize), _values(m, (65536, 4096)), 1.5
     ),
     **{f"row_cross_entropy_{n}": functools.partial(_loss, n) for n in (50257, 128256)},
     "row_distillation": lambda m: case(
-        m, Program(distillation, _torch_distillation), _values(m, *[(8192, 128256)] * 2), 5, 1
+        m, RowProgram(distillation, _torch_distillation), _values(m, *[(8192, 128256)] * 2), 5, 1
     ),
     "call_rms_norm": _call,
     "gather_rope": _rope,
     "gather_stencil": lambda m: case(
         m,
-        Program(stencil, lambda t, u: stencil(u, t.roll)),
+        RowProgram(stencil, lambda t, u: stencil(u, t.roll)),
         _values(m, (8192, 8192), dtype=FLOAT32),
         5,
         1,
@@ -275,6 +275,6 @@ SWEPT: dict[str, tuple[Function, Function]] = {
 def swept(m: Machine, name: str, x: Array, axis: int, is_trained: bool) -> Case:
     shape = tuple(n if k == axis else 1 for k, n in enumerate(x.shape))
     w, (body, in_torch) = m.random(shape, to_host(x[:1]).dtype, 0.5, 1.5), SWEPT[name]
-    program = Program(lambda x, w: body(x, w, axis), lambda t, x, w: in_torch(x, w, axis))
+    program = RowProgram(lambda x, w: body(x, w, axis), lambda t, x, w: in_torch(x, w, axis))
     passes = (2, 5) if name != "logsumexp" else (1, 3)
     return case(m, program, [x, w], passes[is_trained], 2 * is_trained)

@@ -30,7 +30,11 @@ def _arithmetic(name: str, sign: str, neutral: int | None = None) -> tuple[Any, 
     def forward(self: "Symbol", other: Term) -> Term:
         if not isinstance(other, Symbol | int | float):
             return NotImplemented
-        if type(other) is int and other == neutral:
+        if (
+            type(other) is int
+            and other == neutral
+            and not (sign == "//" and type(self.value) is float)
+        ):
             return self
         if type(other) is int and other == 0 and sign == "*" and type(self.value) is not float:
             return 0
@@ -103,9 +107,10 @@ def _symbols_in(term: Term) -> list[Symbol]:
     return [term] if isinstance(term, Symbol) else []
 
 
-def _value_of(term: Term) -> object:
+def value_of(term: Term) -> Any:
+    """Return the numbers that a term has in this recording, with no guard."""
     if type(term) in (tuple, list):
-        return type(term)(map(_value_of, term))
+        return type(term)(map(value_of, term))
     return term.value if isinstance(term, Symbol) else term
 
 
@@ -164,7 +169,7 @@ class Tape:
         """Record an expression that has no effect, in the earliest stage that knows its terms."""
         expression = template.format(*map(self._source, args))
         if expression not in self._known:
-            value = _PER_CALL if is_per_call(args) else function(*map(_value_of, args))
+            value = _PER_CALL if is_per_call(args) else function(*map(value_of, args))
             self._known[expression] = self._assign(expression, value)
         return self._known[expression]
 
@@ -173,7 +178,7 @@ class Tape:
         assert not is_per_call((left, right)), "a plan cannot branch on an address or a scalar"
         test = f"{self._source(left)} {sign} {self._source(right)}"
         if test not in self._known:
-            self._known[test] = holds = compare(_value_of(left), _value_of(right))
+            self._known[test] = holds = bool(compare(value_of(left), value_of(right)))
             if left is not right:
                 self._build.append(f"if {'not ' * holds}{test}: return {len(self._build)}")
         return self._known[test]

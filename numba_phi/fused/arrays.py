@@ -20,7 +20,7 @@ from ..core.tensor import Shape
 from ..user import promotion
 from ..user.promotion import STRONG, WEAK, ArrayKind, real_of
 from .functions import Convert, Ufunc, rehearsed
-from .graph import Graph, Node, Table
+from .graph import ArrayGraph, Node, TableData
 from .variables import class_of, is_number, term_of, variable
 
 ROUTINES: dict[Any, Callable[..., Any]] = {}  # NumPy's functions, which `routines` defines
@@ -41,7 +41,7 @@ def held(dtype: np.dtype) -> np.dtype:
 class Tracer:
     """What the arrays of one trace share."""
 
-    def __init__(self, graph: Graph, op: str, kind: ArrayKind) -> None:
+    def __init__(self, graph: ArrayGraph, op: str, kind: ArrayKind) -> None:
         self.graph, self.op, self.kind = graph, op, kind
         self.means: set[Node] = set()
 
@@ -69,14 +69,14 @@ class Tracer:
         dtype = compute_dtype(values.dtype)
         if values.ndim:
             digest = hashlib.sha256(values.tobytes()).hexdigest() + values.dtype.name
-            node = self.graph.make("table", (), values.shape, dtype, Table(values, digest))
+            node = self.graph.make("table", (), values.shape, dtype, TableData(values, digest))
         else:
             node = self.graph.number(values.astype(dtype).item(), dtype)
         return GraphArray(self, node, values.dtype, WEAK)
 
     def common(self, operands: Sequence[Any]) -> tuple[np.dtype, int]:
         """Return the dtype and the strength in which arrays and numbers meet."""
-        pairs = [(np.dtype(class_of(x)), WEAK) if is_number(x) else x.rank for x in operands]
+        pairs = [(np.dtype(class_of(x)), WEAK) if is_number(x) else x.pair for x in operands]
         strength = min(own for _, own in pairs)
         if all(dtype.kind in "biu" for dtype, _ in pairs):  # where constant arrays count too
             each = zip(pairs, operands, strict=True)
@@ -162,8 +162,8 @@ class GraphArray(NDArrayOperatorsMixin):
         return np.ndarray
 
     @property
-    def rank(self) -> tuple[np.dtype, int]:
-        """Its part in type promotion."""
+    def pair(self) -> tuple[np.dtype, int]:
+        """Its dtype and its strength, as type promotion takes them."""
         return self.dtype, self.strength
 
     @property
@@ -247,7 +247,10 @@ class GraphArray(NDArrayOperatorsMixin):
         if named:
             raise TypeError(f"{name} takes no {', '.join(named)}: use .astype or np.where")
         result = self.tracer.mapped(name, *args)
-        return result if out is None else _assigned(out, result)
+        if name == "invert" and result.dtype.kind == "u":  # which has only its own bits
+            result = result.like(result.astype(result.dtype).node)
+        is_scalar = type(out) is GraphArray and not out.ndim  # which `+=` replaces, as in NumPy
+        return result if out is None or is_scalar else _assigned(out, result)
 
     __array__ = _refused("its arrays have no values yet, which this function of NumPy's needs")
     __bool__ = _refused(f"an `if` cannot depend on an array's values: {_SCALAR_ADVICE}")
@@ -262,14 +265,14 @@ def _assigned(out: Any, result: GraphArray) -> GraphArray:
     """Do what `out += x` does, for an array that no other one shares."""
     if type(out) is not GraphArray or out.is_shared:
         raise TypeError(
-            "it cannot change an argument, a constant or a view in place: write x = x + y"
+            "it cannot change an argument, a constant or what has a view: write x = x + y"
         )
     checks.shape(out.tracer.op, "the result of an operation in place", result.shape, out.shape)
     kinds = ["f" if x.dtype in dtypes.FLOATS else x.dtype.kind for x in (result, out)]
     if "buifc".index(kinds[0].replace("u", "i")) > "buifc".index(kinds[1].replace("u", "i")):
         raise TypeError(f"{out.dtype} cannot take a {result.dtype} in place: write x = x + y")
     if out.strength == WEAK:
-        out.dtype, out.strength = result.rank
+        out.dtype, out.strength = result.pair
     out.node = out.tracer.graph.convert(result.node, held(out.dtype))
     return out
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .graph import Graph, Node, is_one
+from .graph import ArrayGraph, Node, is_one
 
 
 def _detail(x: Node) -> Any:
@@ -17,14 +17,14 @@ def _detail(x: Node) -> Any:
             return (0, *moved(x.detail[0])), moved(x.detail[1])
         case "window":
             return x.detail[0] + 1, x.detail[1]
-        case "take" | "scatter":
+        case "take":
             return 0, *moved(x.detail)
         case "random":
             return *x.detail[:3], (0, *x.detail[3]), x.detail[4]
     return x.detail
 
 
-def batched(graph: Graph, results: Sequence[Node], inputs: Mapping[Node, Node]) -> list[Node]:
+def batched(graph: ArrayGraph, results: Sequence[Node], inputs: Mapping[Node, Node]) -> list[Node]:
     """Replace each sample's input by the batch's. What no batch reaches is computed once."""
     size = next((x.shape[0] for x in inputs.values() if not is_one(x.shape[0])), 1)
     has_batch = {x for x, given in inputs.items() if not is_one(given.shape[0])}

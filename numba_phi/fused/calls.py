@@ -189,7 +189,7 @@ def _as_kernel(tracer: Tracer, name: str, *args: Any) -> Any:
 
 
 @ElementwiseKernel
-def take(index: int, length: int) -> int:
+def indexing(index: int, length: int) -> int:
     if not -length <= index < length:
         raise IndexError("an index is out of bounds for its axis")
     return index
@@ -198,8 +198,8 @@ def take(index: int, length: int) -> int:
 @routine("checked")
 def _checked(index: GraphArray, length: int, is_float: bool) -> GraphArray:
     """A GPU does not wait for this check where it can give NaN instead."""
-    call = Arguments.of("take", [index, index.tracer.array(length)])
-    return _of_kernel(index.tracer, take._present(), call, is_float)
+    call = Arguments.of("indexing", [index, index.tracer.array(length)])
+    return _of_kernel(index.tracer, indexing._present(), call, is_float)
 
 
 # ---- The binding ----

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from ..core.dtypes import HALVES
 from .functions import Convert, Stop, Ufunc
-from .graph import Graph, Node, ancestors
+from .graph import ArrayGraph, Node, ancestors
 
 
 class Change(NamedTuple):
     added: int = 0
     exponent: int = 0  # of the factor
-    axes: frozenset[int] = frozenset()  # along which d may vary
+    axes: tuple[int, ...] = ()  # for each axis along which d varies, the one that it is here
 
 
 _NONE = Change()
@@ -35,41 +35,45 @@ def _of_ufunc(name: str, changes: Sequence[Change]) -> tuple[int, int] | None:
     return (0, a) if name == "exp" and not x else (x, 0) if name == "log" and not a else None
 
 
-def _change(node: Node, changes: Sequence[Change], means: set[Node]) -> Change | None:
-    first, axes = changes[0], frozenset[int]().union(*(x.axes for x in changes))
+def _change(node: Node, changes: Sequence[Change]) -> Change | None:
+    first, (axes, *others) = changes[0], {x.axes for x in changes if x != _NONE}
+    if others:  # as in `d[i] - d[j]`
+        return None
     if node.kind == "arrange":
-        return first._replace(axes=frozenset(j for j, k in enumerate(node.detail[0]) if k in axes))
+        moved = tuple(map(node.detail[0].index, axes))
+        return None if set(moved) & set(node.detail[1]) else first._replace(axes=moved)
     if node.kind == "reshape":
-        return first._replace(axes=frozenset(range(node.ndim) if axes else ()))
+        return None if axes else first
     if node.kind == "fold":
         monoid, folded, scan, _ = node.detail
         is_kept = monoid in ("max", "min") or (monoid == "sum" and not first.added)
-        return first if is_kept and not scan and not axes & set(folded) else None
+        return first if is_kept and not scan and set(axes).isdisjoint(folded) else None
     if isinstance(node.detail, Convert):
         return first if node.dtype.kind == "f" and node.detail.dtype not in HALVES else None
     if not isinstance(node.detail, Ufunc) or node.detail.exponent is not None:
         return None
     if node.detail.name == "where" and changes[0] == _NONE and changes[1][:2] == changes[2][:2]:
-        return changes[1]._replace(axes=axes)
+        return changes[1]
     found = _of_ufunc(node.detail.name, changes)
     return found and (Change(*found, axes) if any(found) else _NONE)
 
 
 def _cancels(shift: Node, nodes: Sequence[Node], results: Sequence[Node], means: set[Node]) -> bool:
-    moving = frozenset(k for k, n in enumerate(shift.shape) if n != 1)
+    moving = tuple(k for k, n in enumerate(shift.shape) if n != 1)
     known: dict[Node, Change | None] = {shift: Change(1, 0, moving)}
     for node in (x for x in nodes if x.number > shift.number):
         changes = [known.get(x, _NONE) for x in node.operands]
         if node in means:  # which is a sum over a count
             total = node.operands[0]
             own = known.get(total.operands[0], _NONE)
-            known[node] = own if own and not own.axes & set(total.detail.axes) else None
+            is_kept = own and total is not shift and set(own.axes).isdisjoint(total.detail.axes)
+            known[node] = own if is_kept else None
         elif any(x != _NONE for x in changes):
-            known[node] = None if None in changes else _change(node, changes, means)  # type: ignore[arg-type]
+            known[node] = None if None in changes else _change(node, changes)  # type: ignore[arg-type]
     return all(known.get(x, _NONE) == _NONE for x in results if x.dtype.kind == "f")
 
 
-def without_shifts(graph: Graph, results: Sequence[Node], means: set[Node]) -> list[Node]:
+def without_shifts(graph: ArrayGraph, results: Sequence[Node], means: set[Node]) -> list[Node]:
     """Stop the gradient of each shift. `means` are the quotients that make a mean of a sum."""
     nodes, folded = ancestors(results), set[Node]()
     for x in nodes:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .graph import Graph, Node, ancestors, is_one
+from .graph import ArrayGraph, Node, ancestors, is_one
 
 Axis = tuple[Node, int]
 WHOLE = None  # the label of the axes that no chunk may split
@@ -62,7 +62,10 @@ def labels(results: Sequence[Node]) -> dict[Node, list[Hashable]]:
 
 
 def resized(
-    graph: Graph, results: Sequence[Node], inputs: Mapping[Node, Node], origins: Mapping[Axis, int]
+    graph: ArrayGraph,
+    results: Sequence[Node],
+    inputs: Mapping[Node, Node],
+    origins: Mapping[Axis, int],
 ) -> list[Node]:
     """Replace each whole input by its chunk, which starts at `origins` along the split axes."""
     found = labels(results)

@@ -16,7 +16,7 @@ from ..ops.execution import CallArray
 from ..user.signature import Arguments, Signature
 from .functions import Ufunc
 from .graph import Node
-from .passes import Pass
+from .passes import GraphPass
 from .schedule import Schedule
 from .version import Fused, backward_of, first_saved
 
@@ -46,11 +46,15 @@ def _argument(op: str, x: Any) -> DenseTensor:
     return array.tensor(0) if array.is_addressable else _tensor(array.meta)
 
 
+def _results(version: Fused, tensors: Any, signature: Signature, sizes: Any, _: Any) -> list[Meta]:
+    return as_list(version.metas(version.traced(tensors, signature, sizes), tensors, signature))
+
+
 def _lines(
     version: Fused, call: tuple[Any, ...], inputs: Sequence[str], outputs: Sequence[str]
 ) -> list[str]:
     tensors, signature, sizes, scalars = call
-    results = as_list(version.op.infer_meta(version.name, *call))
+    results = _results(version, *call)
     dev_ctx = DeviceContext(PtxTarget(gpu.capability_for_ptx()))
     nodes = version.traced(tensors, signature, sizes).results
     schedule = Schedule(dev_ctx, nodes, tensors, list(map(_tensor, results)), scalars)
@@ -81,13 +85,13 @@ def _lines(
         reads = [
             (name(x), schedule.stored(x)) for x in sorted(each.reads(), key=lambda x: x.number)
         ]
-        writes = [(name(x.node, x.place), schedule.array_of(x)) for x in each.results]
+        writes = [(name(x.stored, x.place), schedule.array_of(x)) for x in each.results]
         lines += f"  {k}. {each.loop()}", f"     computes {_computed(each)}"
         lines.append(f"     reads {moved(reads)}, and writes {moved(writes)}")
     return lines or ["  no launch"]
 
 
-def _computed(each: Pass) -> str:
+def _computed(each: GraphPass) -> str:
     nodes = sorted(each.lowering.computed, key=lambda x: x.number)
     functions = (getattr(x.detail, "function", x.detail) for x in nodes if x.kind == "apply")
     names = [x.name for x in functions if isinstance(x, Ufunc)]
@@ -110,7 +114,7 @@ def _names(version: Fused, signature: Signature, count: int) -> list[str]:
 def explained(version: Fused, call: Arguments) -> Explanation:
     op, signature = version.name, call.signature
     tensors = [_argument(op, x) for x in call.arrays]
-    results = as_list(version.op.infer_meta(op, tensors, *call[1:]))
+    results = _results(version, tensors, *call[1:])
     count, inputs = first_saved(signature), _names(version, signature, len(tensors))
     outputs = ["the result"] if count == 1 else [f"result {k}" for k in range(count)]
     saved = [f"saved fold {k + 1}" for k in range(len(results) - count)]

@@ -67,6 +67,14 @@ class MaskedProduct:
 
 
 @dataclass(frozen=True)
+class MaskedRatio:
+    """Likewise a quotient, which is 0 where its numerator is."""
+
+    def __call__(self, a: Scalar, b: Scalar) -> Scalar:
+        return chain_rule.Tangent(a, chain_rule.CAREFUL).over(Summand(b)).value
+
+
+@dataclass(frozen=True)
 class Stop:
     """Gives its operand, and no derivative."""
 

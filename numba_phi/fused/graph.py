@@ -3,7 +3,7 @@
 | Kind | Its operands | Its `detail` |
 |---|---|---|
 | input | | Its place among the call's arrays |
-| table | | A `Table` |
+| table | | A `TableData` |
 | number | | A number that a plan is built with |
 | index | | The `strides` and the `offset` of an `operands.Index` |
 | random | Any words of a key | Its kind, its state's two places, and an index's details |
@@ -85,7 +85,7 @@ class Calling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class TableData:
     """A constant array, which is known by its content."""
 
     values: np.ndarray = field(compare=False)
@@ -99,11 +99,7 @@ def name_of(term: Any) -> Any:
         return tuple(map(name_of, term))
     if isinstance(term, Symbol):
         return term.name
-    return (
-        repr(term)
-        if isinstance(term, float | complex) or type(term).__hash__ is None or hasattr(term, "node")
-        else term
-    )
+    return repr(term) if isinstance(term, float | complex) or type(term).__hash__ is None else term
 
 
 def is_one(length: int) -> bool:
@@ -126,7 +122,7 @@ def rounded(value: complex, dtype: np.dtype) -> complex:
         return np.array(value).astype(dtype).item()
 
 
-class Graph:
+class ArrayGraph:
     """Makes nodes."""
 
     def __init__(self, op: str, limit: int) -> None:

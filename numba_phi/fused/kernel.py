@@ -1,6 +1,5 @@
 """`FusedKernel`: a function of arrays in NumPy, as few launches in both passes."""
 
-import enum
 import inspect
 import math
 import sys
@@ -21,34 +20,10 @@ from ..user.lazy import Lazy
 from ..user.signature import Arguments, Signature
 from .explanation import Explanation, explained
 from .tracing import Flag, FusedOptions, Recount, Redraw
-from .variables import class_of, concrete, is_number
+from .variables import class_of, concrete, is_flag, is_number
 from .version import Fused
 
 _BY_VALUE = {bool, str}
-_FLAGS = (
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    type(None),
-    type(...),
-    slice,
-    range,
-    np.dtype,
-    np.ufunc,
-    enum.Enum,
-    np.generic,
-)
-
-
-def is_flag(x: Any) -> bool:
-    """Tell whether a value can never change, so that a graph may depend on it."""
-    if isinstance(x, tuple):
-        return all(map(is_flag, x))
-    if isinstance(x, type):  # which may name a dtype, as `jnp.float32` does
-        return issubclass(x, int | float | complex | np.generic) or hasattr(x, "dtype")
-    return isinstance(x, _FLAGS) or type(x).__name__ in ("dtype", "DataType")
 
 
 def _is_size(x: Any) -> bool:
@@ -60,9 +35,9 @@ def _is_size(x: Any) -> bool:
 
 def _may_need_gradient(args: Args) -> bool:
     for x in args:
-        if getattr(x, "requires_grad", False):
-            return sys.modules["torch"].is_grad_enabled()
-        if hasattr(type(x), "_trace") or not getattr(x, "stop_gradient", True):  # JAX and Paddle
+        if getattr(x, "requires_grad", False):  # which Paddle's tensors have too
+            return hasattr(x, "stop_gradient") or sys.modules["torch"].is_grad_enabled()
+        if hasattr(type(x), "_trace"):  # a tracer of JAX's
             return True
     return False
 
@@ -163,7 +138,10 @@ class FusedKernel(UserKernel):
     def _ordered(
         self, args: Args, named: dict[str, Array], out: Array, options: Hashable
     ) -> Arguments:
-        values = [x.item() if isinstance(x, np.generic) else x for x in (*args, *named.values())]
+        values = [
+            x.item() if isinstance(x, np.floating | np.bool_) else x
+            for x in (*args, *named.values())
+        ]
         values = [x if not is_number(x) or _is_size(x) else concrete(x) for x in values]
         are_sizes = [is_number(x) and _is_size(x) for x in values]
         are_plain = [is_size or is_flag(x) for x, is_size in zip(values, are_sizes, strict=True)]
@@ -189,7 +167,7 @@ class FusedKernel(UserKernel):
                 values, call.signature.own, are_sizes, are_plain, strict=True
             )
         ]
-        numbers = [
+        numbers: list[Any] = [
             x for cls in (int, float) for x, kind in zip(values, kinds, strict=True) if kind is cls
         ]
         return Arguments(
@@ -251,8 +229,8 @@ class FusedKernel(UserKernel):
         """Describe each launch of both passes on a GPU, for arrays like these. Nothing runs.
 
         >>> center = phi.FusedKernel(lambda x: x - x.mean(-1, keepdims=True))
-        >>> center.explain(np.zeros((4096, 256), np.float32))
-        center
+        >>> center.explain(np.zeros((4096, 256), np.float32)).splitlines()[1]
+        '  1. 4,096 rows of 256 (sum), each held by 8 threads'
         """
         version, call = self._present(), self._arguments(args, named, None, None)
         return self._settled(call, True, lambda call: explained(version, call), args)[1]

@@ -7,7 +7,7 @@ of the arrays that are read. A fold is part of the formula if its result is the 
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ class Given(NamedTuple):
     inputs: list[Any]  # so far
 
 
-class Source(NamedTuple):
+class LoopInput(NamedTuple):
     """An input of the loop, before there is any memory."""
 
     stored: Node | None  # whose array it reads
@@ -78,14 +78,14 @@ class Lowering:
         dev_ctx: DeviceContext,
         lengths: Shape,
         rank: int | None,
-        stored: Container[Node],
-        strides_of: Callable[[Node], Shape],
+        stored: Mapping[Node, DenseTensor],
     ) -> None:
         """The first `rank` axes count the rows. With None, folds are only noted in `folds`."""
         self.lengths, self.rank, self._dev_ctx = lengths, rank, dev_ctx
-        self._stored, self._strides_of = stored, strides_of
+        self._stored = stored
+        self._roots: set[Node] = set()  # which no other pass could compute with less
         self._extents = dict(enumerate(lengths))
-        self.sources: list[Source] = []
+        self.sources: list[LoopInput] = []
         self.entries: dict[str, Entry] = {}
         self.folds: list[tuple[Node, Coordinates]] = []
         self.computed: Counter[Node] = Counter()
@@ -121,7 +121,7 @@ class Lowering:
     def _read(self, key: Hashable, make: Callable[[Any], Tree], stored: Node | None = None) -> int:
         if key not in self._known:
             self._known[key] = self._step(Read(len(self.sources)))
-            self.sources.append(Source(stored, make))
+            self.sources.append(LoopInput(stored, make))
         return self._known[key]
 
     def _index(self, form: Form) -> Index:
@@ -159,12 +159,12 @@ class Lowering:
         return self._step(Ufunc("where"), self._is_inside(bounds), value, zero) if bounds else value
 
     def _load(self, node: Node, at: Coordinates, offset: Form | None = None) -> int:
-        offset = offset or combined(at.forms, self._strides_of(node))
+        offset = offset or combined(at.forms, self._stored[node].strides)
         forms = [offset, *(form for form, _ in at.bounds)]
         if any(isinstance(key, Taken) for form in forms for key in form.terms):
             array = self._read(("array", node), lambda given: (given.arrays[node],), node)
             place = self._or_zero(at.bounds, self._value(offset), INT64)
-            return self._step(Gather(self.dtype_of(node)), array, place)
+            return self._step(Gather(self._stored[node].dtype), array, place)
         index = self._index(offset)
         bounds = tuple(Condition(self._index(form), limit) for form, limit in at.bounds)
 
@@ -176,11 +176,9 @@ class Lowering:
 
         return self._read((node, Coordinates([offset], at.bounds).name()), make, node)
 
-    def dtype_of(self, node: Node) -> np.dtype:
-        return self._stored[node].dtype  # type: ignore[index]
-
     def result(self, node: Node, at: Coordinates, dtype: np.dtype) -> tuple[int, bool]:
         """Return the step for an output of some dtype, and whether that gives the output's bits."""
+        self._roots.add(node)
         if (
             node.kind == "apply"
             and node.detail == Convert(dtype)
@@ -196,6 +194,7 @@ class Lowering:
 
     def lower(self, node: Node, at: Coordinates, is_root: bool = False) -> int:
         """Return the step that gives a node. A root is computed even though it is stored."""
+        self._roots.add(node)
         stack, step = [(self._lowered(node, at) if is_root else self._visit(node, at))], None
         while stack:  # a deep graph would overflow Python's own
             try:
@@ -211,9 +210,9 @@ class Lowering:
             return self._load(node, at)
         if (key := (node.number, at.name())) not in self._known:
             self._known[key] = yield from self._lowered(node, at)
-            is_shared = node.kind in ("apply", "call") and self.computed[node] > _MOST_VISITS
-            is_late = len(self.sources) > _MOST_INPUTS and node.kind == "apply"
-            if (is_shared or is_late) and node.operands and node.kind != "call" and node.size > 1:
+            is_inner = node not in self._roots and node.kind == "apply" and bool(node.operands)
+            is_much = self.computed[node] > _MOST_VISITS or len(self.sources) > _MOST_INPUTS
+            if is_inner and is_much:
                 raise Spill(node)
         return self._known[key]
 
@@ -322,7 +321,7 @@ class Lowering:
 
     def _of_reshape(self, node: Node, at: Coordinates) -> Lowered:
         [x] = node.operands
-        if x in self._stored and _is_contiguous(x.shape, self._strides_of(x)):
+        if x in self._stored and _is_contiguous(x.shape, self._stored[x].strides):
             return self._load(x, at, combined(at.forms, contiguous_strides(node.shape)))
         try:
             forms = reshaped(at.forms, node.shape, x.shape, self._extents)

@@ -15,9 +15,9 @@ from ..funcs.fold.reduce import reduce_elements
 from ..funcs.fold.scan import scan_elements
 from ..funcs.formula import Total
 from ..funcs.mapping import map_elements
-from ..funcs.operands import Index
+from ..funcs.operands import Index, views_of
 from ..funcs.rows.kernel import Spread
-from ..funcs.rows.launch import RowLayout
+from ..funcs.rows.launch import RowLoop
 from ..user.version import launching
 from .forms import Form, Split, combined
 from .graph import Node, is_one
@@ -26,18 +26,28 @@ from .lowering import Coordinates, Given, Lowering
 Arrays = Mapping[Node, DenseTensor]
 
 
-class Result(NamedTuple):
+class Output(NamedTuple):
     """A node that is written to memory. Its array is either a call's result or else its own."""
 
     node: Node
     place: int | None = None  # among the call's results
     array: Any = None  # that result, in the node's shape
+    reshaped: Node | None = None  # the stored node whose array this fills, if it is another
+
+    @property
+    def stored(self) -> Node:
+        return self.reshaped or self.node
+
+    @property
+    def is_own(self) -> bool:
+        """Whether it fills the array of its own node."""
+        return self.place is None and self.reshaped is None
 
 
-class Part(NamedTuple):
+class Placed(NamedTuple):
     """How a result lies in a loop. Each of its axes is one or more factors, as in a reshape."""
 
-    result: Result
+    result: Output
     factors: Sequence[Shape]
     are_columns: Sequence[bool]  # for each factor
     length: int = 1  # of a row
@@ -71,7 +81,7 @@ def lowered(
 ) -> tuple[Lowering, Any]:
     """Return `lower(lowering)`, for a loop whose axes are split as far as that needs."""
     while True:
-        lowering = Lowering(dev_ctx, lengths, rank, stored, lambda node: stored[node].strides)
+        lowering = Lowering(dev_ctx, lengths, rank, stored)
         try:
             return lowering, lower(lowering)
         except Split as split:
@@ -80,11 +90,11 @@ def lowered(
             rank = rank and rank + (axis < rank)
 
 
-class Pass:
+class GraphPass:
     """It is made from arrays that have layouts but no memory, and is launched on the real ones."""
 
     lowering: Lowering
-    results: Sequence[Result]
+    results: Sequence[Output]
 
     def accesses(self) -> Counter[Node]:
         """Count the ways in which each stored node is read."""
@@ -118,15 +128,17 @@ class Pass:
         raise NotImplementedError
 
 
-class Loop(Pass):
+class Sweep(GraphPass):
     """A map, or with folds a loop over rows."""
 
-    def __init__(self, dev_ctx: DeviceContext, parts: Sequence[Part], stored: Arrays) -> None:
+    def __init__(self, dev_ctx: DeviceContext, parts: Sequence[Placed], stored: Arrays) -> None:
         first = next((x for x in parts if x.spread is not Spread.ROW), parts[0])
         rows, columns = first.lengths(False), first.lengths(True) or (first.length,)
         self.parts, self.results, self._target = parts, [x.result for x in parts], dev_ctx.target
         own = {
-            x.result.node for x in parts if x.result.place is None and x.spread is not Spread.COLUMN
+            x.result.stored
+            for x in parts
+            if x.result.place is None and x.spread is not Spread.COLUMN
         }
         stored = {node: array for node, array in stored.items() if node not in own}
         self.lowering, self._lowered = lowered(
@@ -138,14 +150,14 @@ class Loop(Pass):
         if self.is_map:
             self._rank = max((k for k, n in enumerate(lengths) if not is_one(n)), default=0)
         inputs = self.lowering.inputs(Given(stored, {}, range(1 << 16), []))
-        self.layout: RowLayout | None = self._layout(inputs, [x.array for x in self.results])
+        self.layout: RowLoop | None = self._layout(inputs, [x.array for x in self.results])
         if self.is_map and not self.layout.beats_a_map():
             self.layout = None
 
     def _lower(self, lowering: Lowering) -> list[tuple[int, bool, list[Form]]]:
         found = []
         for part in self.parts:
-            (node, _, array), forms = part.result, part.forms(lowering, lowering.rank or 0)
+            (node, _, array, _), forms = part.result, part.forms(lowering, lowering.rank or 0)
             if part.spread is Spread.COLUMN:
                 own = [Form() if k in node.detail.axes else x for k, x in enumerate(forms)]
                 found.append((lowering.lower(node.operands[0], Coordinates(forms)), False, own))
@@ -160,9 +172,9 @@ class Loop(Pass):
             for x, (_, is_bits, forms) in each
         ]
 
-    def _layout(self, inputs: Any, outputs: Sequence[DenseTensor]) -> RowLayout:
+    def _layout(self, inputs: Any, outputs: Sequence[DenseTensor]) -> RowLoop:
         shape, rank, spreads = self.lowering.lengths, self._rank, [x.spread for x in self.parts]
-        return RowLayout(
+        return RowLoop(
             self._target, self.formula, shape, rank, inputs, self._views(outputs), spreads
         )
 
@@ -192,10 +204,10 @@ class Loop(Pass):
         return f"{rows} ({folds}), each {how} {team}{across}"
 
 
-class Folds(Pass):
+class Folds(GraphPass):
     """Folds of one shape and one monoid, whose operands have no fold of their own."""
 
-    def __init__(self, dev_ctx: DeviceContext, results: Sequence[Result], stored: Arrays) -> None:
+    def __init__(self, dev_ctx: DeviceContext, results: Sequence[Output], stored: Arrays) -> None:
         self.results, first = results, results[0].node
         self._folding, self._shape = first.detail, first.operands[0].shape
         is_named = isinstance(first.detail.monoid, str)
@@ -217,6 +229,8 @@ class Folds(Pass):
         self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
     ) -> None:
         (monoid, folded, scan, _), lengths, axes = self._folding, self.lowering.lengths, self.axes
+        if not any(map(views_of, inputs)):  # the loops find their axes from some input
+            inputs = [*inputs, Index(contiguous_strides(lengths))]
         source, count = (
             FoldSource(self.formula, inputs, lengths),
             math.prod(lengths[k] for k in axes),

@@ -1,7 +1,8 @@
 """The reverse pass of a graph, as more nodes of that graph.
 
-A scalar function's derivative comes from the duals that every kernel uses. A gradient of 0 has to
-stay 0 beside an infinite derivative, but the test for that is made only where that can happen.
+A scalar function's derivative comes from the duals that every kernel uses. Where a choice has
+left a value out, or a later function has levelled off, its gradient stays 0 beside an infinite
+derivative. The test for that is made only where that can happen.
 """
 
 import enum
@@ -15,8 +16,8 @@ import numpy as np
 from ..compiler.rules import duals
 from ..compiler.rules.chain_rule import POLES
 from ..user.pullback import Pullback
-from .functions import Convert, MaskedProduct, Pick, Slope, Stop, Ufunc, rehearsed
-from .graph import Graph, Node, ancestors, is_one
+from .functions import Convert, MaskedProduct, MaskedRatio, Pick, Slope, Stop, Ufunc, rehearsed
+from .graph import ArrayGraph, Node, ancestors, is_one
 
 _LINEAR = {"add", "subtract", "multiply", "negative", "positive"}
 _CHOICES = {"where", "clip", "maximum", "minimum", "fmax", "fmin", "nan_to_num", "heaviside"}
@@ -43,7 +44,7 @@ def _name(node: Node) -> str:
 
 
 class _Reverse:
-    def __init__(self, graph: Graph, op: str) -> None:
+    def __init__(self, graph: ArrayGraph, op: str) -> None:
         self._graph, self._op, self._ufunc = graph, op, graph.ufunc
 
     def _masked(self, a: Node, b: Node) -> Node:
@@ -87,6 +88,9 @@ class _Reverse:
                 found = self._ufunc("where", operands[0], *[(found, 0), (0, found)][place - 1])
             zeros = Zeros.UNUSED if name else grad.zeros
             return Cotangent(self._graph.convert(found, operands[place].dtype), zeros)
+        if name == "log":  # whose slope overflows at a subnormal number
+            found = self._graph.apply(MaskedRatio(), self.whole(grad), operands[0])
+            return Cotangent(found, max(grad.zeros, Zeros.LEVELLED))
         if name == "divide":
             return self._of_quotient(node, grad, place)
         tangent = rehearsed(slope.tangent, *(x.dtype for x in operands))[0]
@@ -94,7 +98,7 @@ class _Reverse:
             return tangent and grad
         if name in ("subtract", "negative"):
             return grad._replace(node=self._ufunc("negative", grad.node))
-        is_choice = name in _CHOICES or isinstance(node.detail, MaskedProduct)
+        is_choice = name in _CHOICES or isinstance(node.detail, MaskedProduct | MaskedRatio)
         least = Zeros.UNUSED if name and getattr(np, name) in POLES else Zeros.LEVELLED
         factor = self._graph.convert(self._graph.apply(slope, *operands), node.dtype)
         found = self._times(grad, factor, is_choice or grad.zeros >= least)
@@ -190,7 +194,7 @@ class _Reverse:
 
 
 def gradients(
-    graph: Graph, op: str, seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]
+    graph: ArrayGraph, op: str, seeds: Sequence[tuple[Node, Node]], inputs: Sequence[Node]
 ) -> list[Node]:
     """Return the gradients of some inputs, given pairs of a result and its gradient."""
     nodes, moving, reverse = ancestors(y for y, _ in seeds), set(inputs), _Reverse(graph, op)

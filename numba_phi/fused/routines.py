@@ -371,5 +371,6 @@ def _triangle(is_lower: bool, m: GraphArray, k: Any = 0) -> GraphArray:
 
 
 ROUTINES[np.tril], ROUTINES[np.triu] = (functools.partial(_triangle, x) for x in (True, False))
+ROUTINES[np.outer] = lambda a, b: np.ravel(a)[:, None] * np.ravel(b)
 ROUTINES[np.flip] = lambda m, axis=None: _arranged(m, range(m.ndim), axes_of(m, axis))
 ROUTINES[np.ravel] = lambda a: _reshape(a, a.size)

@@ -5,6 +5,7 @@ of an earlier pass, and the search starts again. Results that have the same rows
 """
 
 import graphlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,9 +18,9 @@ from ..user.version import constant_on
 from .forms import NotLinear
 from .graph import Node, ancestors, is_one
 from .lowering import Coordinates, Lowering, Spill
-from .passes import Folds, Loop, Part, Pass, Result, lowered
+from .passes import Folds, GraphPass, Output, Placed, Sweep, lowered
 
-_MOST_RESULTS = 16  # of one pass
+_MOST_JOINED = 16  # results in one pass
 _LARGE = 1 << 20  # elements, from which another launch costs less than repeated arithmetic
 _HEAVY = 6  # functions of scalars
 
@@ -58,8 +59,9 @@ class Schedule:
         self._stored |= {
             x: _layout_of(x, x.detail.values.dtype) for x in nodes if x.kind == "table"
         }
-        peeled = map(_peeled, results, outputs)
-        self._results = [Result(x, k, array) for k, (x, array) in enumerate(peeled) if x.size != 0]
+        peeled = itertools.starmap(_peeled, zip(results, outputs, strict=True))
+        self._results = [Output(x, k, array) for k, (x, array) in enumerate(peeled) if x.size != 0]
+        self._made: dict[tuple[Node, int | None], GraphPass] = {}  # the pass of each result alone
         self._apart: set[Node] = set()  # the folds that no loop over rows suits
         self._spill(
             [x for x in nodes if x.size == 0 and x not in self._stored and x.kind != "call"]
@@ -72,6 +74,10 @@ class Schedule:
                 self._spill(spill.args)
 
     def _spill(self, nodes: Sequence[Node]) -> None:
+        for key in [
+            k for k, own in self._made.items() if any(x in own.lowering.computed for x in nodes)
+        ]:
+            del self._made[key]
         for x in nodes:
             assert x not in self._apart
             self._apart.update([x] * (x in self._stored))
@@ -89,9 +95,9 @@ class Schedule:
 
         return lowered(self._dev_ctx, node.shape, None, self._stored, lower)
 
-    def _part(self, result: Result) -> Part:
+    def _part(self, result: Output) -> Placed:
         """Take the rows of the largest fold that a result can keep on the chip."""
-        lowering, axes = self._probe(result.node, result.place is None)
+        lowering, axes = self._probe(result.node, result.is_own)
         factors = [tuple(lowering.lengths[k] for k in own) for own in axes]
         order, fitting = [k for own in axes for k in own], []
         for fold, at in lowering.folds:
@@ -101,9 +107,9 @@ class Schedule:
             if not (is_one(own) or own == length):
                 raise Spill(fold)
             spread = Spread.ROW if is_one(own) else Spread.ELEMENT
-            fitting.append(Part(result, factors, [k not in used for k in order], length, spread))
+            fitting.append(Placed(result, factors, [k not in used for k in order], length, spread))
         self._spill_repeated(lowering, bool(fitting))
-        plain = Part(result, factors, [False] * len(order))
+        plain = Placed(result, factors, [False] * len(order))
         return max(fitting, key=lambda x: x.spread is Spread.ELEMENT, default=plain)
 
     def _spill_repeated(self, lowering: Lowering, has_rows: bool) -> None:
@@ -117,9 +123,9 @@ class Schedule:
                 if sum(_HEAVY if y.kind == "call" else y.kind == "apply" for y in own) >= _HEAVY:
                     raise Spill(x)
 
-    def _is_apart(self, result: Result) -> bool:
+    def _is_apart(self, result: Output) -> bool:
         node = result.node
-        if node.kind != "fold" or result.place is not None:
+        if node.kind != "fold" or not result.is_own:
             return False
         is_plain = isinstance(node.detail.monoid, str) and not node.detail.scan
         return (
@@ -129,7 +135,7 @@ class Schedule:
             or node.dtype.kind == "c"
         )
 
-    def _alone(self, result: Result) -> Pass:
+    def _alone(self, result: Output) -> GraphPass:
         if self._is_apart(result):
             found = Folds(self._dev_ctx, [result], self._stored)
             if found.lowering.folds:
@@ -137,18 +143,18 @@ class Schedule:
             if result.node.detail.scan and len(found.axes) > 1:
                 raise Spill(*(x for x in result.node.operands if x not in self._stored))
             return found
-        return Loop(self._dev_ctx, [self._part(result)], self._stored)
+        return Sweep(self._dev_ctx, [self._part(result)], self._stored)
 
     # ---- Passes for several ----
 
-    def _parts_beside(self, loop: Loop, guest: Pass) -> Iterator[Part]:
+    def _parts_beside(self, loop: Sweep, guest: GraphPass) -> Iterator[Placed]:
         """Yield the ways in which a result could lie in another's loop."""
         [result], host = (
             guest.results,
             next((x for x in loop.parts if x.spread is Spread.ELEMENT), loop.parts[0]),
         )
         node, count = result.node, math.prod(host.lengths(False))
-        if isinstance(guest, Loop):
+        if isinstance(guest, Sweep):
             [own] = guest.parts
             is_alike = Spread.ROW in (own.spread, host.spread) or own.pattern() == host.pattern()
             if is_alike and math.prod(own.lengths(False)) == count and own.length == host.length:
@@ -160,7 +166,7 @@ class Schedule:
                     (x.operands[0], x.detail.axes): 0 for x, _ in loop.lowering.folds
                 }:
                     if folded.shape == node.shape:
-                        yield Part(
+                        yield Placed(
                             result,
                             [(n,) for n in node.shape],
                             [k in axes for k in range(node.ndim)],
@@ -168,12 +174,12 @@ class Schedule:
                         )
         if (
             node.kind == "fold"
-            and result.place is None
+            and result.is_own
             and node.detail[::2] == ("sum", None)
             and node.dtype.kind == "f"
         ):
             shape, axes = node.operands[0].shape, node.detail.axes
-            part = Part(
+            part = Placed(
                 result,
                 [(n,) for n in shape],
                 [k not in axes for k in range(len(shape))],
@@ -187,13 +193,13 @@ class Schedule:
             ):
                 yield part
 
-    def _joined(self, host: Pass, guest: Pass) -> Pass | None:
+    def _joined(self, host: GraphPass, guest: GraphPass) -> GraphPass | None:
         """Return one pass that does the work of two, if they read something alike and that pays."""
         is_related = (
             host.reads() & guest.reads()
             or host.lowering.computed.keys() & guest.lowering.computed.keys()
         )
-        if len(host.results) >= _MOST_RESULTS or not is_related:
+        if len(host.results) >= _MOST_JOINED or not is_related:
             return None
         try:
             if isinstance(host, Folds):
@@ -206,29 +212,38 @@ class Schedule:
                 if is_alike and (isinstance(a.detail.monoid, str) or a.operands == b.operands):
                     found = Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
                     return None if a.detail.scan and len(found.axes) > 1 else found
-            elif isinstance(host, Loop):
+            elif isinstance(host, Sweep):
                 for part in self._parts_beside(host, guest):
-                    loop = Loop(self._dev_ctx, [*host.parts, part], self._stored)
+                    loop = Sweep(self._dev_ctx, [*host.parts, part], self._stored)
                     if loop.suits() and loop.accesses() <= host.accesses() | guest.accesses():
                         return loop
         except (Spill, NotLinear):
             pass
         return None
 
-    def _needed(self) -> list[Pass]:
+    def _to_store(self, node: Node) -> Output:
+        """A reshape is stored by a copy of its operand, whose indices need no division."""
+        if node.kind != "reshape":
+            return Output(node, None, self._stored[node])
+        return Output(x := node.operands[0], None, self._stored[node].reshaped(x.shape), node)
+
+    def _needed(self) -> list[GraphPass]:
         """Make a pass for each result, and for each stored node that one of them reads."""
         pending, seen, passes = list(self._results), set[Node](), []
         while pending:
-            passes.append(self._alone(pending.pop(0)))
+            result = pending.pop(0)
+            if (key := (result.stored, result.place)) not in self._made:
+                self._made[key] = self._alone(result)
+            passes.append(self._made[key])
             for x in sorted(passes[-1].reads() - seen, key=lambda x: x.number):
                 seen.add(x)
                 if x.kind not in ("input", "table") and x.size != 0:
-                    pending.append(Result(x, None, self._stored[x]))
+                    pending.append(self._to_store(x))
         return passes
 
-    def _without_copies(self, passes: list[Pass]) -> list[Pass]:
+    def _without_copies(self, passes: list[GraphPass]) -> list[GraphPass]:
         """Let a stored node go straight to a result, unless that would round what others read."""
-        self.aliases: dict[Node, Result] = {}
+        self.aliases: dict[Node, Output] = {}
         for copy in passes:
             [result] = copy.results
             if (
@@ -242,14 +257,14 @@ class Schedule:
                     self.aliases.setdefault(result.node, result)
         return [x for x in passes if not any(x.results[0] is y for y in self.aliases.values())]
 
-    def _grouped(self) -> list[Pass]:
-        def rank(x: Pass) -> int:
+    def _grouped(self) -> list[GraphPass]:
+        def rank(x: GraphPass) -> int:
             """Loops with the most to share come first, and take in the others."""
-            if isinstance(x, Loop) and not x.is_map:
+            if isinstance(x, Sweep) and not x.is_map:
                 return 0 if x.parts[0].spread is Spread.ELEMENT else 1
-            return 2 if isinstance(x, Loop) else 3
+            return 2 if isinstance(x, Sweep) else 3
 
-        groups: list[Pass] = []
+        groups: list[GraphPass] = []
         waiting = sorted(self._without_copies(self._needed()), key=rank)
         while waiting:
             guest = waiting.pop(0)
@@ -260,14 +275,20 @@ class Schedule:
                     break
             else:
                 groups.append(guest)
-        for loop in (x for x in groups if isinstance(x, Loop) and not x.suits()):
-            [result], folds = loop.results, {x for x, _ in loop.lowering.folds}
-            raise Spill(*folds - {result.node} or [result.node])
+        unsuited = [
+            (x.results[0].node, {y for y, _ in x.lowering.folds})
+            for x in groups
+            if isinstance(x, Sweep) and not x.suits()
+        ]
+        if unsuited:
+            raise Spill(
+                *{x for node, folds in unsuited for x in folds - {node} or [node]} - self._apart
+            )
         return groups
 
-    def _ordered(self, passes: Sequence[Pass]) -> list[Pass]:
+    def _ordered(self, passes: Sequence[GraphPass]) -> list[GraphPass]:
         """Put each pass after those whose results it reads. Return none if that cannot be done."""
-        makers = {x.node: each for each in passes for x in each.results if x.place is None}
+        makers = {x.stored: each for each in passes for x in each.results if x.place is None}
         before = {
             each: [makers[x] for x in sorted(each.reads(), key=lambda x: x.number) if x in makers]
             for each in passes
@@ -286,14 +307,16 @@ class Schedule:
                 bounds=(0, x.size),
             )
         for each in self.passes:
-            for x in (result.node for result in each.results if result.place is None):
+            for x in (result.stored for result in each.results if result.place is None):
                 arrays[x] = (
                     self.aliases[x].array if x in self.aliases else dev_ctx.empty(x.shape, x.dtype)
                 )
-            outputs = [arrays[x.node] if x.place is None else x.array for x in each.results]
+            outputs = [x.array if x.place is not None else arrays[x.stored] for x in each.results]
+            pairs = zip(each.results, outputs, strict=True)
+            outputs = [y.reshaped(x.node.shape) if x.reshaped else y for x, y in pairs]
             each.launch(dev_ctx, arrays, self._scalars, outputs, name)
 
-    def array_of(self, result: Result) -> DenseTensor:
+    def array_of(self, result: Output) -> DenseTensor:
         return self.aliases.get(result.node, result).array if result.place is None else result.array
 
     def stored(self, node: Node) -> DenseTensor:

@@ -3,8 +3,9 @@
 import copy
 import enum
 import functools
-from collections.abc import Container, Iterator
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+import sys
+from collections.abc import Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,13 +14,15 @@ from ..compiler import compat
 from ..compiler.body import snapshot
 from ..compiler.body.snapshot import Named, Snapshot
 from ..compiler.compile_errors import Refusal
+from ..core import adapters
 from ..core.dispatch import body_tracer
 from ..core.generator import Generator
 from ..user.base import UserKernel
+from ..user.lazy import Lazy
 from ..user.version import Version
 from . import routines
 from .calls import as_operands
-from .variables import concrete
+from .variables import concrete, is_flag
 
 _STATEFUL = "random", "numpy.random", "time", "secrets"
 _SAMPLERS = {"poisson", "uniform", "normal", "draws"}
@@ -80,7 +83,7 @@ class StandIn(SimpleNamespace):
     """A module or an object, with those of its attributes that the functions name."""
 
     attributes = property(vars)
-    _others: Container[str] = ()
+    _others: Sequence[str] = ()
     _class: type | None = None
 
     @property  # type: ignore[misc]
@@ -95,6 +98,15 @@ class StandIn(SimpleNamespace):
             raise TypeError(f"it must name the attribute in its code, as in x.{name}")
         raise AttributeError(name)
 
+    def __bool__(self) -> bool:
+        return self._refuse() if {"__bool__", "__len__"} & {*self._others} else True
+
+    def _refuse(self, *args: object, **named: object) -> NoReturn:
+        name = self.__class__.__name__
+        raise TypeError(f"it can use only the attributes and the named methods of a {name}")
+
+    __call__ = __getitem__ = __iter__ = __len__ = _refuse
+
     def __eq__(self, other: object) -> bool:
         if other is not self and other is not None:
             raise TypeError("it cannot compare objects: compare their attributes")
@@ -106,6 +118,25 @@ def _is_stateful(item: Named) -> bool:
     names = [getattr(item, "__module__", None), type(item).__module__, type(owner).__module__]
     names += [item.__name__] if isinstance(item, ModuleType) else []
     return any(f"{name}.".startswith(f"{x}.") for name in names for x in _STATEFUL)
+
+
+def _is_holder(item: Named, attributes: list[str]) -> bool:
+    """Tell whether an object has a state of the user's, which Python must not read in secret."""
+    if is_flag(item) or isinstance(
+        item, Generator | Iterator | enum.EnumMeta | FunctionType | Lazy
+    ):
+        return False
+    if isinstance(item, type) and issubclass(item, tuple | BaseException):
+        return False
+    module = str(getattr(item, "__module__", None)).partition(".")[0]
+    if isinstance(item, type | BuiltinFunctionType) and module in sys.stdlib_module_names:
+        return False
+    is_users = not (snapshot.is_known(item) or adapters.find(item) or compat.unwrap_jitted(item))
+    return is_users or snapshot.is_object(item, attributes)
+
+
+def _type(x: Any) -> type:
+    return x.__class__
 
 
 def _is_operators(function: FunctionType) -> bool:
@@ -150,9 +181,7 @@ class Scope(Snapshot):
             return getattr(item, "_make", tuple)(adopted(item))
         if isinstance(item, list | set | frozenset | dict):
             return self._container(item, adopted)
-        if not isinstance(item, Generator | Iterator | enum.Enum) and snapshot.is_object(
-            item, attributes
-        ):
+        if _is_holder(item, attributes):
             if (key := (id(item), narrows)) not in self._copies:
                 self._copies[key] = StandIn(_others=dir(item), _class=type(item))
                 self._objects.append((item, self._copies[key], narrows))
@@ -212,10 +241,12 @@ class Scope(Snapshot):
                 else module
             )
         found = {name: getattr(np, name) for name in attributes if name in dir(np)}
-        return StandIn(**{name: self._adopt(x, attributes, narrows) for name, x in found.items()})
+        own = {name: self._adopt(x, attributes, narrows) for name, x in found.items()}
+        return StandIn(_others=np.__all__, **own)
 
     def _fill(self, clone: FunctionType, function: FunctionType, narrows: bool) -> None:
         super()._fill(clone, function, narrows)
+        clone.__globals__.setdefault("type", _type)  # to which a `Variable` is an int or a float
         if function.__kwdefaults__:
             clone.__kwdefaults__ = self._adopt(
                 function.__kwdefaults__, sorted(self._attributes), narrows

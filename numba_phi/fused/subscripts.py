@@ -12,6 +12,7 @@ from ..core import checks
 from ..core.dtypes import INT64, INTEGERS
 from ..user.promotion import real_of
 from .arrays import ROUTINES, GraphArray, held
+from .graph import Node
 from .routines import arange, axes_of, axis_of, is_listed, routine, tracer_of
 from .variables import class_of, concrete, term_of, variable
 
@@ -131,7 +132,20 @@ def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphAr
     shape = (*(x.shape[k] for k in others[:at]), *own, *(x.shape[k] for k in others[at:]))
     spread = [_broadcast_to(each.reshape((*own, *[1] * after)), shape) for each in arrays]
     places = {k: j if j < at else j + len(own) for j, k in enumerate(others)}
-    return _taken(x, spread, [places.get(k) for k in range(x.ndim)])
+    taken = dict(zip(indices, spread, strict=True))
+    for k in indices:  # as in `x[np.arange(len(x)), labels]`, which takes one element in each row
+        j = _counted_axis(taken[k].node)
+        if len(taken) > 1 and j not in (None, *places.values()) and x.shape[k] == shape[j]:
+            places[k] = j
+            del taken[k]
+    return _taken(x, list(taken.values()), [places.get(k) for k in range(x.ndim)])
+
+
+def _counted_axis(index: Node) -> Any:
+    """Return the axis whose coordinate an index is, if there is one."""
+    is_view = index.kind == "arrange" and not index.detail[1]
+    own, axes = (index.operands[0], index.detail[0]) if is_view else (index, (0,))
+    return axes.index(0) if own.kind == "index" and own.detail == ((1,), 0) and 0 in axes else None
 
 
 @routine(np.take)

@@ -1,5 +1,6 @@
 """Run a body on `GraphArray`s, and take the graph through the stages of a call."""
 
+import contextlib
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,12 +20,12 @@ from ..user import lazy, promotion
 from ..user.lazy import LazyType
 from ..user.promotion import STRONG, WEAK, ZERO_D, ArrayKind
 from ..user.signature import Signature
-from . import batches, chunks, subscripts  # noqa: F401
+from . import batches, chunks, subscripts  # noqa: F401  (which adds its routines)
 from .arrays import GraphArray, Tracer
 from .calls import lazy_array
 from .cancelling import without_shifts
 from .functions import Compiled, Stop
-from .graph import Graph, Node, ancestors
+from .graph import ArrayGraph, Node, ancestors
 from .reverse import gradients
 from .routines import shape_of
 from .scope import Scope
@@ -66,7 +67,7 @@ class Reverse(Stage):
 
 
 @dataclass(frozen=True)
-class Batch(Stage):
+class Vmap(Stage):
     """Runs a batch, which is each array's first axis. An array that the samples share has 1."""
 
 
@@ -100,7 +101,7 @@ class _Run:
             raise ValueError(f"{self.tracer.op}: a lazy {what} {reason}") from None
 
     def _real(self) -> np.dtype:
-        ranks, kind = [x.rank for x in self._arrays], self.tracer.kind
+        ranks, kind = [x.pair for x in self._arrays], self.tracer.kind
         return compute_dtype(
             promotion.float_dtype(ranks, promotion.common_dtype(ranks, kind), kind)
         )
@@ -179,7 +180,7 @@ class Tracing:
     def __init__(
         self, op: str, scope: Scope, signature: Signature, sizes: Shape, scalars: Args
     ) -> None:
-        self.graph, self._op, self._scope = Graph(op, MAX_NODES), op, scope
+        self.graph, self._op, self._scope = ArrayGraph(op, MAX_NODES), op, scope
         self._signature, self._rest = signature, (sizes, scalars)
 
     def of(self, arrays: Sequence[Meta]) -> Traced:
@@ -241,7 +242,7 @@ class Tracing:
         if self._once(inputs, dtypes)[0] != traced:
             raise TypeError(
                 f"{self._op}: cannot be traced: two runs on the same arguments compute different "
-                f"things. Pass what changes as an argument\n{place(self._scope.root.clone)}"
+                f"things. GraphPass what changes as an argument\n{place(self._scope.root.clone)}"
             )
         traced = traced._replace(results=without_shifts(self.graph, traced.results, means))
         if (expected := self._signature.options.results) is None:
@@ -256,10 +257,10 @@ class Tracing:
         """Return the reductions that the gradient would otherwise have to compute again."""
         graph = self.graph
         seeds = [(y, graph.input(None, y.shape, y.dtype)) for y in results if y.dtype.kind == "f"]
-        try:
-            pending = gradients(graph, self._op, seeds, [x for x in inputs if x.dtype.kind == "f"])
-        except TypeError:  # which the backward pass reports, if there is one
-            return []
+        pending: list[Node] = []
+        for x in (x for x in inputs if x.dtype.kind == "f"):
+            with contextlib.suppress(TypeError):  # which a backward pass that wants it reports
+                pending += gradients(graph, self._op, seeds, [x])
         folds = {x for x in ancestors(results) if x.kind == "fold" and not x.detail.scan}
         seen = set[Node]()
         while pending:
@@ -290,7 +291,7 @@ class Tracing:
             traced = self._through(inner, whole, dtypes)
             given = dict(zip(whole, inputs, strict=True))
             return traced._replace(results=chunks.resized(graph, traced.results, given, origins))
-        if isinstance(stage, Batch):
+        if isinstance(stage, Vmap):
             samples = [graph.input(None, x.shape[1:], x.dtype) for x in inputs]
             traced = self._through(inner, samples, dtypes)
             return traced._replace(

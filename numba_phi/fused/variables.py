@@ -4,6 +4,7 @@ It passes for an int or a float. Arithmetic stays symbolic, and any other use ta
 the recording then guards. So a new value never gives a wrong result, and seldom a new trace.
 """
 
+import enum
 import math
 import operator
 from collections.abc import Callable
@@ -15,12 +16,28 @@ from ..core.symbols import Symbol, Term
 from ..user.signature import SYMBOLIC
 
 _SYMBOLIC = "add sub mul truediv floordiv mod pow"
+_FLAGS = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    type(None),
+    type(...),
+    slice,
+    range,
+    np.dtype,
+    np.ufunc,
+    enum.Enum,
+    np.generic,
+)
 _CONCRETE = "and or xor lshift rshift"
 
 
 def class_of(term: Term) -> type:
     """Return the class of a number, which may be a symbol of ours or of a framework's tracer."""
-    return type(term.value) if type(term) is Symbol else SYMBOLIC.get(type(term), type(term))
+    cls = type(term.value if type(term) is Symbol else term)
+    return SYMBOLIC.get(cls, cls)
 
 
 def is_symbolic(term: Term) -> bool:
@@ -32,10 +49,10 @@ def variable(term: Term) -> Any:
 
 
 def term_of(x: Any) -> Term:
-    """Undo `variable`, in a list too. NumPy's int64 and float64 count as Python's numbers."""
+    """Undo `variable`, in a list too. NumPy's float64 counts as Python's float."""
     if type(x) in (tuple, list):
         return type(x)(map(term_of, x))
-    return x.term if type(x) is Variable else x.item() if type(x) in (np.int64, np.float64) else x
+    return x.term if type(x) is Variable else x.item() if type(x) is np.float64 else x
 
 
 def concrete(x: Any) -> Any:
@@ -43,8 +60,7 @@ def concrete(x: Any) -> Any:
     if type(x) in (tuple, list):
         return type(x)(map(concrete, x))
     term = x.term if type(x) is Variable else x
-    if type(term) is Symbol:
-        return term.__index__()
+    term = term.__index__() if type(term) is Symbol else term
     return SYMBOLIC[type(term)](term) if type(term) in SYMBOLIC else term
 
 
@@ -52,10 +68,22 @@ def is_number(term: Term) -> bool:
     return class_of(term) in (bool, int, float, complex)
 
 
+def is_flag(x: Any) -> bool:
+    """Tell whether a value can never change, so that a graph may depend on it."""
+    if isinstance(x, tuple):
+        return all(map(is_flag, x))
+    if isinstance(x, type):  # which may name a dtype, as `jnp.float32` does
+        return issubclass(x, int | float | complex | np.generic) or hasattr(x, "dtype")
+    return isinstance(x, _FLAGS) or type(x).__name__ in ("dtype", "DataType")
+
+
 def _method(function: Callable[..., Any], is_symbolic: bool, is_reflected: bool = False) -> Any:
     def method(*args: Any) -> Any:
         terms = term_of(args[::-1] if is_reflected else args)
-        if is_symbolic and all(class_of(x) in (int, float) for x in terms):
+        is_plain = is_symbolic and all(class_of(x) in (int, float) for x in terms)
+        if is_plain and function is operator.pow:  # whose result's class depends on their signs
+            is_plain = terms[0] > 0 and (float in map(class_of, terms) or terms[1] >= 0)
+        if is_plain:
             result = function(*terms)
             return bool(result) if class_of(result) is bool else variable(result)
         if any(hasattr(type(x), "__array_function__") for x in terms):

@@ -4,7 +4,9 @@ Its sizes are those of the lazy operands, then the call's ints, and then its flo
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +15,7 @@ from ..core import adapters, checks
 from ..core.backend import current_target
 from ..core.context import DeviceContext
 from ..core.dtypes import FLOATS
-from ..core.symbols import Symbol
+from ..core.symbols import Symbol, Tape, value_of
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..ops.definition import Args, Blocks, PerCall, Result, as_list
 from ..ops.op import Op
@@ -27,9 +29,9 @@ from . import chunks
 from .graph import Node, ancestors, name_of
 from .schedule import Schedule
 from .scope import Scope
-from .tracing import Batch, Chunk, Reverse, Traced, Tracing
+from .tracing import Chunk, Reverse, Traced, Tracing, Vmap
 
-_MOST_RESULTS = 64
+_MAX_RESULTS = 64
 
 
 class _Words:
@@ -39,11 +41,19 @@ class _Words:
         return k
 
 
+def _terms(arrays: Sequence[Meta], sizes: Shape) -> list[Any]:
+    return [*(n for x in arrays for n in x.shape), *sizes]
+
+
+def _tape(*terms: Any) -> Tape:
+    return Tape(terms)
+
+
 def first_saved(signature: Signature) -> int:
     """Return the place of the first result that is only there for the gradient."""
     count = signature.options.results
     is_forward = not any(isinstance(x, Reverse) for x in signature.stages)
-    return max(count, 1) if count is not None and is_forward else 2 * _MOST_RESULTS
+    return max(count, 1) if count is not None and is_forward else 2 * _MAX_RESULTS
 
 
 def _strides(result: Node, inputs: Sequence[Meta]) -> Shape:
@@ -69,7 +79,7 @@ class Fused(Version):
             first_kept=lambda args: first_saved(args[1]),
             batch=lambda size, arrays, signature, *rest: (
                 arrays,
-                signature.through(Batch()),
+                signature.through(Vmap()),
                 *rest,
             ),
             broadcasts=True,
@@ -77,26 +87,45 @@ class Fused(Version):
             owner=self,
             key="op",
         )
+        self._tapes = functools.lru_cache(maxsize=16, typed=True)(_tape)
         self._traces = functools.lru_cache(maxsize=16)(lambda *key: [])
 
     def traced(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Traced:
-        """Trace a call, or find it again if its sizes are numbers, or the very same symbols."""
-        terms: list[Any] = [*(n for x in arrays for n in x.shape), *sizes]
-        tapes = {x.tape for x in terms if type(x) is Symbol}
-        is_plain = all(type(x) in (int, float, Symbol) for x in terms)
+        """Trace a call, or find it again if it has the same numbers, or the very same symbols."""
+        tapes = {x.tape for x in _terms(arrays, sizes) if type(x) is Symbol}
         key = signature, name_of([(x.shape, x.dtype) for x in arrays]), name_of(sizes), *tapes
-        if not (slot := self._traces(*key) if is_plain else []):
+        if not (slot := self._traces(*key)):
             with self.explaining():
                 scope: Any = self.body().snapshot
             words: Any = _Words()
             slot.append(Tracing(self.name, scope, signature, sizes, words).of(arrays))
         return slot[0]
 
+    def _on_symbols(
+        self, arrays: Sequence[Meta], signature: Signature, sizes: Shape
+    ) -> tuple[Traced, Sequence[Meta]]:
+        """Trace as a plan does. Equal numbers would merge some of the folds that are saved."""
+        terms = _terms(arrays, sizes)
+        if not any(type(x) is Symbol for x in terms):
+            is_plain = all(type(x) in (int, float) for x in terms)
+            symbols: Any = iter((self._tapes if is_plain else _tape)(*terms).sizes)
+            arrays = [replace(x, shape=tuple(itertools.islice(symbols, x.ndim))) for x in arrays]
+            sizes = tuple(symbols)
+        return self.traced(arrays, signature, sizes), arrays
+
     def _infer_meta(
         self, op: str, arrays: list[Meta], signature: Signature, sizes: Shape, scalars: PerCall
     ) -> Meta | tuple[Meta, ...]:
-        nodes, dtypes, is_tuple = self.traced(arrays, signature, sizes)
-        checks.at_most(op, "the number of results", len(nodes), _MOST_RESULTS)
+        traced, own = self._on_symbols(arrays, signature, sizes)
+        found = self.metas(traced, own, signature)
+        if own is arrays:
+            return found
+        results = tuple(replace(x, shape=value_of(x.shape)) for x in as_list(found))
+        return results if isinstance(found, tuple) else results[0]
+
+    def metas(self, traced: Traced, arrays: Sequence[Meta], signature: Signature) -> Result:
+        op, (nodes, dtypes, is_tuple) = self.name, traced
+        checks.at_most(op, "the number of results", len(nodes), _MAX_RESULTS)
         first = first_saved(signature)
         each = enumerate(zip(nodes, dtypes, strict=True))
         results = tuple(
@@ -125,7 +154,10 @@ class Fused(Version):
 
     def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
         """Tell whether the host has to wait for a GPU."""
-        nodes, target = ancestors(self.traced(arrays, signature, sizes).results), current_target()
+        nodes, target = (
+            ancestors(self._on_symbols(arrays, signature, sizes)[0].results),
+            current_target(),
+        )
         calls = [x.detail for x in nodes if x.kind == "call" and not x.detail.is_on_host]
         monoids = [x.detail.monoid for x in nodes if x.kind == "fold"]
         entries = [x.entry(target) for x in calls]

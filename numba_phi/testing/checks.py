@@ -16,7 +16,7 @@ from ..compiler.faults import KernelError
 from ..core.backend import backend, has_cuda, is_simulated
 from ..core.dtypes import COMPLEXES, FLOAT32, FLOAT64, FLOATS, compute_dtype
 from ..core.tensor import Array
-from ..fused.kernel import is_flag
+from ..fused.variables import is_flag
 from ..ops.definition import Result
 from ..ops.transfer import to_numpy
 from ..user.base import UserKernel

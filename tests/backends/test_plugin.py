@@ -34,7 +34,7 @@ def run(folder, allow, *options):
     command = [sys.executable, "-m", "pytest", "-p", "numba_phi.pytest_plugin", "--phi-gpu=sm_86"]
     env = {**os.environ, "NUMBA_ENABLE_CUDASIM": "0"}
     done = subprocess.run([*command, *options], cwd=folder, env=env, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
+    return done.returncode, done.stderr + done.stdout
 
 
 @pytest.mark.unsanitized

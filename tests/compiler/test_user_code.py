@@ -281,12 +281,12 @@ def test_check_finds_what_only_a_gpus_compiler_refuses():
 
 
 def test_check_finds_backends_that_disagree(monkeypatch):
-    kernel, real = phi.ElementwiseKernel(lambda x: x + 1), phi.testing._on_copies
+    kernel, real = phi.ElementwiseKernel(lambda x: x + 1), phi.testing.checks._on_copies
 
     def off_by_one(function, args, named, name):
         return [x + (name == "cuda") for x in real(function, args, named, name)]
 
-    monkeypatch.setattr(phi.testing, "_on_copies", off_by_one)
+    monkeypatch.setattr(phi.testing.checks, "_on_copies", off_by_one)
     with pytest.raises(AssertionError, match=r"differs between the \w+ and the cpu"):
         phi.testing.check(kernel, np.array([2**20]))
 
@@ -332,7 +332,7 @@ def _last_one_wins(i, x, out):
 @pytest.mark.parametrize("body", [_histogram, _shift, _last_one_wins])
 def test_check_finds_a_race(body):
     with pytest.raises(AssertionError, match=rf"(?s)a race.*i = 0.*i = [12] .*{body.__name__}"):
-        phi.testing.check(phi.ForRange(body), 3, np.array([1, 0, 1]), np.zeros(4))
+        phi.testing.check(phi.ForRange(body), 3, np.array([1, 0, 1]), np.arange(4.0) + 5)
 
 
 @pytest.mark.parametrize(("body", "x"), [(_histogram, [1, 0, 2]), (_scatter, [1, 0, 1])])

@@ -11,6 +11,7 @@ import pytest
 import scipy.special
 
 import numba_phi as phi
+from frameworks import along
 from numba_phi.fused import tracing
 from support import BFLOAT16, assert_close, assert_same_bits, fetch, listed, sample
 
@@ -23,6 +24,16 @@ def grows(x):
     alias = y
     y += 1
     return alias
+
+
+def two_parts(x):
+    total = first = x[0].sum()
+    total += x[1].sum()
+    return total, first
+
+
+def smoothed(x):
+    return x + 0.1 * (np.roll(x, 1, 0) + np.roll(x, -1, 0) + np.roll(x, 1, 1) + np.roll(x, -1, 1))
 
 
 def loops(x):
@@ -69,6 +80,11 @@ BODIES = {
     ),
     "several results": lambda x: (*np.divmod(x, 0.3), np.round(x, 1), np.isclose(x, x + 1e-9)),
     "complex": lambda x: (abs((x + 1j).sum(0)), (x * 1j).imag),
+    "bits": lambda x: ~(x * 50 + 128).astype("u1") / 255,
+    "a running mean": lambda x: (
+        np.cumsum(x, 1) / np.cumsum(np.ones_like(x), 1) + np.outer(np.arange(3), TABLE)
+    ),
+    "a loss of two parts": two_parts,
     "in place": grows,
     "Python": loops,
 }
@@ -259,3 +275,60 @@ def test_check_compares_a_kernel_with_its_body_on_numpy():
     assert phi.testing.check(kernel, sample((3, 5), BFLOAT16), 1)["numpy"] == "passed"
     with pytest.raises(AssertionError, match="differs from its body on NumPy"):
         phi.testing.check(phi.FusedKernel(lambda x: x + x > 0), np.int8([100]))
+
+
+HARD_GRADIENTS = {
+    "a shift against itself": lambda x: (m := x.sum(-1))[:, None] - m[None, :],
+    "an element of each row": lambda x: x[np.arange(len(x)), IDS[:, 0]] * x[0, :3],
+    "two steps of a stencil": lambda x: smoothed(smoothed(x)),
+    "a reversed shift": lambda x: x - (m := x.max(-1, keepdims=True)) + m[::-1],
+    "a sum that is a mean's too": lambda x: (
+        (e := np.exp(x - x.sum(-1, keepdims=True))) / e.sum(-1, keepdims=True)
+        + x.mean(-1, keepdims=True)
+    ),
+    "many inputs": lambda x: sum(
+        np.sin(x * k).T.reshape(-1)[k % 12] * x.reshape(-1)[k % 11] for k in range(60)
+    ),
+    "a reshape of a transpose": lambda x: np.sin(x.T.reshape(3, 4)) * x - x.T.reshape(3, 4).sum(0),
+    "many slices": lambda x: sum(np.pad(x, 30)[k : k + 3, 60 - k : 64 - k] for k in range(60)),
+}
+
+
+@pytest.mark.parametrize("name", HARD_GRADIENTS)
+def test_a_gradient_that_a_shortcut_could_spoil(name):
+    kernel, direction = phi.FusedKernel(body := HARD_GRADIENTS[name]), sample(X.shape, "f8", 1)
+    assert_close(kernel(X), body(X), 64, 1)
+    [found] = kernel.grad(X, out_grad=(grad := sample(np.shape(body(X)), "f8", 2)))
+    assert (found * direction).sum() == pytest.approx(
+        (grad * along(body, [X], [direction])[0]).sum()
+    )
+
+
+def test_arithmetic_on_the_calls_numbers_is_pythons():
+    kernel = phi.FusedKernel(lambda x, a, n: (x * (a // 1), x * 2**n))
+    for n in 2, 3, -1:
+        assert [y.tolist() for y in kernel(np.array([4]), 2.5, n)] == [[8], [4 * 2**n]]
+
+
+def test_a_number_has_its_own_type():
+    kernel = phi.FusedKernel(lambda x, a: x * a if type(a) is not int else -x.astype(int))
+    assert [kernel(np.uint8([200]), a).item() for a in (2, np.int64(2), 2.0)] == [-200, 400, 400]
+
+
+def test_an_object_that_could_go_stale_is_refused():
+    class Layer:
+        eps = 1.0
+
+        def __call__(self, x):
+            return x + self.eps
+
+    layer, name = Layer(), "eps"
+    for body in lambda x: layer(x), lambda x: x + getattr(layer, name, 0):
+        with pytest.raises(TypeError, match="attribute"):
+            phi.FusedKernel(body)(X)
+    kernel = phi.FusedKernel(
+        lambda x: layer.__call__(x) if isinstance(layer.eps, float) and layer else x
+    )
+    assert_close(kernel(X), X + 1, 1)
+    layer.eps = 2.0
+    assert_close(kernel(X), X + 2, 1)

@@ -5,7 +5,7 @@ import pytest
 
 import numba_phi as phi
 from frameworks import FRAMEWORKS, Torch, along
-from support import assert_close, assert_same_bits, capturing, sample
+from support import assert_close, assert_same_bits, capturing, run_python, sample
 
 
 def body(x, w, eps=0.1):
@@ -161,3 +161,30 @@ def test_dask_runs_on_chunks_that_split_no_folded_axis():
         assert_same_bits(got.compute(), want)
     with pytest.raises(ValueError, match=r"rechunk\(\{1: -1\}\)"):
         kernel(da.from_array(x, 3), w, u)
+
+
+@in_each("jax")
+def test_equal_numbers_do_not_change_what_is_saved(f):
+    def body(x, a, b):
+        return (np.log(np.exp(x * a).sum(-1)) + np.log(np.exp(x * b).sum(-1))).sum()
+
+    kernel = phi.FusedKernel(body)
+    found = f.jax.jit(f.jax.grad(lambda x: kernel(x, 0.3, 0.3)))(f.put(ARGS[0]))
+    assert_close(*f.get(found), 0.6 * phi.softmax(ARGS[0] * 0.3), 16)
+
+
+def test_a_compiled_norm_takes_a_parameter_of_a_static_length():
+    f = Torch()
+    w, x = f.xp.nn.Parameter(f.put(ARGS[1])), f.put(ARGS[0])
+    f.xp.testing.assert_close(
+        f.compile(lambda x: phi.rms_norm(x, [5], w))(x), phi.rms_norm(x, 5, w)
+    )
+
+
+@pytest.mark.slow
+def test_paddle_trains_with_no_pytorch_imported():
+    FRAMEWORKS["paddle"]()
+    code = "import paddle, numba_phi as phi; x = paddle.ones([2]); x.stop_gradient = False\n"
+    assert "[0.25, -0.25]" in run_python(
+        code + "phi.softmax(x)[0].backward(); print(x.grad.tolist())"
+    )

@@ -105,7 +105,7 @@ def test_the_simulator_sums_across_rows_as_a_gpu_does(device):
         mock.patch.object(launch, "_ENOUGH_THREADS", 1),
         launches() as made,
     ):
-        check(device, (21, 8), -1)
+        check(device, (21, 16), -1)
     assert ("sum_rows" in {x.name for x in made}) == (device.name != "cpu")
 
 

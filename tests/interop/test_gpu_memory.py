@@ -160,7 +160,7 @@ def overwrite_what_is_free(pool):
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_graph_outlives_its_kernel(kind, is_warm, pool):
     table, i = np.full(1 << 20, 3.0), torch.arange(1 << 20, device="cuda")
-    out = torch.zeros(len(i), dtype=torch.float64, device="cuda")
+    out = torch.zeros(len(i), device="cuda")
 
     def look_up(k, out):
         out[k] = table[k]

@@ -138,6 +138,8 @@ def test_arrays_may_be_donated_after_a_call_that_xla_cannot_run():
     negated, out = jax.jit(lambda x: -x, donate_argnums=0), torch.zeros(1 << 20, device="cuda")
     table = phi.SparseTable(4, device="cuda")
     phi.push_box_sparse(table, [7], gradients(1, 4), batch_size=1)
+    with jax.enable_x64():
+        ids = jnp.array([7])
     for c in 1, 2, 3:
         x = jnp.ones(len(out)) * c
         torch.cuda._sleep(400_000_000)
@@ -145,7 +147,7 @@ def test_arrays_may_be_donated_after_a_call_that_xla_cannot_run():
         assert c == 1 or not torch.cuda.current_stream().query()
         negated(x).block_until_ready()
         assert x.is_deleted() and out.unique().tolist() == [c]
-        for y in noisy(jnp.ones(len(out)), out), phi.pull_box_sparse(table, jnp.array([7])) * c:
+        for y in noisy(jnp.ones(len(out)), out), phi.pull_box_sparse(table, ids) * c:
             assert not y.committed and negated(y).ravel()[0] == -c
     assert negated(rows := phi.pull_box_sparse(table, jnp.array([7])))[0, 0] == -1
     assert rows.is_deleted()

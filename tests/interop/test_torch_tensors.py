@@ -124,7 +124,7 @@ def test_what_jit_cannot_record_is_refused():
 
 def test_symbolic_tracing_is_refused():
     for call in lambda v: phi.flip(v, 0), lambda v: double(v), lambda v: phi.flatten(v):
-        with pytest.raises(ValueError, match="cannot make an array of a Proxy"):
+        with pytest.raises(ValueError, match="Proxy"):
             torch.fx.symbolic_trace(call)
 
 

@@ -80,6 +80,13 @@ def test_a_confident_row_keeps_its_tiny_loss_and_gradient():
     assert_close(*f.get(x.grad), [[-others.sum(), *others], [0, 0, 0], [0, 0, 0]], 1)
 
 
+def test_a_loss_that_is_subnormal_has_a_finite_gradient():
+    f = Torch()
+    x = f.put([[95.0, 0, 0]]).requires_grad_()
+    phi.cross_entropy(x, f.put([0])).backward()
+    np.testing.assert_allclose(*f.get(x.grad), np.exp(-95) * np.array([[-2, 1, 1]]), 1e-3)
+
+
 @pytest.mark.parametrize("label", [3, -1])
 def test_a_label_out_of_range(device, label):
     x, labels = sample((2, 3)), np.array([0, label])

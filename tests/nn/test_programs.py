@@ -199,7 +199,7 @@ def a_guard_against_nan(model, optim):
 def mixed_precision(model, optim):
     optimizer, place = optim.Adam(model.parameters(), lr=0.1), place_of(model).type
     scaler = torch.amp.GradScaler(place, 1024.0)
-    for factor in 1, math.inf, 1:
+    for factor in math.inf, 1, math.inf:  # a second step could round a weight the other way
         optimizer.zero_grad()
         with torch.autocast(place, torch.float16):
             loss = loss_of(model) * factor

@@ -254,7 +254,9 @@ def test_a_table_step_unscales_skips_accumulates_and_clips(place):
     optimizer.step()  # with nothing left
     loss_of(as_slots, layer, place).backward()
     norm = math.sqrt(2 * (4 + 4 + 1 + 1)) / 3
-    assert torch.nn.utils.clip_grad_norm_(layer.parameters(), norm / 4) == pytest.approx(norm)
+    assert torch.nn.utils.clip_grad_norm_(layer.parameters(), norm / 4).item() == pytest.approx(
+        norm
+    )
     optimizer.step()
     assert_took(layer, 1, 2, 0.25)
 

@@ -341,7 +341,7 @@ def test_none_enums_and_records_are_arguments(device):
     def apply(bias, mode, settings, level, x):
         if bias is not None:
             x[0] += bias[0]
-        x[0] = x[0] * settings.gain if mode == Mode.SCALE else x[0] + level
+        x[0] = x[0] * settings.gain if mode == Mode.SCALE else x[0] + level.value
         settings.calls += 1
 
     settings = np.array([(0, 2.5)], np.dtype([("calls", "i4"), ("gain", "f8")], align=True))[0]

@@ -116,7 +116,7 @@ def test_rows_that_start_anywhere_are_read_in_vectors(device, dtype):
         64 * 16 // np.dtype(dtype).itemsize,
     )
     x, y = (sample((4, length + 9), dtype, seed) for seed in (0, 1))
-    w, want_dtype = sample((4, 1), dtype, 2), x.sum().dtype
+    w, want_dtype = sample((4, 1), dtype, 2), np.int64
     for start, shift, extra in (0, 0, 1), (1, 0, 3), (3, 0, 0), (2, 1, 2):
         left, right = (z[:, at : at + length + extra] for z, at in ((x, start), (y, start + shift)))
         want = (left.astype(want_dtype) - right.astype(want_dtype) * w).sum(1)

@@ -48,7 +48,7 @@ def test_each_dtype_travels_between_blocks(device, dtype):
     x = sample(device.size(150, 9000), dtype, 0, *([0, 1] if dtype.kind in "fV" else []))
     got = device.call(scan("sum"), x)
     if dtype.kind in "biu":
-        assert_same_bits(got, x.cumsum())
+        assert_same_bits(got, x.cumsum(dtype="u8" if dtype == "u8" else "i8"))
         assert_same_bits(device.call(scan("min"), x), np.minimum.accumulate(x))
     else:
         assert got.dtype == dtype

@@ -4,6 +4,7 @@ Numba has no public way to do that, so this module holds what `body` knows of it
 """
 
 import importlib
+import re
 from collections.abc import Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
@@ -187,7 +188,7 @@ class Pipeline:
         if not self.on_gpu:
             library._ensure_finalized()
             return library.get_llvm_str()
-        module, *others = map(llvm.parse_assembly, library.llvm_strs)
+        module, *others = (llvm.parse_assembly(_transparent(x)) for x in library.llvm_strs)
         for other in others:
             module.link_in(other)
         for function in module.functions:
@@ -200,3 +201,16 @@ class Pipeline:
         builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
         compat.disposing(builder.getModulePassManager()).run(module, builder)
         return str(module)
+
+
+def _transparent(ir: str) -> str:
+    """Put LLVM's own forms in place of a GPU's `fabs` and `slct`, so that it can fold them."""
+    for name, kind, suffix in ("f32", "float", "f"), ("f64", "double", ""):
+        ir = re.sub(rf"__nv_fabs{suffix}\b", f"llvm.fabs.{name}", ir)
+        ir = re.sub(rf'asm\s+"slct\.{name}[^"]*",\s*"[^"]*"\s*', f"@slct.{name}", ir)
+        ir += (
+            f"\ndefine internal {kind} @slct.{name}({kind} %a, {kind} %b, i32 %c) {{"
+            f" %first = icmp sge i32 %c, 0 %x = select i1 %first, {kind} %a, {kind} %b"
+            f" ret {kind} %x }}"
+        )
+    return ir

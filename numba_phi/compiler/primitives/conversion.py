@@ -6,13 +6,14 @@ from llvmlite import ir
 from numba.core import types
 from numba.np.numpy_support import from_dtype
 
-from ..aliases import Float, Int, Number
+from ..aliases import Float, Int, IRBuilder, IRValue, Number
 from ..jit import Emitter, Typed, jitable
 from ..tracing import Value, boxed, current, traced
 from .floats import float32_bits, float32_from_bits
 from .integers import ptx
 
 FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+_WORD = ir.IntType(32)
 _STORAGE: dict[np.dtype, np.dtype] = {
     FLOAT16: np.dtype("u2"),
     BFLOAT16: np.dtype("u2"),
@@ -25,16 +26,17 @@ def storage_dtype(dtype: np.dtype) -> np.dtype:
     return _STORAGE.get(dtype, dtype)
 
 
-@jitable
-def _from_bfloat16(bits: Int) -> Float:
-    return float32_from_bits(np.int64(bits) << 16)
+def _from_bfloat16(b: IRBuilder, bits: IRValue) -> IRValue:
+    return b.bitcast(b.shl(b.zext(bits, _WORD), _WORD(16)), ir.FloatType())
 
 
-@jitable
-def _to_bfloat16(x: Float) -> Int:
-    bits = np.int64(float32_bits(x))
-    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.uint16(nearest_even if x == x else 0x7FC0)
+def _to_bfloat16(b: IRBuilder, x: IRValue) -> IRValue:
+    bits = b.bitcast(x, _WORD)
+    is_odd = b.and_(b.lshr(bits, _WORD(16)), _WORD(1))
+    nearest_even = b.lshr(b.add(b.add(bits, _WORD(0x7FFF)), is_odd), _WORD(16))
+    return b.trunc(
+        b.select(b.fcmp_ordered("==", x, x), nearest_even, _WORD(0x7FC0)), ir.IntType(16)
+    )
 
 
 @jitable
@@ -60,8 +62,10 @@ def _to_float16(x: Float) -> Int:
 def _emit_decode(e: Emitter, item: Typed, stored: np.dtype, wanted: np.dtype) -> Value:
     if stored == FLOAT16 and e.on_gpu:
         item = Typed(types.float32, ptx(e, "cvt.f32.f16", "=f,h", ir.FloatType(), item.value))
-    elif stored in (FLOAT16, BFLOAT16):
-        item = e.call(_from_float16 if stored == FLOAT16 else _from_bfloat16, [item])
+    elif stored == FLOAT16:
+        item = e.call(_from_float16, [item])
+    elif stored == BFLOAT16:
+        item = Typed(types.float32, _from_bfloat16(e.builder, e.cast(item, types.uint16)))
     return Value(from_dtype(wanted), e.cast(item, from_dtype(wanted)))
 
 
@@ -81,9 +85,9 @@ def _emit_encode(e: Emitter, value: Number, stored: np.dtype) -> Value:
     single = Typed(types.float32, e.cast(item, types.float32))
     if stored == FLOAT16 and e.on_gpu:
         return Value(storage, ptx(e, "cvt.rn.f16.f32", "=h,f", ir.IntType(16), single.value))
-    return Value(
-        storage, e.call(_to_float16 if stored == FLOAT16 else _to_bfloat16, [single]).value
-    )
+    if stored == FLOAT16:
+        return Value(storage, e.call(_to_float16, [single]).value)
+    return Value(storage, _to_bfloat16(e.builder, single.value))
 
 
 def saturated(x: Value, dtype: np.dtype) -> Value:

@@ -1,13 +1,13 @@
 """What the threads of a warp, and the blocks of a cluster, do together in traced code.
 
-The instructions are those of the PTX ISA: `shfl.sync`, `mapa`, `barrier.cluster` and `prefetch`.
+The instructions are those of the PTX ISA: `shfl.sync`, `mapa` and `barrier.cluster`.
 """
 
 from llvmlite import ir
 from numba.core.targetconfig import ConfigStack
 
 from ..aliases import Int, IRValue, Number, Ptr
-from ..jit import Emitter, Typed
+from ..jit import Emitter
 from ..tracing import Value, as_type, current, traced
 from .memory import address_of, barrier, in_space, with_side_effect
 
@@ -70,15 +70,3 @@ def arrive_in_cluster(orders_memory: bool = True) -> None:
 def wait_in_cluster() -> None:
     """Wait until all threads of the cluster have arrived."""
     with_side_effect(current.emitter, "barrier.cluster.wait;", "")
-
-
-def _emit_prefetch(e: Emitter, pointer: Typed, offset: Typed) -> None:
-    address = in_space(e, address_of(e, pointer, offset), 1)
-    signature = ir.FunctionType(ir.VoidType(), [address.type])
-    e.builder.call(ir.InlineAsm(signature, "prefetch.global.L2 [$0];", "l", True), [address])
-
-
-@traced(_emit_prefetch)
-def prefetch(pointer: Ptr, offset: int) -> None:
-    """Have a GPU bring an element into its second-level cache."""
-    pointer[offset]

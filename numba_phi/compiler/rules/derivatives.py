@@ -231,7 +231,10 @@ _define("erfc", lambda y, x: _bell(x) * (-2 / math.sqrt(math.pi)))
 
 @_partials("asinh")
 def _asinh(y: Summand, x: Summand) -> Partial:
-    cosh = apply(np.cosh, y) if y.is_complex else apply(np.hypot, 1, x)
+    if y.is_complex:
+        return lambda t: t.over_unbounded(apply(np.cosh, y))
+    size = apply(np.absolute, x)
+    cosh = where(size > 1e18, size, apply(np.hypot, 1, x))  # a GPU's overflows at the very top
     return lambda t: t.over_unbounded(cosh)
 
 

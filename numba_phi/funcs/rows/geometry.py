@@ -72,13 +72,13 @@ def cpu_lanes(length: int) -> int:
 
 def _elements(needs: Needs) -> int:
     """Return how many elements a thread can hold."""
-    most = min(_MOST_ELEMENTS, _HELD // max(needs.kept, 1), _CODE // max(needs.work, 1))
-    if needs.has_sums:  # which has twice the registers, and pays more for each row
-        most = min(_MOST_ELEMENTS // 2, 2 * _HELD // needs.kept, _CODE // max(needs.work, 1))
+    scale = 3 if needs.has_sums else 1  # which has more registers, and pays more for each row
+    most = min(scale * _HELD // max(needs.kept, 1), scale * _CODE // max(needs.work, 1))
+    most = min(most, _MOST_ELEMENTS // 2 if needs.has_sums else _MOST_ELEMENTS)
     return max(1 << max(most.bit_length() - 1, 0), needs.lanes)
 
 
-def registers(geometry: Geometry, has_sums: bool) -> int:
+def registers(has_sums: bool) -> int:
     """Return the most that a thread may use, if enough blocks are to share a multiprocessor."""
     return 128 if has_sums else 64
 
@@ -114,7 +114,7 @@ def _choose(target: Target, length: int, needs: Needs) -> Geometry:
     most_blocks = _MOST_BLOCKS if has_clusters and (needs.reads > 1 or needs.has_sums) else 1
     vectors = length // lanes
     if vectors > most_threads * most_blocks * most_steps and (most_blocks > 1 or needs.reads == 1):
-        most_threads = min(most_threads, _SHARING_BLOCK)
+        most_threads = min(most_threads, block)
     total = _team(vectors, most_steps, most_threads * most_blocks, block)
     # A warp's access should take whole cache lines.
     while not is_transposed and total < min(warp, 32 // min(lanes, 4)) and 2 * total <= vectors:

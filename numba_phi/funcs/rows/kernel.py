@@ -147,11 +147,6 @@ class _Row:
     def load(self) -> None:
         self._loaded(self.held)
 
-    def prefetch(self) -> None:
-        for _, reader in self._streams():
-            for piece in self.held:
-                warps.prefetch(reader.data, reader.offsets.of(piece.at.start, piece.at.space))
-
     def settle(self, steps: Sequence[int]) -> None:
         """Compute those of some steps that do not vary, but for totals."""
         first = Vector(index_like(self._head, 0), True, self._single)
@@ -209,7 +204,7 @@ class _Team:
             )
         self.row, own = (low, high) if g.is_transposed else (high, low)
         self.part = own + rank * g.threads
-        self._next, self._is_greeted = 0, False
+        self.taken = 0  # the regions of shared memory that the row's totals have so far
 
     def _region(self, number: Int, dtype: np.dtype) -> Ptr:
         size = region_bytes(self._geometry)
@@ -271,8 +266,8 @@ class _Team:
         return [x.finish(state) for x, state in zip(folders, states, strict=True)]
 
     def _place(self, dtype: np.dtype, turn: Int) -> Ptr:
-        self._next += 2
-        return self._region(self._next - turn, dtype)
+        self.taken += 2
+        return self._region(self.taken - turn, dtype)
 
 
 def region_bytes(geometry: Geometry) -> int:
@@ -344,9 +339,8 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
                 )
 
         row.load()
-        if sums:
-            row_in(band + job.sweepers).prefetch()
-        elif is_cluster:
+        team.taken = 0
+        if is_cluster and not sums:
             warps.wait_in_cluster()
         _fold(row, team, turn, add)
         _store(row, is_inside, team.part < 1)

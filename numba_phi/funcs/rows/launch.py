@@ -1,4 +1,4 @@
-"""`RowLayout`: find the layout of a formula's rows, and launch the loop in `kernel`."""
+"""`RowLoop`: find the layout of a formula's rows, and launch the loop in `kernel`."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ def _kept(formula: Formula, varies: Sequence[bool]) -> int:
     return max(Counter(itertools.chain(*spans)).values(), default=0)
 
 
-class RowLayout:
+class RowLoop:
     """A formula over a shape whose first `rank` axes count the rows.
 
     Its inputs are those of `map_elements`. An output in `Spread.COLUMN` takes sums across the rows.
@@ -200,9 +200,7 @@ class RowLayout:
             cost,
             g.cluster,
         )
-        dev_ctx.launch(
-            Launch(name, run_rows, (job,), UINT8, geometry.registers(g, bool(sums))), grid
-        )
+        dev_ctx.launch(Launch(name, run_rows, (job,), UINT8, geometry.registers(bool(sums))), grid)
         for k, x in partials.items():
             accumulator = Accumulator.named("sum", (x.dtype,), (x.dtype,))
             total = outputs[k].view((1, *x.shape[1:]), (0, *outputs[k].strides[self._rank :]))
@@ -223,7 +221,7 @@ class RowLayout:
 class _RowPlanner(Planner):
     """Plans the columns. Two operands share their positions only if their rows begin alike too."""
 
-    def __init__(self, layout: RowLayout, target: Target, extent: int) -> None:
+    def __init__(self, layout: RowLoop, target: Target, extent: int) -> None:
         self._layout, g = layout, layout.geometry
         variant = Variant(g.lanes, piece=g.is_cpu)
         super().__init__(
