@@ -56,14 +56,10 @@ def _check_for_ranges(patches: Patches) -> None:
     def checked(kernel: ForRange, /, *args: Array, **named: Array) -> None:
         session = None if is_compiling() else current_session()
         if session and session.is_checking and session.has_budget:
-            known = len(session.findings)
             try:
                 _on_copies(kernel._check_accesses, args, named, "cpu")
             except (TypeError, ValueError, RuntimeError):  # the call says so too, if it is a fault
                 session.findings.skip(f"{kernel!r} got arguments that cannot be checked")
-            for error in session.findings[known:]:
-                if isinstance(error, IndexError):  # compiled code would write there
-                    raise error
         return call(kernel, *args, **named)
 
     patches.set(ForRange, __call__=checked)

@@ -226,6 +226,54 @@ def test_our_own_kernels_are_checked_too():
     assert [sign in str(each) for sign, each in zip(signs, findings, strict=True)] == [True] * 3
 
 
+def test_a_for_range_never_runs_out_of_bounds_though_the_fault_is_known():
+    @phi.ForRange
+    def fill_next(i, x):
+        x[i + 1] = 7
+
+    whole = np.zeros(8)
+    with simulate(check=True) as findings:
+        for _ in range(2):
+            with pytest.raises(IndexError, match=r"x\[4\] is out of bounds"):
+                fill_next(4, whole[:4])
+        fill_next(2, whole[:4])
+    assert whole.tolist() == [0, 7, 7, 0, 0, 0, 0, 0]
+    assert len(findings) == 1
+
+
+def test_a_host_array_must_be_one_region_as_on_a_gpu():
+    def copy(x, out):
+        i, j = cuda.grid(2)
+        out[i, j] = x[i, j]
+
+    def mark(x):
+        x[2, 1, 3] = 1
+
+    x, out = np.arange(4.0).reshape(2, 2), np.zeros((2, 2))
+    with simulate():
+        launch = cuda.jit(copy)[1, (2, 2)]
+        for scattered in np.zeros((2, 3))[:, :2], np.zeros((2, 4))[:, ::2], x[::-1]:
+            with pytest.raises(ValueError, match="copy: Numba cannot copy a non-contiguous"):
+                launch(scattered, out)
+        for whole in x, x.T, np.broadcast_to(x[1], (2, 2)):
+            launch(whole, out)
+            np.testing.assert_array_equal(out, whole)
+        cube = np.zeros((2, 3, 4))
+        cuda.jit(mark)[1, 1](cube.transpose(1, 0, 2))
+    assert np.argwhere(cube).tolist() == [[1, 2, 3]]
+
+
+@needs_dispatcher
+def test_the_report_mentions_integers_that_a_signature_takes_as_floats():
+    with simulate(check=True) as findings:
+        cuda.jit("void(u8[:])")(count)[1, 1](same := np.zeros(1, np.int64))
+        cuda.jit("void(f8[:])")(count)[1, 1](other := np.zeros(1, np.int64))
+    assert (same[0], other.view(np.float64)[0]) == (1, 1.0)
+    assert not findings
+    assert "count took the bytes of an array of int64 as float64" in findings.skipped
+    assert "uint64" not in str(findings)
+
+
 @needs_dispatcher
 def test_mapped_arrays_callbacks_and_what_needs_a_driver():
     async def wait(stream):

@@ -159,10 +159,14 @@ def watch_only(written: Sequence[np.ndarray], arrays: Iterable[np.ndarray]) -> N
 
 
 def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
-    """Run an entry on each list of arguments, where compiled code would not check its accesses."""
+    """Run an entry on each list of arguments, where compiled code would not check its accesses.
+
+    An index out of bounds always raises, even if the session knows of it, since compiled code
+    must not run next.
+    """
     typed, outer = entry.typed(), current_session()
     session = outer or Session(H100, Findings("check"), is_checking=True)
-    original, watched = typed.function.original, 0
+    original, watched, stray = typed.function.original, 0, None
     history = History(
         "a race: two indices, which run in no order, share an element", session.findings
     )
@@ -192,8 +196,11 @@ def check_accesses(entry: Entry, calls: Iterable[Sequence[object]]) -> None:
                 except OutOfBounds as error:
                     error.args = (f"{current.name}: {error}",)
                     session.findings.add(error)
+                    stray = stray or error
     finally:
         typed.program.accesses.watch = None
         session.charge(original.__code__, original.__name__, allowance, watched)
     if not outer:
         session.findings.raise_all()
+    if stray:
+        raise stray

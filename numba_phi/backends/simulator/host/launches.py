@@ -38,10 +38,24 @@ def _hint_of(value: object) -> str:
     return type(value).__name__ if any(x.__name__ == "ArgHint" for x in type(value).__mro__) else ""
 
 
-def _copy_of(host: np.ndarray | np.void, hint: str, later: Later) -> Any:
+def _is_one_region(array: np.ndarray) -> bool:
+    """Tell whether the elements, less any that are broadcast, fill the bytes from the first on."""
+    if not array.size:
+        return True
+    core = array[(*(slice(None) if stride else 0 for stride in array.strides), ...)]
+    start = core.ctypes.data
+    return np.lib.array_utils.byte_bounds(core) == (start, start + core.nbytes)
+
+
+def _copy_of(name: str, host: np.ndarray | np.void, hint: str, later: Later) -> Any:
     """Copy an array or a record, as Numba does. So two arguments on the host never overlap."""
     array = np.asarray(host)
-    copy = np.zeros_like(array) if hint == "Out" else np.array(array)
+    if not _is_one_region(array):  # Numba refuses it or copies the wrong bytes, by its version
+        raise ValueError(
+            f"{name}: Numba cannot copy a non-contiguous host array to a GPU, got the shape "
+            f"{array.shape} with the strides {array.strides}; use np.ascontiguousarray"
+        )
+    copy = np.zeros_like(array) if hint == "Out" else np.array(array, order="A")
     if isinstance(host, np.ndarray) and hint != "Out" and not SIMULATED:
         copy = numba_arrays.simulated_view(cuda.devicearray.auto_device(copy)[0])  # which may warn
     if hint != "In" and array.flags.writeable:
@@ -49,19 +63,22 @@ def _copy_of(host: np.ndarray | np.void, hint: str, later: Later) -> Any:
     return copy
 
 
-def _as_declared(array: np.ndarray, kind: NumbaType) -> np.ndarray:
+def _as_declared(name: str, array: np.ndarray, kind: NumbaType) -> np.ndarray:
     """Numba does not check the arrays of a kernel with one signature, and takes their bytes."""
     dtype = numpy_dtype(kind.dtype) if isinstance(kind.dtype, types.Number) else array.dtype
     is_dense = kind.layout == "A" or array.flags[kind.layout]
     if not (array.ndim == kind.ndim and is_dense and array.itemsize == dtype.itemsize):
-        raise TypeError(f"a kernel that is declared for {kind} would misread {numba.typeof(array)}")
+        raise TypeError(f"{name} is declared for {kind}, and would misread {numba.typeof(array)}")
+    is_misread = dtype != array.dtype and not {dtype.kind, array.dtype.kind} <= set("biu")
+    if is_misread and (session := current_session()):
+        session.findings.skip(f"{name} took the bytes of an array of {array.dtype} as {dtype}")
     return array.view(dtype)
 
 
-def _argument(kind: NumbaType, value: Any, later: Later) -> Any:
+def _argument(name: str, kind: NumbaType, value: Any, later: Later) -> Any:
     """Return what the simulator takes for an argument, which for an array is a new view."""
     if isinstance(kind, types.BaseTuple):
-        members = [_argument(*pair, later) for pair in zip(kind, value, strict=True)]
+        members = [_argument(name, *pair, later) for pair in zip(kind, value, strict=True)]
         return tuple.__new__(type(value), members)
     if isinstance(kind, types.CPointer):
         raise TypeError("the simulator has no raw pointers as arguments: pass an array")
@@ -73,10 +90,10 @@ def _argument(kind: NumbaType, value: Any, later: Later) -> Any:
     if numba_arrays.is_device_array(value):
         array = numba_arrays.simulated_view(value).view()
     elif isinstance(value, np.ndarray | np.void) or not hasattr(value, "__dlpack__"):
-        array = _copy_of(value, hint, later)
+        array = _copy_of(name, value, hint, later)
     else:
         array = np.from_dlpack(value).view()
-    return array[()] if isinstance(kind, types.Record) else _as_declared(array, kind)
+    return array[()] if isinstance(kind, types.Record) else _as_declared(name, array, kind)
 
 
 def _on_raise(name: str, is_debug: bool, error: Exception, thread: Thread) -> None:
@@ -132,7 +149,7 @@ def _launch(
     for kind, value in zip(kinds, args, strict=True):
         for extension in reversed(options["extensions"]):
             kind, value = extension.prepare_args(kind, value, stream=stream, retr=later)
-        values.append(_argument(kind, value, later))
+        values.append(_argument(name, kind, value, later))
     kernel.run(sizes, tuple(values), functools.partial(_on_raise, name, bool(options["debug"])))
     for step in later:
         step()
