@@ -151,12 +151,14 @@ def _by_double_expansion(u: Float, rate: Float) -> tuple[Float, bool]:
 @jitable
 def poisson_quantile_fast(u: Float, rate: Float) -> tuple[Float, bool]:
     """Return a sample in the type of `rate`, and whether it is certain to be the exact one."""
-    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _DOUBLE_RATE)):
-        sample, is_exact = _by_expansion_fast(u, rate)
-        if is_exact | (rate < like(rate, _HUGE_RATE)):
-            return sample, is_exact
-    elif (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
+    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _HUGE_RATE)):
+        return _by_expansion_fast(u, rate)
+    if (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
         return _by_sum_fast(u, rate)
+    if (rate >= like(rate, _HUGE_RATE)) & (rate < like(rate, _DOUBLE_RATE)):
+        sample, is_exact = _by_expansion_fast(u, rate)  # apart, so that usual rates test less
+        if is_exact:
+            return sample, is_exact
     elif not (rate >= like(rate, _DOUBLE_RATE)) & (rate < like(rate, _VAST_RATE)):
         return rate if rate > 0 else like(rate, np.nan), (u > 0) & (u < 1)
     return _by_double_expansion(u, rate)

@@ -265,7 +265,9 @@ class Schedule:
             return 2 if isinstance(x, Sweep) else 3
 
         groups: list[GraphPass] = []
-        waiting = sorted(self._without_copies(self._needed()), key=rank)
+        waiting = sorted(
+            self._without_copies(self._needed()), key=lambda x: (rank(x), x.results[0].node.number)
+        )
         while waiting:
             guest = waiting.pop(0)
             for k, host in enumerate(groups):

@@ -32,6 +32,8 @@ def test_a_case_recorded_from_paddle(k, case):
     moving = [name for name in arrays if f"{k} grad {name}" in ARRAYS]
     tensors = {name: f.put(x).requires_grad_(name in moving) for name, x in arrays.items()}
     out = getattr(phi, case["op"])(**tensors, **case["options"])
+    if "label_smoothing" in case["options"] and out.ndim == 1:  # Paddle then keeps the class axis
+        out = out[:, None]
     np.testing.assert_allclose(*f.get(out), ARRAYS[f"{k} out"], 1e-6, 1e-9, strict=True)
     out.backward(f.put(ARRAYS[f"{k} out_grad"]))
     for name in moving:

@@ -19,6 +19,7 @@ _MOST_THREADS = 512
 _MOST_BLOCKS = 8  # in a cluster, which every GPU that has them allows
 _HELD = 64  # registers that a thread may fill with its elements
 _MOST_ELEMENTS = 32  # of a thread
+_LEAST_ELEMENTS = 4
 _CODE = 1024  # steps of the formula in a thread, for all its elements
 _SUMMING_THREADS = 132 * 512  # that keep partial sums. It is fixed, so that all GPUs add alike
 _LEAST_SWEEPS = 4  # over which such a thread spreads the writing of its sums
@@ -78,9 +79,14 @@ def _elements(needs: Needs) -> int:
     return max(1 << max(most.bit_length() - 1, 0), needs.lanes)
 
 
-def registers(has_sums: bool) -> int:
+def _crowd(geometry: Geometry) -> int:
+    """Return by how much more threads that hold little have to keep sums, to hide their waits."""
+    return 2 if geometry.lanes * geometry.steps <= 6 and geometry.cluster == 1 else 1
+
+
+def registers(geometry: Geometry, has_sums: bool) -> int:
     """Return the most that a thread may use, if enough blocks are to share a multiprocessor."""
-    return 128 if has_sums else 64
+    return 128 // _crowd(geometry) if has_sums else 64
 
 
 def _team(vectors: int, steps: int, most: int, block: int) -> int:
@@ -116,8 +122,9 @@ def _choose(target: Target, length: int, needs: Needs) -> Geometry:
     if vectors > most_threads * most_blocks * most_steps and (most_blocks > 1 or needs.reads == 1):
         most_threads = min(most_threads, block)
     total = _team(vectors, most_steps, most_threads * most_blocks, block)
-    # A warp's access should take whole cache lines.
-    while not is_transposed and total < min(warp, 32 // min(lanes, 4)) and 2 * total <= vectors:
+    # A warp's access should take whole cache lines, but each thread also pays for its row's folds.
+    widest = 1 if is_transposed else min(warp, 32 // min(lanes, 4))
+    while total < widest and 2 * total * _LEAST_ELEMENTS <= length and 2 * total <= vectors:
         total *= 2
     steps = next(n for n in _STEPS if n >= most_steps or n * total >= vectors)
     cluster = 1
@@ -137,7 +144,7 @@ def _choose(target: Target, length: int, needs: Needs) -> Geometry:
 def sweepers(target: Target, geometry: Geometry, bands: int) -> int:
     """Count the blocks or clusters that go through all the bands of rows, and keep their sums."""
     size = geometry.threads * geometry.rows * geometry.cluster
-    most = 2 if target is SIMULATOR else maximum(_SUMMING_THREADS // size, 1)
+    most = 2 if target is SIMULATOR else maximum(_SUMMING_THREADS * _crowd(geometry) // size, 1)
     if geometry.cluster > 2:  # some multiprocessors are left over in each group of a GPU's
         most = most * 7 // 8
     return minimum(ceil_div(bands, _LEAST_SWEEPS), most)

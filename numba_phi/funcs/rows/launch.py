@@ -200,7 +200,9 @@ class RowLoop:
             cost,
             g.cluster,
         )
-        dev_ctx.launch(Launch(name, run_rows, (job,), UINT8, geometry.registers(bool(sums))), grid)
+        dev_ctx.launch(
+            Launch(name, run_rows, (job,), UINT8, geometry.registers(g, bool(sums))), grid
+        )
         for k, x in partials.items():
             accumulator = Accumulator.named("sum", (x.dtype,), (x.dtype,))
             total = outputs[k].view((1, *x.shape[1:]), (0, *outputs[k].strides[self._rank :]))
