@@ -4,7 +4,7 @@
 
 Key ``index`` is a JSON list of {"op", "options", "arrays"}. For case k, key "k name" holds an
 array, "k out" the result, "k out_grad" its gradient, and "k grad name" that of an array. The
-cases stay clear of Paddle's faults, which docs/semantics.md lists.
+cases stay clear of Paddle's faults, which docs/operators.md lists.
 """
 
 import itertools

@@ -32,7 +32,7 @@ from .chain_rule import (
 from .duals import without_duals
 from .linearity import SCALINGS
 from .rules import RULES, Rule, no_duals
-from .scalars import BOOL, INT64, cast, constant, literal, reinterpret, select
+from .scalars import BOOL, INT64, cast, constant, literal, rounding_of_square, select
 
 _LN2, _LN10 = math.log(2), math.log(10)
 _SINC_TERMS = 12  # of a series that holds to an ulp where |pi x| < 2
@@ -185,10 +185,7 @@ def _tanh(x: Summand) -> Partial:
 
 def _bell(x: Summand) -> Summand:
     """Return `exp(-x * x)`, and make up for the rounding of the square."""
-    bare, limits = without_duals(x.value), np.finfo(x.value.dtype)
-    bits, dropped = np.dtype(f"u{limits.bits // 8}"), limits.nmant // 2 + 1
-    high = reinterpret(reinterpret(bare, bits) & (1 << limits.bits) - (1 << dropped), bare.dtype)
-    lost = (high * high - bare * bare) + (bare - high) * (bare + high)
+    lost = rounding_of_square(without_duals(x.value))
     return exp(-(x * x)) * (1 - Summand(select(abs(lost) < 1, lost, 0)))
 
 

@@ -164,6 +164,18 @@ def select_exactly(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return Value.of(a.dtype, ptx(e, f"slct.{name}.s32", registers, a.value.type, *operands))
 
 
+def rounding_of_square(x: Scalar) -> Scalar:
+    """Return what `x * x` loses to rounding. Every GPU has a fused product, and not every CPU."""
+    e, limits = current.emitter, np.finfo(x.dtype)
+    if e and e.on_gpu:
+        name, registers = ("f32", "=f,f,f,f") if x.dtype == FLOAT32 else ("f64", "=d,d,d,d")
+        operands = x.value, x.value, (-(x * x)).value
+        return Value.of(x.dtype, ptx(e, f"fma.rn.{name}", registers, x.value.type, *operands))
+    bits, dropped = np.dtype(f"u{limits.bits // 8}"), limits.nmant // 2 + 1
+    high = reinterpret(reinterpret(x, bits) & (1 << limits.bits) - (1 << dropped), x.dtype)
+    return (high * high - x * x) + (x - high) * (x + high)
+
+
 def when(condition: Scalar, then: Callable[[], Scalar], otherwise: Callable[[], Scalar]) -> Scalar:
     """Return `then() if condition else otherwise()`, and compute only that one."""
     if not current.emitter:

@@ -19,7 +19,7 @@ _MOST_THREADS = 512
 _MOST_BLOCKS = 8  # in a cluster, which every GPU that has them allows
 _HELD = 64  # registers that a thread may fill with its elements
 _MOST_ELEMENTS = 32  # of a thread
-_LEAST_ELEMENTS = 4
+_LEAST_ELEMENTS = 4  # of a thread, unless the row is tiny
 _CODE = 1024  # steps of the formula in a thread, for all its elements
 _SUMMING_THREADS = 132 * 512  # that keep partial sums. It is fixed, so that all GPUs add alike
 _LEAST_SWEEPS = 4  # over which such a thread spreads the writing of its sums
@@ -124,7 +124,8 @@ def _choose(target: Target, length: int, needs: Needs) -> Geometry:
     total = _team(vectors, most_steps, most_threads * most_blocks, block)
     # A warp's access should take whole cache lines, but each thread also pays for its row's folds.
     widest = 1 if is_transposed else min(warp, 32 // min(lanes, 4))
-    while total < widest and 2 * total * _LEAST_ELEMENTS <= length and 2 * total <= vectors:
+    least = _LEAST_ELEMENTS if length >= 4 * _LEAST_ELEMENTS else _LEAST_ELEMENTS // 2
+    while total < widest and 2 * total <= min(vectors, length // least):
         total *= 2
     steps = next(n for n in _STEPS if n >= most_steps or n * total >= vectors)
     cluster = 1
