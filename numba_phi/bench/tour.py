@@ -1,5 +1,6 @@
 """Run each operator on the best backend present, and check it against NumPy or SciPy."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,6 +32,15 @@ def _steps() -> Iterator[Step]:
     wide = host.astype(np.float64)
     yield "digamma", "SciPy", lambda: phi.digamma(x), scipy.special.digamma(wide)
     yield "polygamma", "SciPy", lambda: phi.polygamma(x, 3), scipy.special.polygamma(3, wide)
+    logs = scipy.special.log_softmax(wide, -1)
+    yield "softmax", "SciPy", lambda: phi.softmax(x), np.exp(logs)
+    yield "log_softmax", "SciPy", lambda: phi.log_softmax(x), logs
+    labels = put(np.full(host.shape[:-1], 2))
+    yield "cross_entropy", "SciPy", lambda: phi.cross_entropy(x, labels), -logs[..., 2].mean()
+    centered = wide - wide.mean(-1, keepdims=True)
+    for norm, y in (phi.layer_norm, centered), (phi.rms_norm, wide):
+        unit = y / np.sqrt((y * y).mean(-1, keepdims=True) + 1e-5)
+        yield norm.__name__, "NumPy", functools.partial(norm, x, 5), unit
     u = references.uniforms(7, 0, np.arange(host.size)).reshape(host.shape)
     counts = (scipy.special.pdtr(np.arange(60), wide[..., None]) < u[..., None]).sum(-1)
     yield "poisson", "SciPy", lambda: phi.poisson(x, generator=phi.Generator(7)), counts

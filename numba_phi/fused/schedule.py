@@ -45,6 +45,13 @@ def _peeled(node: Node, array: DenseTensor) -> tuple[Node, DenseTensor]:
         node = node.operands[0]
 
 
+def _is_between(first: GraphPass, then: GraphPass) -> bool:
+    """Tell whether a pass can never share a loop with a later one."""
+    if isinstance(first, Sweep) and isinstance(then, Sweep) and not (first.is_map or then.is_map):
+        return first.parts[0].length != then.parts[0].length
+    return isinstance(first, Folds)
+
+
 class Schedule:
     def __init__(
         self,
@@ -257,6 +264,19 @@ class Schedule:
                     self.aliases.setdefault(result.node, result)
         return [x for x in passes if not any(x.results[0] is y for y in self.aliases.values())]
 
+    def _far_apart(self, passes: Sequence[GraphPass]) -> dict[GraphPass, set[Node]]:
+        """Find the results that each pass cannot join, since another fold's pass lies between."""
+        makers = {x.results[0].stored: x for x in passes if x.results[0].place is None}
+        earlier, far = dict[GraphPass, set[GraphPass]](), {x: set[Node]() for x in passes}
+        for each in self._ordered(passes):
+            read = [makers[x] for x in each.reads() if x in makers]
+            earlier[each] = set(read).union(*(earlier[x] for x in read))
+            between = (earlier[x] for x in read if _is_between(x, each))
+            for other in set[GraphPass]().union(*between):
+                far[each].add(other.results[0].stored)
+                far[other].add(each.results[0].stored)
+        return far
+
     def _grouped(self) -> list[GraphPass]:
         def rank(x: GraphPass) -> int:
             """Loops with the most to share come first, and take in the others."""
@@ -268,9 +288,12 @@ class Schedule:
         waiting = sorted(
             self._without_copies(self._needed()), key=lambda x: (rank(x), x.results[0].node.number)
         )
+        far = self._far_apart(waiting)
         while waiting:
             guest = waiting.pop(0)
             for k, host in enumerate(groups):
+                if any(x.stored in far[guest] for x in host.results):
+                    continue
                 joined = self._joined(host, guest)
                 if joined and self._ordered([*groups[:k], joined, *groups[k + 1 :], *waiting]):
                     groups[k] = joined
