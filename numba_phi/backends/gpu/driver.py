@@ -94,8 +94,11 @@ def device_of(address: int) -> int:
         return 0
     if not address:
         return current_ordinal()
-    ordinal = bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return call("cuPointerGetAttribute", ordinal, address)
+    # Some versions of `cuda.bindings` give 0 for this attribute, whatever the driver has written.
+    code = int(bindings.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+    if status := library().cuPointerGetAttribute(byref(found := c_int()), code, c_uint64(address)):
+        raise _error(library(), status, "cuPointerGetAttribute")
+    return found.value
 
 
 def is_capturing(stream: int) -> bool:
