@@ -46,5 +46,5 @@ def test_the_second_derivative_of_a_random_graph(seed):
         return f.vjp(kernel, xs, list(map(f.put, grads)))
 
     found = f.get(f.vjp(gradient, xs, list(map(f.put, first))))
-    expected = along(lambda *xs: along(body, xs, first, 1e-4), args, second, 1e-4)
+    expected = along(lambda *xs: along(body, xs, first, 2e-5), args, second, 2e-5)
     assert inner(found, second) == pytest.approx(inner(grads, expected), 1e-4, 1e-4), source
