@@ -13,6 +13,7 @@ from . import interrupts
 from .launch import Launch
 
 K = TypeVar("K")
+_A_COMPILES_OBJECTS = 1000
 
 if hasattr(os, "register_at_fork"):
     # A child forked during another thread's compile would wait for this lock forever.
@@ -30,12 +31,16 @@ def compiling() -> Iterator[None]:
     Ctrl-C waits for the end: inside Numba it can strand a lock or end a registry's generator,
     and then nothing compiles again. A second Ctrl-C takes that risk.
     """
+    is_outermost = not global_compiler_lock.is_locked()
     with interrupts.deferred(once=True), global_compiler_lock:
         if was_on := gc.isenabled():
             gc.disable()
+        before = gc.get_count()[0]
         try:
             yield
         finally:
+            if is_outermost and gc.get_count()[0] > before + _A_COMPILES_OBJECTS:
+                gc.collect(0)  # the errors that Numba caught are cycles with the caller's frames
             if was_on:
                 gc.enable()
 

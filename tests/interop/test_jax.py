@@ -149,7 +149,7 @@ def test_arrays_may_be_donated_after_a_call_that_xla_cannot_run():
         assert x.is_deleted() and out.unique().tolist() == [c]
         for y in noisy(jnp.ones(len(out)), out), phi.pull_box_sparse(table, ids) * c:
             assert not y.committed and negated(y).ravel()[0] == -c
-    assert negated(rows := phi.pull_box_sparse(table, jnp.array([7])))[0, 0] == -1
+    assert negated(rows := phi.pull_box_sparse(table, ids))[0, 0] == -1
     assert rows.is_deleted()
     with jax.set_mesh(jax.make_mesh((1,), ("rows",))):
         assert negated(noisy(jnp.ones(4), 3.0)).tolist() == [-3] * 4

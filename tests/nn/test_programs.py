@@ -197,9 +197,10 @@ def a_guard_against_nan(model, optim):
 
 @program()
 def mixed_precision(model, optim):
-    optimizer, place = optim.Adam(model.parameters(), lr=0.1), place_of(model).type
+    # A table follows SparseAdam, whose eps has another place than Adam's. Small gradients show it.
+    optimizer, place = optim.Adam(model.parameters(), lr=0.1, eps=1e-15), place_of(model).type
     scaler = torch.amp.GradScaler(place, 1024.0)
-    for factor in math.inf, 1, math.inf:  # a second step could round a weight the other way
+    for factor in 1, math.inf, 1:
         optimizer.zero_grad()
         with torch.autocast(place, torch.float16):
             loss = loss_of(model) * factor

@@ -546,6 +546,17 @@ def check_our_arrays_have_the_fields_that_numbas_constructor_gives():
     assert parts[0].reshape(4).copy_to_host().tolist() == [1, 2, 3, 4]
 
 
+def check_a_compile_does_not_keep_the_arrays_of_its_call():
+    gc.disable()
+    try:
+        phi.nms(boxes := phi.to_device(np.ones((2, 4), "f4")))
+        alive = weakref.ref(boxes)
+        del boxes
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
 def outcome(check):
     fake.captured = None
     fake.destroy_graphs()
