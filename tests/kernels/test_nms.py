@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numba_phi as phi
-from numba_phi.backends.simulator import simulated
 from numba_phi.kernels import _nms_blocks
 from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, fetch
 
@@ -69,9 +68,10 @@ def test_ties_nans_and_degenerate_boxes(device, small_chunks, n, threshold, seed
 def test_its_kernels_pass_the_checker(small_chunks):
     boxes, scores, labels = detections(150, field=20)
     args = boxes, 0.3, scores, labels, [0, 1, 2]
-    with simulated.checking() as launches:
+    with phi.testing.simulate(check=True) as findings:
         assert_same_bits(phi.nms(*args), want := reference(*args))
-    assert len(launches) == 2 + 2 * 3
+    assert not findings
+    assert "Of 8 launches, 8 were checked in full" in str(findings)
     assert 64 < len(want) < 100
 
 
