@@ -88,8 +88,8 @@ class Traced(NamedTuple):
 class _Run:
     """One run of a body. The library's random functions find it in `body_tracer`."""
 
-    def __init__(self, tracer: Tracer, signature: Signature, sizes: Shape, scalars: Args) -> None:
-        self.tracer, self._signature, self._sizes, self._scalars = tracer, signature, sizes, scalars
+    def __init__(self, tracer: Tracer, signature: Signature, sizes: Shape) -> None:
+        self.tracer, self._signature, self._sizes = tracer, signature, sizes
         self._arrays: list[GraphArray] = []
         self._states: list[Args] = []  # of the operands that the body may still draw
 
@@ -131,7 +131,7 @@ class _Run:
                 x.is_shared = True
                 self._arrays.append(x.like(node))
             elif isinstance(kind, LazyType):
-                words = self._scalars[2 * len(states)], self._scalars[2 * len(states) + 1]
+                words = 2 * len(states), 2 * len(states) + 1  # their places among the scalars
                 states[k] = *words, *(next(arrays)[0] for _ in range(2 * kind.is_keyed))
                 found.append(None)
             else:
@@ -177,11 +177,9 @@ class _Run:
 class Tracing:
     """The graph of a call."""
 
-    def __init__(
-        self, op: str, scope: Scope, signature: Signature, sizes: Shape, scalars: Args
-    ) -> None:
+    def __init__(self, op: str, scope: Scope, signature: Signature, sizes: Shape) -> None:
         self.graph, self._op, self._scope = ArrayGraph(op, MAX_NODES), op, scope
-        self._signature, self._rest = signature, (sizes, scalars)
+        self._signature, self._sizes = signature, sizes
 
     def of(self, arrays: Sequence[Meta]) -> Traced:
         inputs = [self.graph.input(k, x.shape, x.dtype) for k, x in enumerate(arrays)]
@@ -210,7 +208,7 @@ class Tracing:
     def _once(self, inputs: Sequence[Node], dtypes: Sequence[np.dtype]) -> tuple[Traced, set[Node]]:
         signature = self._signature
         tracer = Tracer(self.graph, self._op, signature.array_kind)
-        run, names = _Run(tracer, signature, *self._rest), signature.options.names
+        run, names = _Run(tracer, signature, self._sizes), signature.options.names
         args = run.arguments(inputs, dtypes)
         count, token = len(args) - len(names), body_tracer.set(run)
         try:
@@ -280,8 +278,8 @@ class Tracing:
         if isinstance(stage, Reverse):
             return self._reversed(stage, inner, inputs, dtypes)
         if isinstance(stage, Chunk):
-            sizes, count = self._rest[0], len(self._rest[0]) - len(stage.split)
-            self._rest = concrete(sizes[:count]), self._rest[1]  # as when the axes were chosen
+            sizes, count = self._sizes, len(self._sizes) - len(stage.split)
+            self._sizes = concrete(sizes[:count])  # as when the axes were chosen
             whole = [
                 graph.input(None, n, x.dtype) for n, x in zip(stage.shapes, inputs, strict=True)
             ]

@@ -34,13 +34,6 @@ from .tracing import Chunk, Reverse, Traced, Tracing, Vmap
 _MAX_RESULTS = 64
 
 
-class _Words:
-    """Stands for a call's scalars in a graph, where word k is the number k."""
-
-    def __getitem__(self, k: int) -> int:
-        return k
-
-
 def _terms(arrays: Sequence[Meta], sizes: Shape) -> list[Any]:
     return [*(n for x in arrays for n in x.shape), *sizes]
 
@@ -97,8 +90,7 @@ class Fused(Version):
         if not (slot := self._traces(*key)):
             with self.explaining():
                 scope: Any = self.body().snapshot
-            words: Any = _Words()
-            slot.append(Tracing(self.name, scope, signature, sizes, words).of(arrays))
+            slot.append(Tracing(self.name, scope, signature, sizes).of(arrays))
         return slot[0]
 
     def _on_symbols(
