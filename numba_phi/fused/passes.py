@@ -253,9 +253,9 @@ class Folds(GraphPass):
             views = [self.lowering.view(x, forms) for x in outputs]
             if scan:
                 if scan[0]:
-                    source, views = source.flipped(axes[0]), [x.flipped(axes) for x in views]
+                    source, views = source.flipped(axes), [x.flipped(axes) for x in views]
                 return scan_elements(
-                    dev_ctx, source, axes[0], accumulator, views, scan[1], True, name
+                    dev_ctx, source, axes, accumulator, views, scan[1], True, name
                 )
             kept = [1 if k in axes else n for k, n in enumerate(lengths)]
             if str(monoid).startswith("arg"):

@@ -153,7 +153,7 @@ class Fused(Version):
         calls = [x.detail for x in nodes if x.kind == "call" and not x.detail.is_on_host]
         monoids = [x.detail.monoid for x in nodes if x.kind == "fold"]
         entries = [x.entry(target) for x in calls]
-        entries += [x[0].combiner(target, x[1].states) for x in monoids if not isinstance(x, str)]
+        entries += [x[0].combiner(target, x[1]) for x in monoids if not isinstance(x, str)]
         return any(x.summary.can_raise for x in entries)
 
     def check_accesses(self, args: Args, call: Arguments) -> None:

@@ -7,12 +7,13 @@ import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from ..compiler.aliases import Number
-from ..compiler.body.entry import ArgumentType, Entry
+from ..compiler.body.composed import Stage
+from ..compiler.body.entry import ArgumentType, Entry, UserFunction
 from ..compiler.launch import Target
 from ..core import adapters, dtypes
 from ..core.backend import current_target, using
@@ -21,10 +22,11 @@ from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from ..core.saved import restore
 from ..core.tensor import Array, DenseTensor, Meta, Shape, Size
 from ..funcs.fold.folding import FoldSource
-from ..funcs.fold.monoids import NAMED, SCALED_PROD, Accumulator, Dtypes, limit, summed
+from ..funcs.fold.monoids import NAMED, SCALED_PROD, Accumulator, limit, summed
 from ..funcs.fold.reduce import reduce_elements
 from ..ops.definition import Result
 from ..ops.op import Op
+from .adjoint import Combined, Folded, Pushforward
 from .base import UserKernel, plain_function
 from .differentiable import Differentiable
 from .pullback import Nonzero
@@ -34,14 +36,6 @@ from .version import Bodies, launching
 
 Combine = Callable[[Any, Any], Any]
 _KINDS = "bifc"  # each holds those before it
-
-
-class Folded(NamedTuple):
-    """The dtypes of a call's states and of its results."""
-
-    states: Dtypes
-    results: Dtypes
-    name: str | None = None  # of the monoid
 
 
 def _plain(combine: Any) -> FunctionType:
@@ -71,7 +65,7 @@ class Fold(Differentiable):
     _chunks: Callable[..., Result]
     _vjp: Callable[..., Result]
     _steps: Callable[..., list[int]]
-    _LINEAR = "sum", "mean"  # the gradients of the other folds need their results
+    _FORGETFUL: ClassVar[Sequence[str | None]]  # the monoids whose gradients need no results
 
     def __init__(self, function: FunctionType, options: dict[str, Any], bodies: Bodies) -> None:
         super().__init__(function, options, bodies)
@@ -79,11 +73,9 @@ class Fold(Differentiable):
         self._name = combine if isinstance(combine, str) else None
         # An earlier version's function is kept, so that its body is found again.
         self._combine = next((x for x in bodies if x is not function), None) or _plain(combine)
-        rules = {"vjp": self._vjp, "chunks": self._chunks, "refuses_gradient": self._refusal()}
-        keeps = self._name is not None and self._name not in self._LINEAR
-        self._make_op(
-            self._infer_meta, self._kernel, **rules, keeps_result=keeps, steps=self._steps
-        )
+        rules = {"vjp": self._vjp, "chunks": self._chunks, "steps": self._steps}
+        keeps = self._name not in self._FORGETFUL
+        self._make_op(self._infer_meta, self._kernel, **rules, keeps_result=keeps)
         self._merge = Op(self.name, self._merge_infer_meta, self._merge_kernel, owner=self)
 
     def _functions(self) -> dict[str, FunctionType]:
@@ -91,14 +83,26 @@ class Fold(Differentiable):
 
     def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
         if self._name is None:
-            states = self.folded(self.values(arrays, signature, sizes)).states
-            if self.combiner(current_target(), states).summary.can_raise:
+            folded = self.folded(self.values(arrays, signature, sizes), signature.stages)
+            if self.combiner(current_target(), folded).summary.can_raise:
                 return True
         return super().can_raise(arrays, signature, sizes)
 
-    def _refusal(self) -> str:
-        """Say why the fold has no gradient, if it has none."""
-        return "" if self._name else "a combine function of your own has no derivative"
+    def _for_stages(self) -> UserFunction | None:
+        return None if self._name else self.body(self._combine)
+
+    def _of_stages(
+        self, target: Target, stages: Sequence[Stage], args: Sequence[ArgumentType]
+    ) -> Entry:
+        """Return the entry of stages that do not call the body."""
+        with self.explaining(None if self._name else self._combine):
+            return Entry(self.body(), target, (), False, (), stages, args, self._for_stages())
+
+    def entry(self, target: Target, arrays: Sequence[Meta], signature: Signature, *rest: Any) -> Entry:  # type: ignore[override]
+        """A graph has computed the body's values, so its calls have only stages."""
+        if signature.own:
+            return super().entry(target, arrays, signature, *rest)
+        return self._of_stages(target, signature.stages, [ArgumentType(x.dtype) for x in arrays])
 
     # ---- Dtypes ----
 
@@ -106,6 +110,8 @@ class Fold(Differentiable):
         return adapters.meta_of(self.name, x).dtype
 
     def folded(self, values: Values, stages: Sequence[object] = ()) -> Folded:
+        if stages and isinstance(stages[-1], Pushforward):
+            return stages[-1].folded
         if self._name is None:
             return self._folded_by_user(values)
         name = SCALED_PROD if Nonzero() in stages else self._name
@@ -147,7 +153,7 @@ class Fold(Differentiable):
             results = tuple(self.stored_dtypes(own))
             wide = map(_accumulated, own, results)
             states = tuple(map(_state, values.kinds, wide, own))
-            summary = self.combiner(current_target(), states).summary
+            summary = self.combiner(current_target(), Folded(states, results)).summary
             if shape != _described(len(summary.kinds), summary.is_tuple):
                 raise TypeError(
                     f"{op}: combine must return {shape}, as the body does, got {summary.result}"
@@ -168,7 +174,11 @@ class Fold(Differentiable):
         fitted = (y if y.kind in "iu" and x != BOOL else x for x, y in pairs)
         return tuple(_held(self.name, *pair) for pair in zip(members, fitted, strict=True))
 
-    def combiner(self, target: Target, states: Dtypes) -> Entry:
+    def combiner(self, target: Target, folded: Folded) -> Entry:
+        states = folded.states
+        if folded.step:
+            pair = [ArgumentType(states[0], members=states)] * 2
+            return self._of_stages(target, (Combined(folded.step),), pair)
         is_tuple, narrows = isinstance(self._identity, tuple), not any(x in DOUBLES for x in states)
         state = ArgumentType(states[0], members=states if is_tuple else None)
         with self.explaining(self._combine):
@@ -185,12 +195,11 @@ class Fold(Differentiable):
         if folded.name:
             yield Accumulator.named(folded.name, folded.states, folded.results)
             return
-        entry, identity = self.combiner(dev_ctx.target, folded.states), self._identity
+        entry = self.combiner(dev_ctx.target, folded)
+        takes_tuples = bool(folded.step) or isinstance(self._identity, tuple)
         with launching(dev_ctx, entry) as addresses:
-            held = self._identity_for(folded)
-            yield Accumulator(
-                None, folded.states, held, entry, isinstance(identity, tuple), addresses
-            )
+            held = folded.identity or self._identity_for(folded)
+            yield Accumulator(None, folded.states, held, entry, takes_tuples, addresses)
 
     @contextlib.contextmanager
     def _source(

@@ -11,13 +11,14 @@ from ..core import adapters, checks
 from ..core.context import DeviceContext
 from ..core.dispatch import hooks, is_compiling
 from ..core.dtypes import BOOL, HALVES
-from ..core.tensor import Array, DenseTensor, Meta, Shape, contiguous_strides
+from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.fold.monoids import NAMED, SCALED_PROD
 from ..funcs.fold.reduce import reduce_elements
 from ..funcs.operands import Index
 from ..ops.definition import Args, Blocks, PerCall, Result, as_list
 from ..ops.plans import MAX_PLANS
-from .fold_kernel import Fold, FoldKernel
+from .fold_gradient import Chain, DifferentiableFold, position_among
+from .fold_kernel import FoldKernel
 from .pullback import Nonzero, Tally, Unrounded
 from .signature import Arguments, Signature
 from .version import metas_of
@@ -40,8 +41,12 @@ class ReduceOptions(NamedTuple):
 _WHOLE = ReduceOptions(None, False)
 
 
-class Reduction(Fold):
+class Reduction(DifferentiableFold):
     AUTOCASTS = True
+    _FORGETFUL = "sum", "mean", None
+
+    def _chain(self, how: ReduceOptions, rank: int) -> Chain:
+        return Chain(self._axes(how, rank), False, "last")
 
     def _axes(self, how: ReduceOptions, rank: int) -> list[int]:
         if how.axis is None:
@@ -97,7 +102,7 @@ class Reduction(Fold):
                 outputs = [x.expanded(axis) for x in outputs]
             if self._name and NAMED[self._name].second == "position":
                 own = Index(sizes[-len(shape) - 1 : -1], sizes[-1]) if how.is_chunk else None
-                source = source._replace(position=own or _position(shape, axes))
+                source = source._replace(position=own or position_among(shape, axes))
                 if not how.is_chunk and math.prod(shape[axis] for axis in axes) < 2**31:
                     accumulator = accumulator.with_short_positions()
             count = None if how.is_chunk else math.prod(shape[axis] for axis in axes)
@@ -137,6 +142,8 @@ class Reduction(Fold):
             return adapters.reshaped(x, in_place) if in_place and getattr(x, "shape", ()) else x
 
         added = {j: [kept(each)] for j, each in enumerate(as_list(grad)) if each is not None}
+        if self._name is None:
+            return self._by_adjoint(call, wanted, {j: x for j, [x] in added.items()}, ())
         if name in ("any", "all"):  # whose truth values `out_dtypes` may have made floats
             return self._pull_back(call, wanted, {j: [0.0] for j in added})
         if name == "sum" or not added:
@@ -178,7 +185,7 @@ class Reduction(Fold):
         if count := math.prod(shape[axis] for axis in axes):
             first = tuple(axes if self._name else axes[-1:])  # a chunk's rows are not adjacent
             for_chunk = signature.replace(options=ReduceOptions(first, True, True))
-            call = for_chunk, [*positions, _position(shape, axes)], scalars
+            call = for_chunk, [*positions, position_among(shape, axes)], scalars
             of_window = functools.partial(self._of_window, call)
             states = blocks.windows(of_window, arrays, shape, first, folded.states)
             for axis in reversed(axes):
@@ -263,9 +270,3 @@ class ReduceKernel(FoldKernel):
         op, axes = self._name, axis if isinstance(axis, tuple | list) else [axis]
         checked = None if axis is None else tuple([checks.integer(op, "axis", k) for k in axes])
         return ReduceOptions(checked, checks.flag(op, "keepdims", keepdims))
-
-
-def _position(shape: Shape, axes: Sequence[int]) -> Index:
-    """Return the row-major position among some axes."""
-    steps = dict(zip(axes, contiguous_strides([shape[axis] for axis in axes]), strict=True))
-    return Index(tuple(steps.get(axis, 0) for axis in range(len(shape))))

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from ..backends.cpu.target import CPU
 from ..backends.gpu import driver
 from ..backends.simulator.races import check_accesses
-from ..compiler.body.entry import Absent, ArgumentType, Entry, Summary
+from ..compiler.body.entry import Absent, ArgumentType, Entry, Summary, UserFunction
 from ..compiler.body.program import check_carried
 from ..compiler.launch import Target, Tree
 from ..core import checks, dtypes
@@ -213,12 +213,19 @@ class ScalarVersion(Version):
         arrays: Sequence[Meta],
         signature: Signature,
         results: Sequence[np.dtype] = (),
+        more: Sequence[ArgumentType] = (),
     ) -> Entry:
+        """The last stage takes `more` arguments than the signature has."""
         _, _, seen, narrows = self.promoted(arrays, signature)
         each = iter(seen)
         args = [cls if isinstance(cls, Absent) else next(each) for cls in signature.own]
         with self.explaining():
-            return Entry(self.body(), target, args, narrows, results, signature.stages, [*each])
+            stages = signature.stages, [*each, *more], self._for_stages() if signature.stages else None
+            return Entry(self.body(), target, args, narrows, results, *stages)
+
+    def _for_stages(self) -> UserFunction | None:
+        """Return any second function that a stage may call."""
+        return None
 
     def _shape(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Shape:
         """Return the broadcast shape."""

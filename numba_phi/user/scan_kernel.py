@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.fold.reduce import reduce_elements
 from ..funcs.fold.scan import scan_elements
 from ..ops.definition import Args, Blocks, PerCall, Result, as_list
+from .adjoint import Folded
 from .elementwise import ElementwiseKernel
-from .fold_kernel import Fold, Folded, FoldKernel
+from .fold_gradient import Chain, DifferentiableFold
+from .fold_kernel import FoldKernel
 from .pullback import Tally, Unrounded
 from .signature import Arguments, Signature
 from .version import metas_of
@@ -44,7 +46,12 @@ class ScanOptions(NamedTuple):
         return x[:: -1 if self.reverse else 1].swapaxes(0, self.axis)
 
 
-class Scan(Fold):
+class Scan(DifferentiableFold):
+    _FORGETFUL: ClassVar[Sequence[str | None]] = ("sum",)
+
+    def _chain(self, how: ScanOptions, rank: int) -> Chain:
+        return Chain([how.axis % rank], how.reverse, "exclusive" if how.exclusive else "inclusive")
+
     def _steps(self, rank: int, *args: object) -> list[int]:
         return [1] * rank
 
@@ -59,7 +66,8 @@ class Scan(Fold):
         values, how = self.values(arrays, signature, sizes), signature.options
         if not values.shape:
             raise ValueError(f"{op}: a scan needs an axis, and the arguments have none")
-        axis, folded = checks.axis(op, "axis", how.axis, len(values.shape)), self.folded(values)
+        axis = checks.axis(op, "axis", how.axis, len(values.shape))
+        folded = self.folded(values, signature.stages)
         if how.gives != "results":
             is_total = how.gives == "totals"
             shape = tuple(1 if is_total and k == axis else n for k, n in enumerate(values.shape))
@@ -80,16 +88,12 @@ class Scan(Fold):
         with self._source(dev_ctx, tensors, signature, sizes, scalars) as (source, accumulator):
             axis, outputs = how.axis % len(source.shape), out if isinstance(out, tuple) else [out]
             if how.reverse:
-                source, outputs = source.flipped(axis), [x.flipped([axis]) for x in outputs]
+                source, outputs = source.flipped([axis]), [x.flipped([axis]) for x in outputs]
             if how.gives == "totals":
                 reduce_elements(dev_ctx, source, [axis], accumulator, outputs, None, self.symbol)
             else:
                 flags = how.exclusive, how.gives == "results"
-                scan_elements(dev_ctx, source, axis, accumulator, outputs, *flags, self.symbol)
-
-    def _refusal(self) -> str:
-        is_known = self._name in (None, "sum", "logsumexp")
-        return super()._refusal() if is_known else f"a {self._name} scan has no derivative"
+                scan_elements(dev_ctx, source, [axis], accumulator, outputs, *flags, self.symbol)
 
     def _vjp(
         self,
@@ -104,6 +108,8 @@ class Scan(Fold):
         """A value's gradient is a scan of the results' gradients, which runs the other way."""
         call, how = Arguments(arrays, signature, sizes, scalars), signature.options
         grads = {j: each for j, each in enumerate(as_list(grad)) if each is not None}
+        if self._name not in ("sum", "logsumexp"):
+            return self._by_adjoint(call, wanted, grads, result)
         if self._name == "sum" or not grads:
             added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
             return self._pull_back(call, wanted, added)
@@ -231,7 +237,7 @@ class ScanKernel(FoldKernel):
         exclusive: bool = False,
         **named: Array,
     ) -> tuple[Array, ...]:
-        """Return the gradients of a sum or a logsumexp, as `ElementwiseKernel.grad` does.
+        """Return the gradient of each argument, as `ElementwiseKernel.grad` does.
 
         >>> phi.ScanKernel("sum")(lambda x: x * x).grad([1.0, 3.0], out_grad=[1.0, 1.0])
         (array([4., 6.]),)
@@ -273,8 +279,7 @@ def _decayed_sum(p: tuple[float, float], q: tuple[float, float]) -> tuple[float,
 class _Decayed(Scan):
     """Gives the running sum of `x[t] * exp(sign * (y[s] - y[t]))` at s, where that never grows."""
 
-    def _refusal(self) -> str:
-        return ""
+    _FORGETFUL = (None,)
 
     def _vjp(self, grad: Result, arrays: Args, signature: Signature, scalars: Args) -> Result:  # type: ignore[override]
         if grad[0] is None:
@@ -290,8 +295,7 @@ class _Decayed(Scan):
 class _Shift(Scan):
     """With `exclusive`, moves each element one place on, and puts a zero first."""
 
-    def _refusal(self) -> str:
-        return ""
+    _FORGETFUL = (None,)
 
     def _vjp(self, grad: Result, signature: Signature) -> Result:  # type: ignore[override]
         return [] if grad[0] is None else [[_SHIFT(grad[0], **signature.options.backwards(True))]]

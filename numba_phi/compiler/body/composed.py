@@ -27,6 +27,7 @@ from .snapshot import Snapshot
 # Calls a function from a rule. An argument that keeps its default is a `types.Omitted`.
 Caller = Callable[..., Any]
 
+_DOUBLES = scalars.FLOAT64, np.dtype("c16")
 _is_rehearsal = contextvars.ContextVar("is_rehearsal", default=False)
 _emitter = contextvars.ContextVar[Emitter | None]("emitter", default=None)
 _without_gradient = weakref.WeakKeyDictionary[Function, Function]()
@@ -74,14 +75,17 @@ class Typer(Protocol):
     ) -> Any: ...
 
 
+Combining = Callable[[bool], Typer]  # the program of a fold's `combine`, by whether it narrows
+
+
 def composed(program: Typer, rule: Callable[..., Any], kinds: Sequence[NumbaType]) -> TypedCall:
     """Return the call of `rule(caller, *args)`."""
     made: dict[tuple[object, ...], TypedCall] = {}
 
     def run(make: Callable[[TypedCall, list[Scalar]], Any], values: Sequence[Scalar]) -> Any:
-        def caller(function: Function, *args: Scalar) -> Any:
-            if (key := (function, *map(_kind, args))) not in made:
-                made[key] = program.call(function, key[1:], {})
+        def caller(function: Function, *args: Scalar, owner: Typer = program) -> Any:
+            if (key := (owner, function, *map(_kind, args))) not in made:
+                made[key] = owner.call(function, key[2:], {})
             return make(made[key], [x for x in args if not isinstance(x, types.Omitted)])
 
         args: list[Scalar] = []
@@ -209,6 +213,14 @@ class Root(NamedTuple):
     function: Function
     omitted: Mapping[int, NumbaType]  # by position, the parameters that keep their defaults
     is_linear: bool = False
+    combining: Combining | None = None
+
+    def combine(self, *args: Scalar) -> Scalars:
+        """Call a fold's `combine` on two numbers or two tuples."""
+        assert self.combining is not None
+        is_double = (x.dtype in _DOUBLES for x in duals.numbers_in(args))
+        owner = self.combining(not any(is_double))
+        return _as_tuple(self.caller(owner.snapshot.root, *args, owner=owner))
 
     def _all(self, args: Scalars) -> Scalars:
         given, count = iter(args), len(args) + len(self.omitted)
@@ -230,18 +242,25 @@ class Root(NamedTuple):
         return tuple(x for k, x in enumerate(found) if k not in self.omitted)
 
 
+def root_of(body: Any) -> Root:
+    """Return the user's function, from the body that a stage is given."""
+    return body if isinstance(body, Root) else root_of(body.args[0])
+
+
 class _Staged(Callee):
     name = "derivative"
 
-    def __init__(self, stages: Sequence[Stage], omitted: Mapping[int, NumbaType]) -> None:
-        self._stages, self._omitted = stages, omitted
+    def __init__(
+        self, stages: Sequence[Stage], omitted: Mapping[int, NumbaType], combining: Combining | None
+    ) -> None:
+        self._stages, self._omitted, self._combining = stages, omitted, combining
 
     def resolve(self, args: Sequence[NumbaType], keywords: Mapping[str, NumbaType]) -> TypedCall:
         program = calls.typing_stack[-1].program
 
         def rule(caller: Caller, *values: Scalar) -> Scalars:
             is_linear = self._stages[0] == Linear()
-            body: Any = Root(caller, program.snapshot.root, self._omitted, is_linear)
+            body: Any = Root(caller, program.snapshot.root, self._omitted, is_linear, self._combining)
             for stage in self._stages[is_linear:]:
                 body = functools.partial(stage, body)
             return body(*values)
@@ -249,13 +268,16 @@ class _Staged(Callee):
         return composed(program, rule, args)
 
 
-def staged(stages: Sequence[Stage], omitted: Mapping[int, NumbaType]) -> Function:
+def staged(
+    stages: Sequence[Stage], omitted: Mapping[int, NumbaType], combining: Combining | None
+) -> Function:
     """Return a function that runs its program's root through some stages."""
-    callee = _Staged(stages, omitted)
+    callee = _Staged(stages, omitted, combining)
 
     def derivative(*args: Scalar) -> Scalars:
         return callee(*args)  # type: ignore[operator]
 
-    number = hashlib.sha256(repr((stages, list(omitted))).encode()).hexdigest()[:16]
+    digest = combining and combining(False).snapshot.digest
+    number = hashlib.sha256(repr((stages, list(omitted), digest)).encode()).hexdigest()[:16]
     function: Any = derivative
     return Function(function, function, number, narrows=False)

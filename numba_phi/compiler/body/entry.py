@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import functools
 import json
 import threading
 from collections.abc import Mapping, Sequence
@@ -113,20 +114,22 @@ class Entry(Callee):
         results: Sequence[np.dtype] = (),
         stages: Sequence[Stage] = (),
         added: Sequence[ArgumentType] = (),
+        combine: UserFunction | None = None,
     ) -> None:
         """`results` are the dtypes in which the results will be stored, if that is known.
 
-        The function runs through the `stages`, whose `added` arguments follow its own.
+        The function runs through the `stages`, whose `added` arguments follow its own, and which
+        may call the `combine` of its fold.
         """
         self.body, self.target, self.name = body, target, body.snapshot.root.name
         self._args, self._results, self._stages, self._added = args, results, stages, added
         self._mode = narrows, {k: n for k, x in enumerate(args) if (n := getattr(x, "bits", 0))}
-        self.typing_key = repr(
-            (body.snapshot.digest, args, narrows, target.capability, stages, added)
-        )
+        self._combine, snapshots = combine, [x.snapshot for x in (body, combine) if x]
+        digests = [x.digest for x in snapshots]
+        self.typing_key = repr((*digests, args, narrows, target.capability, stages, added))
         self.content_key = f"{self.typing_key}{results}"
         self.summary = body.summary(self)
-        self.is_portable = body.snapshot.is_portable and self.summary.is_portable
+        self.is_portable = all(x.is_portable for x in (*snapshots, self.summary))
         self.extras = bool(body.snapshot.offsets) + self.summary.can_raise
         self._interpreted: tuple[TypedCall, list[interpreter.Step]] | None = None
         self._calls: list[TypedCall] = []
@@ -156,7 +159,10 @@ class Entry(Callee):
             if x is Absent.NONE or (x is Absent.DEFAULT and k in defaults)
         }
         if self._stages:
-            root = program.staged(self._stages, omitted)
+            combining = self._combine and functools.partial(
+                self._combine.program, self.target, bits={}
+            )
+            root = program.staged(self._stages, omitted, combining)
         else:
             for position, kind in omitted.items():
                 args.insert(position, kind)

@@ -50,11 +50,13 @@ class Program:
         return None if self.gpu else compat.new_codegen()
 
     def staged(
-        self, stages: Sequence[composed.Stage], omitted: Mapping[int, NumbaType]
+        self,
+        stages: Sequence[composed.Stage],
+        omitted: Mapping[int, NumbaType],
+        combining: composed.Combining | None,
     ) -> Function:
-        return self._staged.setdefault(
-            (*stages, *omitted.items()), composed.staged(stages, omitted)
-        )
+        made = composed.staged(stages, omitted, combining)
+        return self._staged.setdefault((made.number, *omitted.items()), made)
 
     def typed(self, function: Function, args: Sequence[NumbaType]) -> "TypedFunction":
         key = function, tuple(args)

@@ -61,6 +61,16 @@ class Cells(NamedTuple):
         self.set(at, monoid.combine(self.get(earlier), self.get(at)))
 
 
+class Finishing(NamedTuple):
+    """A `folding.Finisher` in traced code."""
+
+    function: Body
+    inputs: int
+    numbers: int
+    extras: tuple[Int, ...]
+    outputs: tuple[Operand, ...]
+
+
 class Terms(NamedTuple):
     """The states that a loop starts from: a body's values, or with no body the inputs."""
 
@@ -70,6 +80,7 @@ class Terms(NamedTuple):
     position: Offsets | None  # among the folded axes, for a monoid that needs it
     is_straight: bool  # whether every input has one stride from row to row of a tile
     stores: tuple[Operand, ...]  # for the body's first values, which are not folded
+    finishing: Finishing | None
 
     def down_from(self, origin: Int, stride: Int) -> Callable[[Int], Vector]:
         """Return what finds the vector at `origin + row * stride`, if it can with no division."""
@@ -110,6 +121,15 @@ class Terms(NamedTuple):
                 values = [x[1:] for x in values]
             each[:] = map(monoid.lift, values, positions)
         return states
+
+    def finish(self, vectors: Sequence[Vector], totals: Sequence[Callable[[], State]]) -> None:
+        """Write what the finisher makes of some elements. All loads come first."""
+        last: Any = self.finishing
+        loaded = [[x.read(at)[0] for x in self.inputs[: last.inputs]] for at in vectors]
+        for at, args, total in zip(vectors, loaded, totals, strict=True):
+            values = call(last.function, *args, *total()[-last.numbers :], *last.extras)
+            for output, value in zip(last.outputs, values, strict=True):
+                output.write(at, [value])
 
 
 class Results(NamedTuple):
@@ -258,6 +278,13 @@ class Loops(NamedTuple):
         self.job.results._replace(space=space).write(self.job.monoid, j, [self.cells.get(at)])
 
     def drain(self, row: Int) -> None:
+        terms = self.job.terms
+
+        def finish(space: Space, j: Int, at: Int) -> None:
+            terms.finish([Vector(j, True, space)], [lambda: self.cells.get(at)])
+
+        if terms.finishing:
+            return self._each_element(terms.space, row, finish)
         self._each_element(self.job.results.space, row, self.write)
 
 

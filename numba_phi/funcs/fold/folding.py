@@ -21,6 +21,16 @@ from .monoids import Accumulator
 from .tiling import Cut, Extents
 
 
+class Finisher(NamedTuple):
+    """Makes a scan's outputs of each element's first inputs and the last numbers of its total."""
+
+    function: Body
+    inputs: int
+    numbers: int
+    extras: Sequence[Tree]  # the function's last arguments
+    outputs: Sequence[DenseTensor]
+
+
 class FoldSource(NamedTuple):
     """What is folded: a function of inputs, as for `map_elements`, or with None their states."""
 
@@ -31,6 +41,7 @@ class FoldSource(NamedTuple):
     order: Sequence[int] = ()  # of the axes, innermost first
     stepped: Sequence[int] = ()  # those along which a tile's rows run
     stores: Sequence[DenseTensor] = ()  # take the function's first values, which are not folded
+    finisher: Finisher | None = None
 
     @classmethod
     def of_states(cls, states: Sequence[DenseTensor]) -> Self:
@@ -38,10 +49,10 @@ class FoldSource(NamedTuple):
         shape = states[0].shape
         return cls(None, [broadcast(x, shape) for x in states], shape, None, (2, 1, 0), (1,))
 
-    def flipped(self, axis: int) -> Self:
+    def flipped(self, axes: Sequence[int]) -> Self:
         def flip(item: Tree) -> Tree:
             if isinstance(item, Cast) and isinstance(item.source, DenseTensor):
-                return replace(item, source=item.source.flipped([axis]))
+                return replace(item, source=item.source.flipped(axes))
             if isinstance(item, Windowed):
                 return Windowed(
                     flip(item.source),
@@ -51,14 +62,18 @@ class FoldSource(NamedTuple):
                 return replace(item, index=flip(item.index))
             if not isinstance(item, Index):
                 return item
-            strides, step = list(item.strides), item.strides[axis]
-            strides[axis] = -step
-            return Index(tuple(strides), item.offset + (self.shape[axis] - 1) * step)
+            strides = tuple(-step if k in axes else step for k, step in enumerate(item.strides))
+            shift = sum((self.shape[k] - 1) * item.strides[k] for k in axes)
+            return Index(strides, item.offset + shift)
 
-        return self._replace(inputs=[flip(broadcast(x, self.shape)) for x in self.inputs])
+        last = self.finisher
+        last = last and last._replace(outputs=[x.flipped(axes) for x in last.outputs])
+        inputs = [flip(broadcast(x, self.shape)) for x in self.inputs]
+        return self._replace(inputs=inputs, finisher=last)
 
     def views(self) -> list[View]:
         items = *self.inputs, self.position, *self.stores
+        items += tuple(self.finisher.outputs if self.finisher else ())
         return [view for item in items for view in views_of(item)]
 
     def leader(self) -> DenseTensor | None:
@@ -145,7 +160,11 @@ class Pass:
         is_straight = self.dev_ctx.target.is_cuda and source.is_straight()
         function, straight = constants(source.function, is_straight)
         stores = tuple(planner.operand(x, x.dtype) for x in source.stores)
-        return blocks.Terms(planner.space(), function, inputs, position, straight, stores)
+        last: Tree = Constant(None)
+        if own := source.finisher:
+            outputs = tuple(planner.operand(x, compute_dtype(x.dtype)) for x in own.outputs)
+            last = blocks.Finishing(*constants(*own[:3]), tuple(own.extras), outputs)  # type: ignore[call-arg]
+        return blocks.Terms(planner.space(), function, inputs, position, straight, stores, last)
 
     def _results(self) -> blocks.Results:
         sink, planner = self.sink, self.writing

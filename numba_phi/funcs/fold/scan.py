@@ -35,18 +35,22 @@ _BATCH = 9  # of states that a thread holds in registers
 def scan_elements(
     dev_ctx: DeviceContext,
     source: FoldSource,
-    axis: int,
+    axes: Sequence[int],
     accumulator: Accumulator,
     outputs: Sequence[DenseTensor],
     exclusive: bool,
     finishes: bool,
     name: str,
 ) -> None:
-    """Scan an axis into `outputs`. Unless it `finishes`, they take states."""
+    """Scan axes, in row-major order, into `outputs`. Unless it `finishes`, they take states.
+
+    A source with a finisher has outputs of its own instead.
+    """
     if 0 in source.shape:
         return
-    source, extents = source.arranged([axis], False)
+    source, extents = source.arranged(axes, False)
     identity = tuple(map(known, accumulator.identity, accumulator.dtypes))
+    outputs = source.finisher.outputs if source.finisher else outputs
     sink = Sink(outputs, source.order, 1 if finishes else None)
     scan = _scan_on_gpu if dev_ctx.target.is_cuda else _scan_on_cpu
     scan(dev_ctx, accumulator, source, extents, sink, name, identity if exclusive else ())
@@ -171,6 +175,10 @@ def scan_with_threads(
     barrier()
 
     for batch in _stripes(job, z * height + y, rows, _BATCH):
+        if job.terms.finishing:
+            reads = [partial(cells.get, row * width + x) for row in batch.values()]
+            job.terms.finish(list(map(vector_at, batch.values())), reads)
+            continue
         results = [(row, cells.get(row * width + x)) for row in batch.values()]
         for row, result in results:
             job.results.write(monoid, origin + row * cut.extents.columns, [result])
