@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ _JAX_CALLS = 20
 _swiglu = phi.ElementwiseKernel(lambda a, b: a / (1 + math.exp(-a)) * b)
 _snake = phi.ElementwiseKernel(lambda x, a: x + math.sin(a * x) ** 2 / a)
 _bias_gelu = phi.ElementwiseKernel(lambda x, b: 0.5 * (x + b) * (1 + math.erf((x + b) * 0.5**0.5)))
+
+
+@phi.ScanKernel(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1.0, 0.0))
+def _recurrence(a: float, b: float) -> tuple[float, float]:
+    return a, b
 
 
 @phi.ReduceKernel("sum")
@@ -89,6 +95,25 @@ def negbin(m: Machine, torch: Any) -> Case:
 
     counts = m.random((16384, 8192), np.float32, 10, 30).floor()
     return _training(m, _negbin, plain, [counts, *_leaves(m, (8192,), (16384, 8192))], 5)
+
+
+def recurrence(shape: Shape, axis: int, m: Machine) -> Case:
+    """Run `h = a * h + b`. The peer is the form in logarithms that people use without a kernel."""
+    if "torch" not in m.peers:
+        return _NEEDS_A_GPU
+
+    def plain(a: Array, b: Array) -> Array:
+        decays = a.log().cumsum(axis)
+        return (decays + (b.log() - decays).logcumsumexp(axis)).exp()
+
+    def check(got: Sequence[np.ndarray]) -> bool:
+        first = [x.detach()[:1].double().requires_grad_() for x in xs]
+        pairs = zip(got, library("torch").autograd.grad(plain(*first).sum(), first), strict=True)
+        return all(np.allclose(a[:1], to_host(b), 1e-5, 1e-5) for a, b in pairs)
+
+    xs = [m.random(shape, np.float32, 0.4, 0.9).requires_grad_() for _ in range(2)]
+    case = _training(m, lambda a, b: _recurrence(a, b, axis=axis)[1], plain, xs, 8)
+    return replace(case, check=check)
 
 
 def jax_jit(shape: Shape, m: Machine) -> Case:

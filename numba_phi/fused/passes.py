@@ -254,9 +254,7 @@ class Folds(GraphPass):
             if scan:
                 if scan[0]:
                     source, views = source.flipped(axes), [x.flipped(axes) for x in views]
-                return scan_elements(
-                    dev_ctx, source, axes, accumulator, views, scan[1], True, name
-                )
+                return scan_elements(dev_ctx, source, axes, accumulator, views, scan[1], True, name)
             kept = [1 if k in axes else n for k, n in enumerate(lengths)]
             if str(monoid).startswith("arg"):
                 steps = dict(zip(axes, contiguous_strides([lengths[k] for k in axes]), strict=True))

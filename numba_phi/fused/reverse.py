@@ -16,6 +16,7 @@ import numpy as np
 from ..compiler.rules import duals
 from ..compiler.rules.chain_rule import POLES
 from ..user.pullback import Pullback
+from . import adjoints
 from .functions import Convert, MaskedProduct, MaskedRatio, Pick, Slope, Stop, Ufunc, rehearsed
 from .graph import ArrayGraph, Node, ancestors, is_one
 
@@ -138,13 +139,8 @@ class _Reverse:
     def fold(self, node: Node, grad: Node) -> tuple[Node, Zeros]:
         (monoid, axes, scan, _), [x, *_] = node.detail, node.operands
         graph, ufunc = self._graph, self._ufunc
-        if scan and monoid == "sum":
+        if scan:
             return graph.scan(monoid, grad, axes[0], not scan[0], scan[1]), Zeros.NEVER
-        if scan or not isinstance(monoid, str):
-            what = (
-                f"a {monoid} scan" if isinstance(monoid, str) else "a combine function of your own"
-            )
-            raise TypeError(f"{self._op}: {what} has no derivative in a FusedKernel")
         if monoid == "sum":
             return graph.broadcast(grad, x.shape), Zeros.NEVER
         if monoid == "prod":
@@ -205,6 +201,8 @@ def gradients(
         defaultdict[Node, list[Cotangent]](list),
         defaultdict[Node, dict[int, Node]](dict),
     )
+    folds = [x for x in reversed(nodes) if x in moving and adjoints.has_adjoint(x)]
+    firsts = {adjoints.fold_of(x): x for x in folds}  # each gathers its fellows' gradients
     for y, grad in seeds:
         grads[y].append(Cotangent(graph.convert(grad, y.dtype)))
     for node in (x for x in reversed(nodes) if x in moving and (grads[x] or picked[x])):
@@ -216,6 +214,13 @@ def gradients(
             found = list(reverse.call(node, dict(sorted(picked[node].items())), places))
         elif isinstance(node.detail, Pick):
             picked[node.operands[0]][node.detail.which] = reverse.whole(reverse.total(grads[node]))
+        elif adjoints.has_adjoint(node):
+            gathered = picked[first := firsts[adjoints.fold_of(node)]]
+            if grads[node]:
+                gathered[node.detail.which] = reverse.whole(reverse.total(grads[node]))
+            if node is first:
+                own = adjoints.gradients(graph, node, dict(sorted(gathered.items())), places)
+                found = [Cotangent(x, Zeros.UNUSED) for x in own]
         elif places:
             total = reverse.total(grads[node])
             found = [reverse.step(node, total, k) for k in places]

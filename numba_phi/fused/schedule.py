@@ -147,8 +147,6 @@ class Schedule:
             found = Folds(self._dev_ctx, [result], self._stored)
             if found.lowering.folds:
                 raise Spill(*{fold for fold, _ in found.lowering.folds})
-            if result.node.detail.scan and len(found.axes) > 1:
-                raise Spill(*(x for x in result.node.operands if x not in self._stored))
             return found
         return Sweep(self._dev_ctx, [self._part(result)], self._stored)
 
@@ -217,8 +215,7 @@ class Schedule:
                     and a.operands[0].shape == b.operands[0].shape
                 )
                 if is_alike and (isinstance(a.detail.monoid, str) or a.operands == b.operands):
-                    found = Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
-                    return None if a.detail.scan and len(found.axes) > 1 else found
+                    return Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
             elif isinstance(host, Sweep):
                 for part in self._parts_beside(host, guest):
                     loop = Sweep(self._dev_ctx, [*host.parts, part], self._stored)

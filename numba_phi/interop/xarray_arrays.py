@@ -64,7 +64,7 @@ def _check_positions(op: Op, arrays: Sequence[Array]) -> None:
 
 class _XarrayAdapter(RedispatchAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
-        if op.key == "sums":
+        if op.key in ("sums", "back"):
             raise TypeError(f"{op.name}: does not line dimensions up by name: pass x.data")
         given = op.arrays_in(args)
         arrays = (

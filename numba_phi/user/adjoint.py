@@ -61,7 +61,9 @@ def _tangent(y: Scalar, level: int, direction: int) -> Scalar:
     if MARK + direction not in tangents:
         return tangents.get(direction)
     t = Summand(duals.explicit(tangents.get(direction), y.dtype))
-    return where((Summand(tangents[MARK + direction]) != 0) & apply(np.isfinite, t), math.nan, t).value
+    return where(
+        (Summand(tangents[MARK + direction]) != 0) & apply(np.isfinite, t), math.nan, t
+    ).value
 
 
 def _dot(pairs: Iterable[tuple[Any, Any]]) -> Summand | None:
@@ -256,7 +258,9 @@ class Adjoint(NamedTuple):
         paths, given = _closure(set(kinds)), {k for k, x in enumerate(every) if x[0] in results}
         live = sorted(given | {i for i, j in paths if j in given})
         cycles = {(i, j): x for (i, j), x in kinds.items() if (j, i) in paths and j in live}
-        ones = [k for k in live if [(j, x) for (i, j), x in cycles.items() if i == k] == [(k, _UNIT)]]
+        ones = [
+            k for k in live if [(j, x) for (i, j), x in cycles.items() if i == k] == [(k, _UNIT)]
+        ]
         entries = tuple(
             (live.index(i), live.index(j))
             for i, j in sorted(paths)
@@ -286,13 +290,17 @@ class _Element:
         identity = map(Summand, map(constant, folded.identity, folded.states))
         starts = (where(self.is_first, *x).value for x in zip(identity, before, strict=True))
         wide = [np.result_type(x, self.dtype) if x.kind in "fc" else x for x in folded.states]
-        self._pair = [converted(converted(x, folded.states), wide) for x in ((*starts,), body(*own))]
+        self._pair = [
+            converted(converted(x, folded.states), wide) for x in ((*starts,), body(*own))
+        ]
         given = dict(zip(adjoint.results, added, strict=False))
         self.grads: list[Any] = []
         for k, which in adjoint.parts:
             grad = _part(converted(given[k], [wide[k]]), which) if k in given else None
             grad = grad and Summand(duals.as_dtype(grad.value, self.dtype))
-            self.grads.append(where(left == 0, grad, 0) if grad and adjoint.gives == "last" else grad)
+            self.grads.append(
+                where(left == 0, grad, 0) if grad and adjoint.gives == "last" else grad
+            )
 
     def transposed(self, side: int) -> dict[Part, list[Any]]:
         """Return the rows of A.T or of B.T, in the columns that gradients reach."""

@@ -109,7 +109,9 @@ class DifferentiableFold(Fold):
         step = UsersStep(isinstance(self._identity, tuple))
         return folded._replace(step=step, identity=self._identity_for(folded))
 
-    def adjoint(self, target: Target, folded: Folded, results: Sequence[int], gives: str) -> Adjoint:
+    def adjoint(
+        self, target: Target, folded: Folded, results: Sequence[int], gives: str
+    ) -> Adjoint:
         folded = self._with_step(folded)
         pair = [ArgumentType(folded.states[0], members=folded.states)] * 2
         own = self._of_stages(target, (Sparsity(folded.step),), pair).summary.own  # type: ignore[arg-type]

@@ -98,7 +98,9 @@ class Fold(Differentiable):
         with self.explaining(None if self._name else self._combine):
             return Entry(self.body(), target, (), False, (), stages, args, self._for_stages())
 
-    def entry(self, target: Target, arrays: Sequence[Meta], signature: Signature, *rest: Any) -> Entry:  # type: ignore[override]
+    def entry(
+        self, target: Target, arrays: Sequence[Meta], signature: Signature, *rest: Any
+    ) -> Entry:  # type: ignore[override]
         """A graph has computed the body's values, so its calls have only stages."""
         if signature.own:
             return super().entry(target, arrays, signature, *rest)

@@ -220,7 +220,11 @@ class ScalarVersion(Version):
         each = iter(seen)
         args = [cls if isinstance(cls, Absent) else next(each) for cls in signature.own]
         with self.explaining():
-            stages = signature.stages, [*each, *more], self._for_stages() if signature.stages else None
+            stages = (
+                signature.stages,
+                [*each, *more],
+                self._for_stages() if signature.stages else None,
+            )
             return Entry(self.body(), target, args, narrows, results, *stages)
 
     def _for_stages(self) -> UserFunction | None:

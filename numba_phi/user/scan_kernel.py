@@ -111,7 +111,7 @@ class Scan(DifferentiableFold):
         if self._name not in ("sum", "logsumexp"):
             return self._by_adjoint(call, wanted, grads, result)
         if self._name == "sum" or not grads:
-            added = {j: [_SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
+            added = {j: [SUM(x, **how.backwards(how.exclusive))] for j, x in grads.items()}
             return self._pull_back(call, wanted, added)
         halves = [j for j in grads if self._dtype_of(as_list(result)[j]) in HALVES]
         grads.update({j: _SINGLE(grads[j]) for j in halves})
@@ -309,7 +309,7 @@ class _ShiftKernel(ScanKernel):
     _VERSION = _Shift
 
 
-_SUM: Any = ScanKernel("sum")(lambda x: x)
+SUM: Any = ScanKernel("sum")(lambda x: x)
 _SHIFT: Any = _ShiftKernel(lambda p, q: q, 0.0)(lambda x: x)
 _DECAYED: Any = _DecayedKernel(_decayed_sum, (0.0, 0.0))(lambda x, y, sign: (x, sign * y))
 _SINGLE = ElementwiseKernel(lambda x: x, out_dtypes="float32")

@@ -43,6 +43,20 @@ def _scan(name, ufunc, exclusive):
     return _record(f"scan_{name}{'_exclusive' * exclusive}", call, reference)
 
 
+def _then(p, q):
+    return p[0] * q[0], p[1] * q[0] + q[1]
+
+
+def _recurrence(x, a):
+    totals = [x[:, 0]]
+    for t in range(1, x.shape[1]):
+        totals.append(totals[-1] * a[t] * x[:, t] + x[:, t])
+    return np.stack(totals, 1)
+
+
+_last, _running = (
+    cls(_then, (1.0, 0.0))(lambda x, a: (a * x, x)) for cls in (phi.ReduceKernel, phi.ScanKernel)
+)
 KERNELS = [
     _record("snake", lambda x, a: snake(x, a, p=0.5), lambda x, a: x + np.sin(a * x) ** 2 / a / 2),
     _record(
@@ -51,6 +65,11 @@ KERNELS = [
         lambda x, a: (x * a + np.arange(3)[:, None], np.exp(x)),
     ),
     *map(_reduction, _NAMES),
+    _record(
+        "own_reduction", lambda *xs: _last(*xs, axis=1)[1], lambda *xs: _recurrence(*xs)[:, -1]
+    ),
+    _record("own_scan", lambda *xs: _running(*xs, axis=1)[1], _recurrence),
+    _scan("max", np.maximum, True),
     *(_scan("sum", np.add, exclusive) for exclusive in (False, True)),
     *(_scan("logsumexp", np.logaddexp, exclusive) for exclusive in (False, True)),
 ]

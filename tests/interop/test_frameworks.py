@@ -178,16 +178,6 @@ def test_a_gradient_keeps_the_closure_that_its_forward_pass_read(fw):
     assert fw.get(fw.vjp(twice, [x], [x]))[0].tolist() == [11, 11]
 
 
-def test_a_fold_with_no_derivative_is_refused(fw):
-    x, own = fw.put(np.ones(2)), phi.ScanKernel(lambda a, b: a + b, 0.0)(lambda x: x)
-    for kernel, cause in (
-        (own, "combine function"),
-        (phi.ScanKernel("max")(lambda x: x), "max scan"),
-    ):
-        with pytest.raises(TypeError, match=f"{cause} .*has no derivative"):
-            fw.vjp(kernel, [x], [x])
-
-
 @only("torch", "jax")
 def test_complex_gradients_follow_the_frameworks_own_convention(fw):
     kernel = phi.ElementwiseKernel(lambda z, w: z * z * w.conjugate() + abs(z))

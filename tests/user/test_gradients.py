@@ -260,11 +260,6 @@ def test_what_has_no_derivative_is_refused_by_name():
             lambda: E(lambda x, y: x, grad=lambda x, y, g: g).grad(X, X, out_grad=X),
         ),
         (TypeError, "1 parameters and then out_grad", lambda: E(lambda x: x, grad=lambda x: x)),
-        (
-            TypeError,
-            "a prod scan has no derivative",
-            lambda: phi.ScanKernel("prod")(lambda x: x).grad(X, out_grad=X),
-        ),
         (ValueError, r"out_grad must have shape \[4\]", lambda: square.grad(X, out_grad=X[:2])),
     ]:
         with pytest.raises(error, match=message):

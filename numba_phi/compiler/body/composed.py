@@ -123,7 +123,8 @@ def composed(program: Typer, rule: Callable[..., Any], kinds: Sequence[NumbaType
     failures = {code: each for call in made.values() for code, each in call.failures.items()}
     root = program.snapshot.root.original
     failures |= {_code_of(x): Failure(x, root, root.__code__.co_firstlineno) for x in errors}
-    function = min((call.function for call in made.values()), key=lambda f: f.is_portable)
+    called = (call.function for call in made.values())
+    function = min(called, key=lambda f: f.is_portable, default=None)
     return TypedCall(kinds, calls.type_of(example), emit, interpret, None, failures, function)
 
 
@@ -260,7 +261,9 @@ class _Staged(Callee):
 
         def rule(caller: Caller, *values: Scalar) -> Scalars:
             is_linear = self._stages[0] == Linear()
-            body: Any = Root(caller, program.snapshot.root, self._omitted, is_linear, self._combining)
+            body: Any = Root(
+                caller, program.snapshot.root, self._omitted, is_linear, self._combining
+            )
             for stage in self._stages[is_linear:]:
                 body = functools.partial(stage, body)
             return body(*values)

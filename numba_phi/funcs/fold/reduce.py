@@ -269,11 +269,13 @@ def _reduce_on_cpu(
     cut: Cut | None = None,
 ) -> Sink:
     cells = tiling.capacity(dev_ctx.target, accumulator.nbytes)
+    # Out of their order, the factors of a scan could overflow though no running product does.
+    commutes = accumulator.commutes and not (cut and accumulator.name == "prod")
     cut = cut or tiling.on_cpu(extents, cells, is_scan=False)
     sink = _sink_for(dev_ctx, accumulator, extents, ceil_div(extents.rows, cut.span), last)
     sizes = cells, 1, Cells.nbytes(accumulator.dtypes, 2 * cells)
     Pass(dev_ctx, accumulator, source, sink).launch(
-        name, reduce_with_loops, extents, cut, sizes, Constant(accumulator.commutes)
+        name, reduce_with_loops, extents, cut, sizes, Constant(commutes)
     )
     return sink
 
