@@ -8,7 +8,7 @@ from ..compiler.body.composed import Stage
 from ..core.backend import current_target
 from ..core.dtypes import BOOL, FLOAT64, INT64
 from ..funcs.fold.monoids import Dtypes
-from ..user.adjoint import Folded, Given, Maps, Shares
+from ..user.adjoint import Folded, Maps, Precomputed, Shares
 from ..user.fold_gradient import position_among
 from ..user.scan_kernel import SUM
 from ..user.signature import Signature
@@ -52,7 +52,9 @@ def gradients(
         before = scanned((version, folded._replace(results=folded.states)), values, reverse)
 
     def called(stage: Stage, added: Sequence[Node], dtypes: Dtypes) -> list[Node]:
-        given = Calling(version, Signature(()), ()).through(Given(), [x.dtype for x in values])
+        given = Calling(version, Signature(()), ()).through(
+            Precomputed(), [x.dtype for x in values]
+        )
         detail = given.through(stage, [x.dtype for x in added])
         call = graph.make("call", [*values, *added], shape, BOOL, detail)
         return [graph.make("apply", [call], shape, x, Pick(k, x)) for k, x in enumerate(dtypes)]

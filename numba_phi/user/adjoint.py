@@ -253,7 +253,7 @@ class Adjoint(NamedTuple):
         running mean. A forward pass does not make them, so such maps are held in float64.
         """
         every = _parts_of(folded.states)
-        pairs = itertools.product(range(len(every)), repeat=2)
+        pairs = itertools.product(range(len(every)), range(len(every)))
         kinds = {pair: x for pair, x in zip(pairs, sparsity, strict=True) if x != _ZERO}
         paths, given = _closure(set(kinds)), {k for k, x in enumerate(every) if x[0] in results}
         live = sorted(given | {i for i, j in paths if j in given})
@@ -362,7 +362,7 @@ class Shares(Stage):
 
 
 @dataclass(frozen=True)
-class Given(Stage):
+class Precomputed(Stage):
     """Stands for a body whose values are its arguments."""
 
     def __call__(self, body: Body, *args: Scalar) -> Scalars:

@@ -240,7 +240,7 @@ class DifferentiableFold(Fold):
         size, floats = len(folded.states), floats_of(folded.states)
         states = *folded.states, *(folded.states[k] for k in floats)
         results, grads, places = list(states), {}, {}
-        given = signature.values(self.name, arrays, scalars)
+        given: list[Any] = signature.values(self.name, arrays, scalars)
         for k, j in enumerate((size + floats.index(j) for j in last.results), last.arity):
             grads[j] = x = given[k]
             if type(x) is Argument:

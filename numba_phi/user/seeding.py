@@ -22,7 +22,7 @@ from ..compiler.rules.scalars import BOOL, Scalar, Scalars, cast, constant, rein
 from ..core.dtypes import INT32
 
 # A careful pass has the seed `2**exponent`. That is 1 at first, and is squared from `_FIRST` on.
-_FIRST, _DONE = -4, -1
+_FIRST, _DONE, _UNDECIDED = -4, -1, -2
 _finite = functools.partial(apply, np.isfinite)
 
 
@@ -109,6 +109,9 @@ def _all(conditions: Sequence[Summand]) -> Scalar:
 
 def _again(call: _Call, exponent: Scalar, *so_far: Scalar) -> Scalars:
     """Take a careful pass. One with a seed other than 1 mends only what it can."""
+    large = constant(_reach(so_far[0].dtype), INT32)
+    first = select(_all([_finite(Summand(x)) for x in so_far]), large, 0)
+    exponent = select(exponent == _UNDECIDED, first, exponent)
     again = _Pass(call._replace(args=tuple(map(afresh, call.args))), CAREFUL, exponent)
     kept = []
     for old, new in zip(map(Summand, so_far), again.gradients(), strict=True):
@@ -139,7 +142,7 @@ def gradients(
     # Beside a modest gradient, a tangent that has underflowed leaves next to nothing out.
     sizes = [apply(abs, term(x.grad, found[0].value.dtype)) for x in first.weights.values()]
     is_modest = _all([x < 2.0 ** (_reach(x.value.dtype) // 2) for x in sizes])
-    exponent = select(is_modest, _DONE, constant(_reach(found[0].value.dtype), INT32))
-    exponent = select(_all(list(map(_finite, found))), exponent, 0)
+    is_done = is_modest & _all(list(map(_finite, found)))
+    exponent = select(is_done, _DONE, constant(_UNDECIDED, INT32))
     state = exponent, *(x.value for x in found)
     return repeat(lambda k, *_: k != _DONE, functools.partial(_again, call), *state)[1:]

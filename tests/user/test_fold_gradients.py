@@ -196,10 +196,10 @@ def fw(request):
 def test_a_linear_recurrence_trains(fw):
     scan, x = kernel(S, "recurrence"), sample((4, 30), "f8")
     goal, decay = fw.put(scan(0.8, x)[1]), np.full(1, 0.3)
-    for _ in range(130):
+    for _ in range(40):
         inputs = [fw.put(decay), fw.put(x)]
         error = scan(*inputs)[1] - goal
-        decay = decay - 0.001 * fw.get(fw.vjp(lambda *xs: scan(*xs)[1], inputs, [error]))[0]
+        decay = decay - 0.0004 * fw.get(fw.vjp(lambda *xs: scan(*xs)[1], inputs, [error]))[0]
     assert abs(decay - 0.8) < 1e-3
 
 

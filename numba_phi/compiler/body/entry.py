@@ -129,7 +129,7 @@ class Entry(Callee):
         self.typing_key = repr((*digests, args, narrows, target.capability, stages, added))
         self.content_key = f"{self.typing_key}{results}"
         self.summary = body.summary(self)
-        self.is_portable = all(x.is_portable for x in (*snapshots, self.summary))
+        self.is_portable = all(x.is_portable for x in snapshots) and self.summary.is_portable
         self.extras = bool(body.snapshot.offsets) + self.summary.can_raise
         self._interpreted: tuple[TypedCall, list[interpreter.Step]] | None = None
         self._calls: list[TypedCall] = []
@@ -159,7 +159,7 @@ class Entry(Callee):
             if x is Absent.NONE or (x is Absent.DEFAULT and k in defaults)
         }
         if self._stages:
-            combining = self._combine and functools.partial(
+            combining: Any = self._combine and functools.partial(
                 self._combine.program, self.target, bits={}
             )
             root = program.staged(self._stages, omitted, combining)

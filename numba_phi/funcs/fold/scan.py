@@ -98,13 +98,15 @@ def _batches(count: int, size: int) -> list[range]:
     return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
 
-def _stripes(job: FoldJob, first: Int, rows: Int, size: int) -> Iterator[dict[int, Int]]:
+def _stripes(
+    job: FoldJob, first: Int, rows: Int, size: int, afresh: bool = False
+) -> Iterator[dict[int, Int]]:
     """Yield batches of the rows that a thread moves, by number. Past the end, the last repeats.
 
     Neighbouring threads take neighbouring elements, so that a warp moves whole sectors.
     """
     step = job.tiling.depth * job.tiling.height.value
-    first = opaque_min(first, step)  # or the compiler keeps each row of the loads for the stores
+    first = opaque_min(first, step + int(afresh))  # or the compiler keeps each load's address
     for batch in _batches(job.unroll, size):
         yield {k: smaller(first + k * step, rows - 1) for k in batch}
 
@@ -174,7 +176,7 @@ def scan_with_threads(
         previous = identity and result
     barrier()
 
-    for batch in _stripes(job, z * height + y, rows, _BATCH):
+    for batch in _stripes(job, z * height + y, rows, _BATCH, bool(job.terms.finishing)):
         if job.terms.finishing:
             reads = [partial(cells.get, row * width + x) for row in batch.values()]
             job.terms.finish(list(map(vector_at, batch.values())), reads)
