@@ -19,7 +19,9 @@ import numpy as np
 from ..compiler.aliases import Number
 from ..compiler.body.calls import converted
 from ..compiler.body.composed import Stage, root_of
-from ..compiler.rules import duals
+from ..compiler.body.entry import Summary
+from ..compiler.compile_errors import Refusal
+from ..compiler.rules import duals, linearity
 from ..compiler.rules.chain_rule import CAREFUL, MARK, QUICK, Summand, apply, times
 from ..compiler.rules.derivatives import where
 from ..compiler.rules.duals import ONE, Dual
@@ -30,7 +32,7 @@ from .pullback import Body, Pullback
 
 Step = Callable[[Body, Scalars, Scalars], Scalars]  # a frozen dataclass, as a stage is
 Part = tuple[int, int]  # a number of the state, and 0 for its real part or 1 for its imaginary one
-_ZERO, _UNIT, _OPERAND, _COMPUTED = BOOL, FLOAT32, FLOAT64, np.dtype("c8")  # see `Sparsity`
+_ZERO, _UNIT, _LINEAR, _COMPUTED = BOOL, FLOAT32, FLOAT64, np.dtype("c8")  # see `Sparsity`
 
 
 class Folded(NamedTuple):
@@ -206,27 +208,34 @@ def _real_entry(tangent: Scalar, which: int) -> Any:
 class Sparsity(Stage):
     """Takes two states, and is only typed. A dtype tells the kind of each entry of A.
 
-    That is 0, 1, a number of one of the states, or anything else.
+    That is 0, 1, a linear function of the second state, or anything else.
     """
 
     step: Step
 
+    def _linear(self, body: Body, p: Scalars, q: Scalars) -> set[tuple[int, int]]:
+        """Return each pair of an operand and a result whose entry is proved to be linear."""
+        floats, level = floats_of(tuple(x.dtype for x in p)), linearity.LEVEL + 1
+        p = tuple(Dual(level, x, {QUICK + k: ONE}) if k in floats else x for k, x in enumerate(p))
+        q = tuple(linearity.probe(k, x.dtype) if k in floats else x for k, x in enumerate(q))
+        try:
+            rows = [duals.tangents_of(y, level) for y in self.step(body, p, q)]
+        except (TypeError, Refusal):
+            return set()
+        pairs = itertools.product(floats, floats)
+        return {(i, j) for i, j in pairs if linearity.is_pure(rows[j].get(QUICK + i))}
+
     def __call__(self, body: Body, *args: Scalar) -> Scalars:
-        directions, dtypes = itertools.count(QUICK), tuple(x.dtype for x in args[0])
-        pair = [
-            tuple(Dual(1, x, {next(directions): ONE}) if x.dtype.kind in "fc" else x for x in each)
-            for each in args
-        ]
-        jacobian = _jacobian(self.step, body, pair, 0)
+        jacobian, linear = _jacobian(self.step, body, args, 0), self._linear(body, *args)
 
         def kind(part: Part, result: Part) -> np.dtype:
             entry = _real_entry(jacobian.get((part, result[0])), result[1])
             if entry is None or entry is ONE:
                 return _UNIT if entry else _ZERO
-            inner = [*duals.tangents_of(jacobian.get(((part[0], 0), result[0])), 1).values()]
-            return _OPERAND if len(inner) == 1 and inner[0] is ONE else _COMPUTED
+            return _LINEAR if (part[0], result[0]) in linear else _COMPUTED
 
-        return tuple(constant(0, kind(*x)) for x in itertools.product(_parts_of(dtypes), repeat=2))
+        parts = _parts_of(tuple(x.dtype for x in args[0]))
+        return tuple(constant(0, kind(*x)) for x in itertools.product(parts, parts))
 
 
 def _closure(entries: set[tuple[int, int]]) -> set[tuple[int, int]]:
@@ -242,11 +251,10 @@ class Adjoint(NamedTuple):
     gives: str  # "inclusive" or "exclusive" totals, or only the "last" one
     parts: tuple[Part, ...]  # of the state, which those gradients reach
     linear: Folded  # of the affine maps
+    takes_anything: bool  # whether a step is plain arithmetic, which is safe on any numbers
 
     @classmethod
-    def of(
-        cls, folded: Folded, results: Sequence[int], gives: str, sparsity: Sequence[np.dtype]
-    ) -> "Adjoint":
+    def of(cls, folded: Folded, results: Sequence[int], gives: str, sparsity: Summary) -> "Adjoint":
         """Leave out what is known of the maps. `sparsity` is what that stage gives.
 
         Along a row, the roundings of computed entries add up, as those of `1 - 1 / n` do in a
@@ -254,7 +262,8 @@ class Adjoint(NamedTuple):
         """
         every = _parts_of(folded.states)
         pairs = itertools.product(range(len(every)), range(len(every)))
-        kinds = {pair: x for pair, x in zip(pairs, sparsity, strict=True) if x != _ZERO}
+        each = zip(pairs, map(np.dtype, sparsity.own), strict=True)
+        kinds = {pair: x for pair, x in each if x != _ZERO}
         paths, given = _closure(set(kinds)), {k for k, x in enumerate(every) if x[0] in results}
         live = sorted(given | {i for i, j in paths if j in given})
         cycles = {(i, j): x for (i, j), x in kinds.items() if (j, i) in paths and j in live}
@@ -272,7 +281,8 @@ class Adjoint(NamedTuple):
         step = AffineStep(entries, tuple(map(live.index, ones)))
         identity = *(int(i == j) for i, j in entries), *[0] * len(live)
         linear = Folded(states, states, None, step, identity)
-        return cls(folded, tuple(results), gives, tuple(every[k] for k in live), linear)
+        is_plain = _LINEAR in kinds.values() and not sparsity.can_raise
+        return cls(folded, tuple(results), gives, tuple(every[k] for k in live), linear, is_plain)
 
 
 class _Element:
@@ -287,12 +297,12 @@ class _Element:
         self._adjoint, self._body, self.dtype = adjoint, body, adjoint.linear.states[0]
         *before, done, left = map(Summand, added[count:])
         self.is_first = done == 0
-        identity = map(Summand, map(constant, folded.identity, folded.states))
-        starts = (where(self.is_first, *x).value for x in zip(identity, before, strict=True))
+        values = converted(body(*own), folded.states)
+        if not adjoint.takes_anything:  # the first place has no state before it
+            pairs = zip(map(Summand, values), before, strict=True)
+            before = [where(self.is_first, *pair) for pair in pairs]
         wide = [np.result_type(x, self.dtype) if x.kind in "fc" else x for x in folded.states]
-        self._pair = [
-            converted(converted(x, folded.states), wide) for x in ((*starts,), body(*own))
-        ]
+        self._pair = [converted(x, wide) for x in (tuple(y.value for y in before), values)]
         given = dict(zip(adjoint.results, added, strict=False))
         self.grads: list[Any] = []
         for k, which in adjoint.parts:

@@ -114,8 +114,8 @@ class DifferentiableFold(Fold):
     ) -> Adjoint:
         folded = self._with_step(folded)
         pair = [ArgumentType(folded.states[0], members=folded.states)] * 2
-        own = self._of_stages(target, (Sparsity(folded.step),), pair).summary.own  # type: ignore[arg-type]
-        return Adjoint.of(folded, results, gives, list(map(np.dtype, own)))
+        sparsity = self._of_stages(target, (Sparsity(folded.step),), pair).summary  # type: ignore[arg-type]
+        return Adjoint.of(folded, results, gives, sparsity)
 
     def _folded_in(self, call: Arguments) -> Folded:
         return self.folded(self.values(*call[:3]), call.signature.stages)

@@ -257,6 +257,24 @@ def test_long_rows_of_float32_keep_their_digits_and_their_bits(device, name):
 
 
 @slow
+def test_small_rates_compound_without_drift(device):
+    x = np.full(n := device.size(200, 200_000), -1e-5, "f4")
+    [got] = found(device, R(lambda a, b: a + b + a * b, 0.0)(lambda x: x), [x], [1.0])
+    np.testing.assert_allclose(got, (1 + np.float64(x[0])) ** (n - 1), 4e-6)  # `1 + total` cancels
+
+
+@slow
+def test_the_identity_is_never_combined(device):
+    def positive(a, b):
+        if min(a, b) <= 0:
+            raise ValueError("not positive")
+        return a + b
+
+    [got] = found(device, S(positive, 0.0)(lambda x: x), [np.ones(3)], [np.ones(3)])
+    assert got.tolist() == [3, 2, 1]
+
+
+@slow
 def test_half_types_are_differentiated_before_they_round(device):
     a, b, grad = (sample((2, 40), BFLOAT16, k, 0.8, 1) for k in range(3))
     want = expected(

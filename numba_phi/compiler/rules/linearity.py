@@ -42,7 +42,7 @@ def probe(result: int, dtype: np.dtype) -> Dual:
     return Dual(LEVEL, constant(0, dtype), {result: ONE})
 
 
-def _is_pure(x: Scalar) -> bool:
+def is_pure(x: Scalar) -> bool:
     return any(t is ONE for t in tangents_of(x, LEVEL).values())
 
 
@@ -60,7 +60,7 @@ def probed(function: object, plain: Callable[..., Any], args: Scalars) -> Dual:
         raise NoDerivative(f"{_NEEDED}, and this one gives out_grad to {name}")
     terms = numbers[function is np.where :] if is_sum else [numbers[places[0]]]
     directions, zero = [k for x in terms for k in tangents_of(x, LEVEL)], constant(0, y.dtype)
-    if all(map(_is_pure, terms)):
+    if all(map(is_pure, terms)):
         return Dual(LEVEL, zero, dict.fromkeys(directions, ONE))
     if is_scaling:  # so that the compiler sees an offset of 0 stay 0
         offset = terms[0].primal
@@ -71,7 +71,7 @@ def probed(function: object, plain: Callable[..., Any], args: Scalars) -> Dual:
 def check(grads: Scalars) -> set[int]:
     """Take what a `grad=` made of probes, and return the results whose gradients it reads."""
     for x in grads:
-        if x is not None and not _is_pure(x):
+        if x is not None and not is_pure(x):
             size = arithmetic.absolute(primal_of(x, LEVEL))
             is_offset = arithmetic.greater(size, constant(0, size.dtype))
             require(~is_offset, TypeError, f"{_NEEDED}, and this one is not 0 where that is 0")

@@ -37,6 +37,7 @@ class Cells(NamedTuple):
 
     pointers: tuple[Ptr, ...]
     dtypes: Dtypes
+    skew: Int | None = None  # a cell is skipped after each `2**skew`
 
     @staticmethod
     def nbytes(dtypes: Dtypes, count: int) -> int:
@@ -49,11 +50,15 @@ class Cells(NamedTuple):
         pairs = zip(starts, map(storage_dtype, dtypes), strict=True)
         return cls(tuple(memory.region(shared, at, dtype, count) for at, dtype in pairs), dtypes)
 
+    def _place(self, at: Int) -> Int:
+        return at if self.skew is None else at + (at >> self.skew)
+
     def get(self, at: Int) -> State:
-        pairs = zip(self.pointers, self.dtypes, strict=True)
+        at, pairs = self._place(at), zip(self.pointers, self.dtypes, strict=True)
         return tuple(decode(memory.load(pointer, at), dtype, dtype) for pointer, dtype in pairs)
 
     def set(self, at: Int, state: State) -> None:
+        at = self._place(at)
         for pointer, dtype, value in zip(self.pointers, self.dtypes, state, strict=True):
             memory.store(pointer, at, encode(value, dtype))
 

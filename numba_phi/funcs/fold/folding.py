@@ -180,12 +180,11 @@ class Pass:
         cut: Cut,
         sizes: tuple[int, int, int],
         *args: Tree,
-        registers: int | None = None,
     ) -> None:
         """`sizes` are the job's capacity and unroll, and the bytes that a block needs."""
         cut_up, count = tiling.tiling(extents, cut, self.reading.width)
         parts = self.accumulator.argument(), self._terms(), self._results()
         job = blocks.FoldJob(cut_up, *parts, *constants(*sizes[:2]))
         threads, cost = cut.depth * cut.height * cut.width, cut.depth * cut.span * cut.width
-        launch = Launch(name, body, (job, *args), UINT8, registers)
+        launch = Launch(name, body, (job, *args), UINT8)
         self.dev_ctx.launch(launch, Grid(count, threads, sizes[2], cost))

@@ -4,7 +4,9 @@ On a GPU that total comes from other blocks of the same launch (see `look_back`)
 must not wait for one that may be asleep, so there the splits are reduced and scanned first.
 """
 
+import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -17,6 +19,7 @@ from ...core.dtypes import UINT64
 from ...core.symbols import unguarded
 from ...core.tensor import DenseTensor
 from ..indexing import ceil_div
+from ..variants import WARP
 from . import look_back, tiling
 from .blocks import Cells, FoldJob, Loops, Threads, barrier, choose, scan_rows
 from .folding import FoldSource, Pass, Sink, known
@@ -28,6 +31,7 @@ from .tiling import Extents
 # The rows that a thread may take. Odd numbers put the threads' rows in different banks of shared
 # memory, and these leave little over from a power of two.
 _STRETCHES = 33, 17, 9, 3, 1
+_SKEWS = 30, 5, 6, 7
 _OVERHEAD = 6  # of a thread, in rows
 _BATCH = 9  # of states that a thread holds in registers
 
@@ -62,8 +66,27 @@ def scan_elements(
 @unguarded
 def _stretch(rows: int, nbytes: int) -> int:
     """Choose the rows for a thread that fit in shared memory, and leave it least idle."""
-    fitting = [n for n in _STRETCHES if 256 * (n + 1) * nbytes <= tiling.SHARED_BYTES]
+    least = {n: 256 if n > _BATCH else 64 for n in _STRETCHES}  # of threads in a block
+    fitting = [n for n in _STRETCHES if least[n] * (n + 1) * nbytes <= tiling.SHARED_BYTES]
     return min(fitting, key=lambda n: ceil_div(rows, n) * (n + _OVERHEAD), default=1)
+
+
+@unguarded
+@functools.lru_cache(maxsize=1024)
+def _skew(rows: int, height: int, width: int, unroll: int) -> int:
+    """Choose after what power of two a tile skips a cell, so that its chains differ in bank."""
+    places = (divmod(thread, width) for thread in range(WARP))
+    firsts = [(row // height * rows + row % height * unroll) * width + x for row, x in places]
+
+    def conflicts(bits: int) -> int:
+        steps = ([at + k * width for at in firsts] for k in (0, unroll // 2))
+        return sum(max(Counter((at + (at >> bits)) % WARP for at in x).values()) for x in steps)
+
+    return min(_SKEWS, key=conflicts)
+
+
+def _room(cells: int, is_one_chain: bool) -> int:
+    return cells if is_one_chain else cells + (cells >> min(_SKEWS))
 
 
 def _scan_on_gpu(
@@ -82,15 +105,20 @@ def _scan_on_gpu(
     if splits > 1:
         layout = look_back.layout(splits, cut.height)
         words = 1 + extents.outer * layout[0] * extents.columns * look_back.words(accumulator)
-    source = source if cut.depth == 1 else source.across_chains()
+    is_one_chain = bool(cut.depth == 1)
+    source = source if is_one_chain else source.across_chains()
     run = Pass(dev_ctx, accumulator, source, sink, extent=words)
     if splits > 1:
         slots = dev_ctx.clear(dev_ctx.empty(words, UINT64))
         board = Board(slots, *run.reading.indices(layout[0], layout[1]))  # type: ignore[assignment]
     nbytes = look_back.TICKET_BYTES + sum(
-        Cells.nbytes(accumulator.dtypes, n) for n in (threads, threads * unroll)
+        Cells.nbytes(accumulator.dtypes, n)
+        for n in (threads, _room(threads * unroll, is_one_chain))
     )
-    args = identity, board, Constant(cut.depth == 1)
+    skew: Tree = Constant(None)
+    if not is_one_chain:
+        [skew] = run.reading.indices(_skew(extents.rows, cut.height, cut.width, unroll))
+    args = identity, board, skew
     run.launch(name, scan_with_threads, extents, cut, (threads, unroll, nbytes), *args)
 
 
@@ -128,22 +156,24 @@ def scan_with_threads(
     job: FoldJob,
     identity: State,
     board: Board | None,
-    is_one_chain: bool,
+    skew: Int | None,
 ) -> None:
     """Scan a tile in shared memory, a stretch for each thread. An `identity` makes it exclusive."""
-    cut, monoid = job.tiling, job.monoid
+    cut, monoid, is_one_chain = job.tiling, job.monoid, skew is None
     thread, threads = index_like(cut.span, thread), index_like(cut.span, threads)
     tile = cut.tile(board.ticket(shared, thread) if board else block)
     (z, y, x), width, height = cut.place(thread), cut.width.value, cut.height.value
     start = look_back.TICKET_BYTES + Cells.nbytes(monoid.dtypes, job.capacity)
     totals = Cells.inside(shared, look_back.TICKET_BYTES, monoid.dtypes, job.capacity)
-    cells = Cells.inside(shared, start, monoid.dtypes, job.capacity * job.unroll)
+    room = _room(job.capacity * job.unroll, is_one_chain)
+    cells = Cells.inside(shared, start, monoid.dtypes, room)._replace(skew=skew)
 
     # The tile's chains follow each other. Threads beyond its last column repeat that one's work.
     column, rows = tile.column + smaller(x, tile.columns - 1), tile.chains * tile.rows
     origin = (tile.outer * cut.extents.rows + tile.row) * cut.extents.columns + column
     vector_at = job.terms.down_from(origin, cut.extents.columns)
-    for batch in _stripes(job, z * height + y, rows, 2 * _BATCH // len(job.terms.inputs) or 1):
+    loads = min(len(job.terms.inputs), 3) if job.terms.finishing else len(job.terms.inputs)
+    for batch in _stripes(job, z * height + y, rows, 2 * _BATCH // loads or 1):
         states = job.terms.read(monoid, list(map(vector_at, batch.values())))
         for k, [state] in zip(batch, states, strict=True):
             cells.set(thread + k * threads, state)
@@ -205,7 +235,7 @@ def _scan_on_cpu(
         shape = Extents(*totals[0].shape)
         again = FoldSource.of_states(totals), shape, Sink(totals, (2, 1, 0))
         _scan_on_cpu(dev_ctx, accumulator, *again, "scan_splits", ())
-        above = Cells(tuple(totals), *constants(accumulator.dtypes))  # type: ignore[assignment]
+        above = Cells(tuple(totals), *constants(accumulator.dtypes, None))  # type: ignore[assignment]
     sizes = cells, 1, Cells.nbytes(accumulator.dtypes, 2 * cells)
     Pass(dev_ctx, accumulator, source, sink).launch(
         name, scan_with_loops, extents, cut, sizes, identity, above
