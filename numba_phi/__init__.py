@@ -14,6 +14,8 @@ from .core import dispatch as _dispatch
 from .core import saved as _saved
 from .core.backend import backend
 from .core.generator import Generator, seed
+from .core.tensor import Meta
+from .custom.operator import Operator
 from .fused.kernel import FusedKernel
 from .kernels.box_coder import box_coder
 from .kernels.cross_entropy import cross_entropy
@@ -30,6 +32,7 @@ from .kernels.polygamma import digamma, polygamma, polygamma_grad
 from .kernels.prior_box import prior_box
 from .kernels.psroi_pool import psroi_pool
 from .kernels.psroi_pool_grad import psroi_pool_grad
+from .kernels.roi_align import roi_align
 from .kernels.softmax import log_softmax, softmax
 from .kernels.tril_triu import tril, tril_grad, tril_triu, tril_triu_grad, triu, triu_grad
 from .ops.transfer import to_device, to_numpy
@@ -53,6 +56,8 @@ __all__ = [
     "FusedKernel",
     "Generator",
     "Kernel",
+    "Meta",
+    "Operator",
     "ReduceKernel",
     "ScanKernel",
     "SparseAdagrad",
@@ -90,6 +95,7 @@ __all__ = [
     "pull_box_sparse",
     "push_box_sparse",
     "rms_norm",
+    "roi_align",
     "seed",
     "softmax",
     "to_device",

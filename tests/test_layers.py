@@ -22,6 +22,7 @@ LAYERS = [
     {"ops"},
     {"user"},
     {"fused"},
+    {"custom"},
     {"kernels", "lazy"},
     {"sparse", "sparse.files", "sparse.keys"},
     {"sparse.storage"},

@@ -113,6 +113,41 @@ def _bins(
                 yield (r, slice(None), p, q), (image, channels, rows, columns[q])
 
 
+def _sampling(
+    low: float, high: float, bins: int, length: int, ratio: int, aligned: bool
+) -> np.ndarray:
+    """Return the weight of each line of pixels in each bin, as the mean of its samples' hats."""
+    extent = max(high - low, type(low)(not aligned))
+    count = ratio if ratio > 0 else max(int(np.ceil(extent / type(low)(bins))), 1)
+    at = low + (np.arange(bins * count) + 0.5) * float(extent) / (bins * count)
+    hats = np.maximum(1 - abs(at.clip(0, length - 1)[:, None] - np.arange(length)), 0)
+    return (hats * ((at >= -1) & (at <= length))[:, None]).reshape(bins, count, length).mean(1)
+
+
+def roi_align(
+    x: np.ndarray,
+    boxes: np.ndarray,
+    counts: Sequence[int],
+    size: Sequence[int],
+    scale: float,
+    ratio: int = -1,
+    aligned: bool = True,
+    grad: np.ndarray | None = None,
+) -> np.ndarray:
+    """With `grad`, return the gradient for `x`."""
+    corners = boxes * np.float32(scale) - np.float32(0.5 * aligned)
+    out = np.zeros((len(boxes), x.shape[1], *size) if grad is None else x.shape)
+    for r, n in enumerate(np.repeat(np.arange(len(x)), counts)):
+        x1, y1, x2, y2 = corners[r]
+        rows = _sampling(y1, y2, size[0], x.shape[2], ratio, aligned)
+        columns = _sampling(x1, x2, size[1], x.shape[3], ratio, aligned)
+        if grad is None:
+            out[r] = rows @ x[n] @ columns.T
+        else:
+            out[n] += rows.T @ grad[r] @ columns
+    return out
+
+
 def psroi_pool(
     x: np.ndarray, boxes: np.ndarray, counts: Any, size: Sequence[int], scale: float
 ) -> np.ndarray:

@@ -57,6 +57,8 @@ def _steps() -> Iterator[Step]:
     boxes = np.array([[0, 0, 3, 4], [1, 2, 4, 5], [2, 1, 3, 3]], np.float32)
     pooled = references.psroi_pool(host, boxes, [2, 1], (2, 2), 1)
     yield "psroi_pool", "NumPy", lambda: phi.psroi_pool(x, put(boxes), [2, 1], 2), pooled
+    aligned = references.roi_align(wide, boxes, [2, 1], (2, 2), 1)
+    yield "roi_align", "NumPy", lambda: phi.roi_align(x, put(boxes), [2, 1], 2), aligned
     scores = np.array([0.2, 0.9, 0.5], np.float32)
     kept = np.array(references.nms(boxes, scores, 0.15))
     yield "nms", "NumPy", lambda: phi.nms(put(boxes), 0.15, put(scores)), kept

@@ -21,6 +21,7 @@ from . import (
     grad_cases,
     plain_cases,
     programs,
+    roi_cases,
     row_cases,
 )
 from .cases import Case
@@ -216,6 +217,7 @@ WORKLOADS: dict[str, Workload] = {
     "nms_200k": partial(plain_cases.nms, 200_000),
     **{f"psroi_{name}": partial(_psroi, *sizes, False) for name, sizes in _DETECTORS.items()},
     **{f"psroi_grad_{name}": partial(_psroi, *sizes, True) for name, sizes in _DETECTORS.items()},
+    **roi_cases.WORKLOADS,
     **{
         f"{steps}_{keys}_{size}": partial(sparse, steps, size, _ROWS, 65536, keys == "zipf")
         for steps in ("pull", "push")

@@ -61,7 +61,12 @@ class DeviceContext:
 
     def allocate(self, size: int) -> tuple[object, int]:
         """Take some bytes, and return what keeps them alive and their address."""
-        return self.call(_allocate, self.gpu, size, self.stream if self._pooled else None)
+        return self.call(_allocate, self.gpu, self.stream if self._pooled else None, size)
+
+    def allocator(self) -> Callable[[int], tuple[object, int]]:
+        """Return what does as `allocate` does, for code that runs in each call of a plan."""
+        stream = self.stream if self._pooled else None
+        return self.call(functools.partial, _allocate, self.gpu, stream)
 
     def empty(self, shape: Shape | int, dtype: np.dtype) -> DenseTensor:
         """Allocate a contiguous tensor, which lasts while it is in use, or for a plan's call."""
@@ -190,7 +195,7 @@ def _prepacked(target: Gpu, launch: Launch, values: list[Number]) -> tuple[Launc
 _prepare_once = functools.lru_cache(maxsize=256)(_prepare)
 
 
-def _allocate(gpu: Device | None, size: int, stream: int | None) -> tuple[object, int]:
+def _allocate(gpu: Device | None, stream: int | None, size: int) -> tuple[object, int]:
     if gpu:
         allocation = Allocation(gpu.pool, size, stream)
         return allocation, allocation.address

@@ -26,6 +26,8 @@ class hooks:
 
 # While the body of a `FusedKernel` is traced, what draws its random numbers in each call.
 body_tracer: contextvars.ContextVar[Any] = contextvars.ContextVar("body_tracer", default=None)
+# While the body of an `Operator` runs, its name.
+running_operator: contextvars.ContextVar[str] = contextvars.ContextVar("operator", default="")
 _torch: Any = None
 
 

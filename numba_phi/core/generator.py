@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from . import checks, handles
-from .dispatch import hooks, is_compiling
+from .dispatch import hooks, is_compiling, running_operator
 from .tensor import Array
 
 _LIMIT = 1 << 64
@@ -191,10 +191,19 @@ def _tensors_among(arrays: Sequence[object], framework: str) -> list[Array]:
     return [x for x in arrays if isinstance(x, module.Tensor)] if module else []
 
 
+def _refuse_in_operator() -> None:
+    if name := running_operator.get():
+        raise TypeError(
+            f"{name}: a framework may run the body of an Operator again, so it cannot draw from "
+            "the default generator: pass it a seed, and make a Generator of that"
+        )
+
+
 def default_for(*arrays: object) -> Generator | Theirs:
     """Return the generator for a call on these arrays that was given none."""
     if is_compiling():
         return hooks.torch_ops().default_in_graph(arrays)
+    _refuse_in_operator()
     for framework, module in () if is_seeded() else _FRAMEWORKS.items():
         if tensors := _tensors_among(arrays, framework):
             return hooks.interop(module).default_for(tensors)
@@ -240,6 +249,7 @@ def draw_or_wait(op: str, generator: AnyGenerator, k: int) -> State | Key | Undr
         if default_generator.is_seeded:
             return draw(op, default_generator, k)
         return Undrawn(op, k, hooks.torch_ops().keyed_depth(op), True)
+    _refuse_in_operator()
     if is_seeded() or not ("torch" in sys.modules or "paddle" in sys.modules):
         return draw(op, default_generator, k)
     if "jax" in sys.modules:

@@ -31,6 +31,7 @@ _MAKERS = {
     "fold kernel": "user.fold_kernel:_made",
     "kernel": "user.base:_unpickled",
     "lazy operand": "user.lazy:unpickled",
+    "operator": "custom.operator:made",
     "plain kernel": "user.plain_kernel:_unpickled",
     "table": "sparse.storage.table:unpickled",
     "weight": "nn.weight:restored",

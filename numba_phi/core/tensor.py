@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Self, TypeAlias
 
 import numpy as np
@@ -61,14 +61,16 @@ def scalar(value: Number, dtype: np.dtype) -> Any:
 
 @dataclass(slots=True, eq=False)
 class Meta:
-    """What a shape rule takes and returns, like PHI's MetaTensor.
+    """An array's shape and dtype, which a shape rule takes and returns, like PHI's MetaTensor.
 
-    Strides count elements. A new result keeps their order of axes, or without any is row-major.
+    >>> phi.Meta((2, 3), np.float32).size
+    6
     """
 
     shape: Shape
     dtype: np.dtype
-    strides: Shape = ()
+    # These count elements. A new result keeps their order of axes, or without any is row-major.
+    strides: Shape = field(default=(), repr=False)
 
     @property
     def ndim(self) -> int:
@@ -79,10 +81,19 @@ class Meta:
         return math.prod(self.shape)
 
     def astype(self, dtype: np.dtype) -> "Meta":
+        """Return the same shape with another dtype.
+
+        >>> phi.Meta((2, 3), "float32").astype("int32")
+        Meta(shape=(2, 3), dtype='int32')
+        """
         return Meta(self.shape, dtype, self.strides)
 
     def dense_strides(self) -> Shape:
-        """Return the strides of a new array like this one. It is row-major if this is broadcast."""
+        """Return the strides of a new array like this one. It is row-major if this is broadcast.
+
+        >>> phi.Meta((2, 3), "float32").dense_strides()
+        (3, 1)
+        """
         shape, strides = self.shape, self.strides
         moving = [axis for axis in range(len(strides)) if shape[axis] > 1]
         order = sorted(moving, key=lambda axis: -abs(strides[axis]))

@@ -26,7 +26,7 @@ from .version import Fused
 _BY_VALUE = {bool, str}
 
 
-def _is_size(x: Any) -> bool:
+def is_size(x: Any) -> bool:
     """Tell whether a number may be symbolic. A plan would take -0.0 for 0.0, and never find NaN."""
     if type(x) is float:
         return x == x and (x != 0 or math.copysign(1, x) > 0)
@@ -142,9 +142,9 @@ class FusedKernel(UserKernel):
             x.item() if isinstance(x, np.floating | np.bool_) else x
             for x in (*args, *named.values())
         ]
-        values = [x if not is_number(x) or _is_size(x) else concrete(x) for x in values]
-        are_sizes = [is_number(x) and _is_size(x) for x in values]
-        are_plain = [is_size or is_flag(x) for x, is_size in zip(values, are_sizes, strict=True)]
+        values = [x if not is_number(x) or is_size(x) else concrete(x) for x in values]
+        are_sizes = [is_number(x) and is_size(x) for x in values]
+        are_plain = [is_own or is_flag(x) for x, is_own in zip(values, are_sizes, strict=True)]
         for x in (x for x, is_plain in zip(values, are_plain, strict=True) if not is_plain):
             if (
                 type(x) is not Lazy
@@ -162,8 +162,8 @@ class FusedKernel(UserKernel):
             out,
         )
         kinds = [
-            class_of(x) if is_size else Flag(x, repr(x)) if is_plain else kind
-            for x, kind, is_size, is_plain in zip(
+            class_of(x) if is_own else Flag(x, repr(x)) if is_plain else kind
+            for x, kind, is_own, is_plain in zip(
                 values, call.signature.own, are_sizes, are_plain, strict=True
             )
         ]

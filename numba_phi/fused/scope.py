@@ -113,7 +113,7 @@ class StandIn(SimpleNamespace):
         return other is self
 
 
-def _is_stateful(item: Named) -> bool:
+def is_stateful(item: Named) -> bool:
     owner = getattr(item, "__self__", None)
     names = [getattr(item, "__module__", None), type(item).__module__, type(owner).__module__]
     names += [item.__name__] if isinstance(item, ModuleType) else []
@@ -158,7 +158,7 @@ class Scope(Snapshot):
         def adopted(items: Any) -> Any:
             return [self._adopt(x, attributes, narrows) for x in items]
 
-        if _is_stateful(item):
+        if is_stateful(item):
             reason = "it is traced once, so it cannot use a clock or draw: use phi.lazy.uniform()"
             raise Refusal(reason, self.functions[-1].original)
         if isinstance(item, ModuleType):
@@ -208,8 +208,15 @@ class Scope(Snapshot):
         return found
 
     def _pinned(self, kernel: UserKernel) -> object:
+        if kernel.IS_OPERATOR:
+            reason = f"it cannot call the Operator {kernel._name}: call that outside"
+            raise Refusal(reason, self.functions[-1].original)
         if kernel.IS_TRACED:  # whose function may be the one that is being copied
             return self._adopt(kernel._function, [], False)
+        return Pinned(type(kernel), self._version_of(kernel))
+
+    def _version_of(self, kernel: UserKernel) -> Version:
+        """Return a kernel's present version, and watch it."""
         version = kernel._present()
         own = version.snapshots()
         self.tests.append(lambda: kernel._present() is not version)
@@ -218,7 +225,7 @@ class Scope(Snapshot):
             self.is_portable &= each.is_portable
             self.globals |= each.globals
             self.holders |= each.holders
-        return Pinned(type(kernel), version)
+        return version
 
     def _tuple(self, items: tuple[object, ...], attributes: list[str], narrows: bool) -> object:
         return self._adopt(items, attributes, narrows)

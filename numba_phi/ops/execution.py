@@ -4,6 +4,7 @@ An array that kernels cannot use where it lies is *staged*: it is copied to scra
 copied back if it is written.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -173,6 +174,12 @@ class Execution:
             dev_ctx.stream, dev_ctx.has_host_arrays = dev_ctx.gpu.own_stream, True
         if self.tape and not self.is_remote:  # scratch memory comes from the library's own pool
             dev_ctx.allocate = self._scratch  # type: ignore[method-assign]
+            dev_ctx.allocator = self._allocator  # type: ignore[method-assign]
+
+    def _allocator(self) -> Term:
+        dev_ctx = self.dev_ctx
+        args = self.adapter, self.device, self.arrays[0], dev_ctx.gpu, dev_ctx.stream
+        return dev_ctx.call(functools.partial, _allocate_beside, *args)
 
     def _scratch(self, size: int) -> Term:
         memory = self._allocate((size,), (1,), UINT8)
@@ -369,6 +376,15 @@ def share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int)
         return np.shares_memory(placed(2**62, *first), placed(2**62 + distance, *second), steps)
     except np.exceptions.TooHardError:
         return True
+
+
+def _allocate_beside(
+    adapter: Adapter, place: Place, beside: Array, device: Device | None, stream: int, size: int
+) -> tuple[Array, int]:
+    memory = adapter.allocator(place, (size,), (1,), UINT8)(beside)
+    if device and not adapter.pool_knows_graphs:
+        device.keep_for_graph(stream, memory[0])
+    return memory
 
 
 def _wait(device: Device, own: int, getters: Sequence[Any], arrays: Term) -> set[int]:

@@ -14,7 +14,7 @@ from ..compiler.compilers import SIMULATED
 from ..core.dispatch import is_compiling
 from ..core.tensor import Array
 from ..user.for_range import ForRange
-from .checks import _on_copies
+from .copies import on_copies
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def _check_for_ranges(patches: Patches) -> None:
         session = None if is_compiling() else current_session()
         if session and session.is_checking and session.has_budget:
             try:
-                _on_copies(kernel._check_accesses, args, named, "cpu")
+                on_copies(kernel._check_accesses, args, named, "cpu")
             except (TypeError, ValueError, RuntimeError):  # the call says so too, if it is a fault
                 session.findings.skip(f"{kernel!r} got arguments that cannot be checked")
         return call(kernel, *args, **named)

@@ -58,6 +58,7 @@ class UserKernel:
     ] = ()  # the keywords of a call that are not the function's
     _SKIPPED: ClassVar[int] = 0  # the function's first parameters, which a call does not give
     IS_TRACED: ClassVar[bool] = False  # its function takes whole arrays, and runs in Python
+    IS_OPERATOR: ClassVar[bool] = False  # and that function launches other kernels
     __call__: Callable[..., Result]
     ptx: Callable[..., str]
 

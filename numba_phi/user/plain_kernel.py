@@ -135,6 +135,9 @@ class Kernel:
         given = map_leaves(lambda x: np.empty(2, x) if isinstance(x, type | np.dtype) else x, args)
         kinds = flatten(self._name, given, arrays, numbers)
         self._check_count(self._name, len(kinds))
+        return self._ptx(arrays, kinds, numbers)
+
+    def _ptx(self, arrays: Args, kinds: Kinds, numbers: Args) -> str:
         types = map_leaves(type_of, assembled(kinds, metas_of(self._name, arrays), numbers))
         return compiled.ptx(self._kernel, types)
 

@@ -177,7 +177,7 @@ class Arguments(NamedTuple):
                 scalars += arg.state
                 arrays += arg.key
             else:
-                arrays.append(_checked_array(op, arg))
+                arrays.append(checked_array(op, arg))
                 kinds.append(array_kind)
         return cls(arrays, Signature(kinds, options), lazy.sizes_of(args), scalars)
 
@@ -196,7 +196,7 @@ def is_scalar(x: object) -> bool:
     return isinstance(x, int | float | complex | np.generic) or type(x) in SYMBOLIC
 
 
-def _checked_array(op: str, x: Array) -> Array:
+def checked_array(op: str, x: Array) -> Array:
     """Refuse a list of tensors, which NumPy would take away from their device and autograd."""
     items: Any = list(x) if adapters.is_collection(x) and hasattr(x, "__len__") else ()
     while items and isinstance(items[0], list | tuple):

@@ -375,6 +375,25 @@ TABLE = [
         ],
     ),
     Op(
+        "roi_align",
+        lambda x, rois, **out: phi.roi_align(x, rois, counts(rois), (2, 3), 0.9, **out),
+        lambda x, rois: references.roi_align(wide(x), edges(rois), counts(rois), (2, 3), 0.9),
+        FLOATS,
+        lambda shape, dtype: [sample((2, 5, 5, 6), dtype), boxes(shape[0], dtype, 0)],
+        (5,),
+        range(0),
+        8,
+        errors=[
+            (ValueError, "add up to the 5 boxes", lambda *xs: phi.roi_align(*xs, [2, 2], 2)),
+            (ValueError, "add up to the 5 boxes", lambda *xs: phi.roi_align(*xs, [6, -1], 2)),
+            (TypeError, "boxes_num must be an int", lambda *xs: phi.roi_align(*xs, [2.0, 3], 2)),
+            (ValueError, "count for 2 images", lambda *xs: phi.roi_align(*xs, None, 2)),
+            (ValueError, "boxes must have shape", lambda x, _: phi.roi_align(x, x, [2, 0], 2)),
+            (ValueError, "output_size must be pos", lambda *xs: phi.roi_align(*xs, [2, 3], 0)),
+            (ValueError, "spatial_scale must be", lambda *xs: phi.roi_align(*xs, [2, 3], 2, 0)),
+        ],
+    ),
+    Op(
         "psroi_pool_grad",
         pool_gradient,
         lambda grad, rois: references.psroi_pool_grad(

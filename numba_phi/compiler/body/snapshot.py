@@ -201,6 +201,8 @@ class Snapshot:
         if isinstance(item, FunctionType) and not (is_known(item) or is_ours(item)):
             if hasattr(item, "__wrapped__") or not hasattr(item, REGISTERED):
                 return self._clone(item, narrows)
+        elif self._is_helper(item):
+            return self._clone(item, narrows)
         elif isinstance(form := getattr(item, SCALAR_FORM, None), ScalarForm):
             self._note(form.results)
             function = self._clone(form.function, narrows, item, results=form.results)
@@ -216,6 +218,12 @@ class Snapshot:
             self.tests.append(lambda: record.tobytes() != content)
         self._note(self._describe(item))
         return item.astype("f4") if type(item) in (FLOAT16.type, BFLOAT16.type) else item
+
+    def _is_helper(self, item: Named) -> bool:
+        """Tell whether it is a plain function beside a kernel that we wrote as a user would."""
+        scope = self.functions[0].original.__globals__
+        is_beside = isinstance(item, FunctionType) and item.__globals__ is scope
+        return is_beside and scope.get("__package__") == "numba_phi.kernels" and not vars(item)
 
     def _stand_in(self, item: Named, attributes: list[str], narrows: bool) -> object:
         """Return a constant for what Numba would refuse, or None if the item needs none."""

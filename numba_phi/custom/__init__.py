@@ -1,0 +1,1 @@
+"""`Operator`: a user's launches, with a shape rule and a gradient."""

@@ -1,0 +1,363 @@
+"""roi_align, as a user would write it: an `Operator` of `ForRange`s, on public names only.
+
+Bilinear sampling is separable. So along each axis, a bin's samples become a short list of *taps*:
+the lines of pixels that they touch, each with its total weight. A bin then reads each of its pixels
+once. The gradient gathers, for each pixel, from the bins that tap it, in the order of the boxes.
+That needs no sums by atomics, so its bits are the same on every run. Both passes work with the
+channels last, where neighbouring threads read neighbouring elements.
+"""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..compiler.compilers import cuda
+from ..core.tensor import Meta
+from ..custom.operator import Operator
+from ..ops.transfer import to_numpy
+from ..user.for_range import ForRange
+
+Array = Any
+Counts = Any  # an array, or a tuple of integers
+Pair = tuple[int, int]
+Four = tuple[Any, Any, Any, Any]  # an item for each channel of a thread
+
+_FLOATS = "float16", "bfloat16", "float32", "float64"
+_FAR = np.float32(1e37)  # an infinite box still has a finite extent
+_WORD = 32  # boxes in one word of a mask
+_NO_BOX = -1  # both ends of each bin's taps, for a box that holds a NaN
+
+# ---- The shape rules ----
+
+
+def _check(name: str, x: Meta, dtypes: Sequence[str], rank: int, shape: str) -> None:
+    if x.size and x.dtype.name not in dtypes:  # an empty list has no integer dtype
+        choice = ", ".join(dtypes)
+        raise TypeError(f"roi_align: the dtype of {name} must be one of {choice}, got {x.dtype}")
+    if x.ndim != rank or (name == "boxes" and x.shape[1] != 4):
+        raise ValueError(f"roi_align: {name} must have shape {shape}, got {list(x.shape)}")
+
+
+def _check_counts(counts: Sequence[int], total: int) -> None:
+    if any(count < 0 for count in counts) or sum(counts) != total:
+        raise ValueError(
+            f"roi_align: boxes_num must be counts that add up to the {total} boxes, "
+            f"got {list(counts)}"
+        )
+
+
+def _pooled_meta(x: Meta, boxes: Meta, counts: Counts, size: Pair, scale: float, *_: int) -> Meta:
+    _check("x", x, _FLOATS, 4, "[N, C, H, W]")
+    _check("boxes", boxes, _FLOATS, 2, "[R, 4]")
+    if isinstance(counts, Meta):
+        integers = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+        _check("boxes_num", counts, integers, 1, "[N]")
+    else:
+        _check_counts(counts, boxes.shape[0])
+    (images, channels, height, width), total = x.shape, boxes.shape[0]
+    if (given := counts.size if isinstance(counts, Meta) else len(counts)) != images:
+        raise ValueError(f"roi_align: boxes_num must count for {images} images, got {given}")
+    if images == 0 and total > 0:
+        raise ValueError(f"roi_align: x must hold an image for the {total} boxes, got none")
+    if size[0] <= 0 or size[1] <= 0:
+        raise ValueError(f"roi_align: output_size must be positive, got {list(size)}")
+    if height > 2**30 or width > 2**30:
+        raise ValueError("roi_align: the height and width of x must be at most 2**30")
+    if not 1e-45 < scale < 3.4e38:
+        raise ValueError(f"roi_align: spatial_scale must be positive and finite, got {scale}")
+    return Meta((total, channels, *size), x.dtype)
+
+
+# ---- The taps ----
+
+
+def _add_up(counts: Array, starts: Array, total: int) -> None:
+    """Image n has the boxes `range(starts[n], starts[n + 1])`. Wrong counts give -1 throughout."""
+    starts[0] = end = 0
+    for n in range(counts.size):
+        count = np.int64(counts[n])
+        end = end + count if end >= 0 and 0 <= count <= total else -1
+        starts[n + 1] = end
+    if end != total:
+        starts.fill(-1)
+
+
+@ForRange
+def _find_taps(
+    i: int,
+    boxes: Array,
+    counts: Array,
+    starts: Array,
+    spans: Array,
+    lines: Array,
+    weights: Array,
+    height: int,
+    width: int,
+    down: int,
+    across: int,
+    scale: float,
+    ratio: int,
+    aligned: bool,
+) -> None:
+    """List the taps of bin p of box r along one axis, in the slots `range(*spans[axis, r, p])`.
+
+    Neighbouring bins share at most two lines, so a bin's slots can start at `line + 2 * p`.
+    """
+    if i == 0:
+        _add_up(counts, starts, boxes.shape[0])
+        return
+    r, p = divmod(i - 1, down + across)
+    axis, p, bins, length = (0, p, down, height) if p < down else (1, p - down, across, width)
+    box = boxes[r]
+    if box[0] != box[0] or box[1] != box[1] or box[2] != box[2] or box[3] != box[3]:
+        spans[axis, r, p, 0] = spans[axis, r, p, 1] = _NO_BOX
+        return
+    # These steps round as Paddle's do, or a bin could get another number of samples.
+    shift, least = np.float32(0.5 * aligned), np.float32(not aligned)
+    start = max(-_FAR, min(box[1 - axis] * scale - shift, _FAR))
+    extent = max(max(-_FAR, min(box[3 - axis] * scale - shift, _FAR)) - start, least)
+    samples = np.float64(ratio if ratio > 0 else max(np.ceil(extent / np.float32(bins)), 1))
+    first, count = p * samples, max(ratio, 1)
+    if ratio <= 0 and samples > 1:  # a box may be huge, so skip what lies far outside the image
+        step = extent / (bins * samples)
+        last = min(first + samples, np.ceil((length - np.float64(start)) / step) + 1)
+        first = max(first, np.floor((-1 - np.float64(start)) / step) - 1)
+        count = min(int(last - first), 2 * length + 8)
+    begin = end = 0
+    for k in range(count if length else 0):
+        at = start + (first + k + 0.5) * extent / (bins * samples)
+        if -1 <= at <= length:
+            at = min(max(at, 0.0), length - 1.0)
+            if end == 0:
+                begin = end = int(at) + 2 * p
+            for line in range(int(at), math.ceil(at) + 1):
+                slot = end
+                while slot > begin and lines[axis, r, slot - 1] >= line:
+                    slot -= 1
+                if slot == end:
+                    lines[axis, r, slot], weights[axis, r, slot] = line, 0
+                    end += 1
+                weights[axis, r, slot] += (1 - abs(at - line)) / samples
+    spans[axis, r, p, 0], spans[axis, r, p, 1] = begin, end
+
+
+def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *rest: int) -> Four:
+    """Return `starts`, `spans`, `lines` and `weights`, for features in the shape and dtype of x."""
+    (images, _, *plane), total = x.shape, len(boxes)
+    if isinstance(counts, tuple):
+        counts = np.full_like(x, counts, np.int64, shape=images)
+    elif counts.device == "cpu":
+        _check_counts(to_numpy(counts).tolist(), total)
+    slots = 2, total, max(plane) + 2 * max(size)
+    taps = (
+        np.empty_like(x, np.int64, shape=images + 1),
+        np.empty_like(x, np.int32, shape=(2, total, max(size), 2)),
+        np.empty_like(x, np.uint32, shape=slots),
+        np.empty_like(x, np.float32 if x.itemsize == 2 else x.dtype, shape=slots),
+    )
+    _find_taps(1 + total * sum(size), boxes, counts, *taps, *plane, *size, np.float32(scale), *rest)
+    return taps
+
+
+# ---- The threads of both passes ----
+
+
+def _threads(out: Array) -> int:
+    return math.prod(out.shape[:3]) * ((out.shape[3] + 3) // 4)
+
+
+def _place(i: int, out: Array) -> tuple[int, int, int, Four]:
+    """Return the first three indices of thread i's results, and its four channels."""
+    count = out.shape[3]
+    i, c = divmod(i, (count + 3) // 4)
+    i, column = divmod(i, out.shape[2])
+    i, row = divmod(i, out.shape[1])
+    first, second = _channel(c, 0, count), _channel(c, 1, count)
+    return i, row, column, (first, second, _channel(c, 2, count), _channel(c, 3, count))
+
+
+def _channel(first: int, k: int, count: int) -> Any:
+    """A thread that runs out of channels repeats its first."""
+    channel = first + k * ((count + 3) // 4)
+    return np.uint64(channel if channel < count else first)
+
+
+def _read(pixel: Array, channels: Four) -> Four:
+    return pixel[channels[0]], pixel[channels[1]], pixel[channels[2]], pixel[channels[3]]
+
+
+def _added(sums: Four, weight: float, values: Four) -> Four:
+    (a, b, c, d), (e, f, g, h) = sums, values
+    return a + weight * e, b + weight * f, c + weight * g, d + weight * h
+
+
+def _write(pixel: Array, channels: Four, values: Four, is_nan: bool) -> None:
+    for k in range(4):
+        pixel[channels[k]] = np.float32(np.nan) if is_nan else values[k]
+
+
+def _zeros(weights: Array) -> Four:
+    zero = weights.dtype.type(0)
+    return zero, zero, zero, zero
+
+
+# ---- The forward pass ----
+
+
+@ForRange
+def _pool(
+    i: int, x: Array, starts: Array, spans: Array, lines: Array, weights: Array, out: Array
+) -> None:
+    r, p, q, channels = _place(i, out)
+    totals, is_nan = _zeros(weights), starts[0] < 0 or spans[0, r, p, 0] == _NO_BOX
+    if not is_nan:
+        image = x[np.searchsorted(starts, r, "right") - 1]
+        left, right = np.uint64(spans[1, r, q, 0]), np.uint64(spans[1, r, q, 1])
+        for j in range(spans[0, r, p, 0], spans[0, r, p, 1]):
+            row, sums = image[lines[0, r, j]], _zeros(weights)
+            for k in range(left, right):
+                sums = _added(sums, weights[1, r, k], _read(row[lines[1, r, k]], channels))
+            totals = _added(totals, weights[0, r, j], sums)
+    _write(out[r, p, q], channels, totals, is_nan)
+
+
+def _forward(x: Array, *args: Any, out: Array) -> None:
+    taps, features = _taps(x, *args), x.transpose(0, 2, 3, 1)
+    if x.strides[1] != x.itemsize and 16 * out.size > x.size:  # a few boxes do not pay for a copy
+        features = features.copy()
+    pooled = np.empty_like(out.transpose(0, 2, 3, 1))
+    _pool(_threads(pooled), features, *taps, pooled)
+    out[...] = pooled.transpose(0, 3, 1, 2)
+
+
+# ---- The backward pass ----
+
+
+@ForRange
+def _by_line(
+    i: int,
+    spans: Array,
+    lines: Array,
+    weights: Array,
+    masks: Array,
+    bins: Array,
+    shares: Array,
+    down: int,
+    across: int,
+) -> None:
+    """Note the taps of one bin under their lines.
+
+    Box r taps a line if its bit in `masks[axis, line]` is set. Its bins that do are those from
+    `count - bins[axis, r, line, 0]` up to `bins[axis, r, line, 1]`, where `count` is all of them.
+    """
+    r, p = divmod(i, down + across)
+    axis, p, count = (0, p, down) if p < down else (1, p - down, across)
+    for slot in range(spans[axis, r, p, 0], spans[axis, r, p, 1]):
+        line = np.int64(lines[axis, r, slot])
+        shares[axis, r, line + 2 * p] = weights[axis, r, slot]
+        cuda.atomic.or_(masks, (axis, line, r // _WORD), 1 << r % _WORD)
+        cuda.atomic.max(bins, (axis, r, line, 0), count - p)
+        cuda.atomic.max(bins, (axis, r, line, 1), p + 1)
+
+
+@ForRange
+def _gather(
+    i: int, grad: Array, starts: Array, masks: Array, bins: Array, shares: Array, out: Array
+) -> None:
+    n, y, x, channels = _place(i, out)
+    totals, first, last = _zeros(shares), starts[n], starts[n + 1]
+    for word in range(max(first, 0) // _WORD, (last + _WORD - 1) // _WORD):
+        tapping = np.int64(masks[0, y, word] & masks[1, x, word])
+        while tapping:
+            r = word * _WORD + math.frexp(np.float32(tapping & -tapping))[1] - 1  # its lowest bit
+            tapping &= tapping - 1
+            if first <= r < last:  # a word may hold boxes of other images
+                left, right = grad.shape[2] - bins[1, r, x, 0], bins[1, r, x, 1]
+                for p in range(grad.shape[1] - bins[0, r, y, 0], bins[0, r, y, 1]):
+                    row, sums = grad[r, p], _zeros(shares)
+                    for q in range(np.uint64(left), np.uint64(right)):
+                        sums = _added(sums, shares[1, r, x + 2 * q], _read(row[q], channels))
+                    totals = _added(totals, shares[0, r, y + 2 * p], sums)
+    _write(out[n, y, x], channels, totals, first < 0)
+
+
+def _backward(grad: Array, shape: Sequence[int], *args: Any, out: Array) -> None:
+    starts, spans, lines, weights = _taps(out, *args)
+    (total, _, *size), length = grad.shape, max(shape[2:])
+    masks = np.zeros_like(out, np.uint32, shape=(2, length, (total + _WORD - 1) // _WORD))
+    bins = np.zeros_like(out, np.int32, shape=(2, total, length, 2))
+    tables = masks, bins, np.zeros_like(weights)
+    _by_line(total * sum(size), spans, lines, weights, *tables, *size)
+    sums = np.empty_like(out.transpose(0, 2, 3, 1))
+    _gather(_threads(sums), grad.transpose(0, 2, 3, 1).copy(), starts, *tables, sums)
+    out[...] = sums.transpose(0, 3, 1, 2)
+
+
+# ---- The operators, each of which is the other's gradient ----
+
+_forward.__name__, _backward.__name__ = "roi_align", "roi_align_grad"
+_ROI_ALIGN: Any = Operator(_pooled_meta)(_forward)
+_ROI_ALIGN_GRAD: Any = Operator(lambda grad, shape, *_: Meta(shape, grad.dtype))(_backward)
+
+
+@_ROI_ALIGN.gradient
+def _(x: Array, *args: Any, out_grad: Array) -> Sequence[Array]:
+    return _ROI_ALIGN_GRAD(out_grad, x.shape, *args), *[None] * len(args)
+
+
+@_ROI_ALIGN_GRAD.gradient
+def _(grad: Array, shape: Sequence[int], *args: Any, out_grad: Array) -> Sequence[Array]:
+    return _ROI_ALIGN(out_grad, *args), None, *[None] * len(args)
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"roi_align: {name} must be an integer, got {value!r}")
+    return value  # type: ignore[return-value]
+
+
+def roi_align(
+    x: Array,
+    boxes: Array,
+    boxes_num: Array,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = True,
+    name: str | None = None,
+    *,
+    out: Array = None,
+) -> Array:
+    """Average bilinear samples of `[N, C, H, W]` features over `[R, 4]` boxes, as `[R, C, PH, PW]`.
+
+    Boxes are `(x1, y1, x2, y2)`, and `spatial_scale` turns them into pixels of `x`. They have no
+    gradient. `boxes_num` counts the boxes of each image. It may stay on the host, or be None for
+    one image. A bin has `sampling_ratio` samples along each axis, or by default one for each pixel.
+    If `aligned`, a pixel's centre is at 0.5, and otherwise a box is at least 1 by 1.
+
+    A reversed box has no extent from its first corner. A box that holds a NaN gives NaN, and so do
+    all boxes if counts on a device are wrong.
+
+    >>> x = np.arange(16.0).reshape(1, 1, 4, 4)
+    >>> phi.roi_align(x, [[0.0, 0.0, 4.0, 2.0]], None, (1, 2))
+    array([[[[2.5, 4.5]]]])
+    """
+    sizes = output_size if isinstance(output_size, list | tuple) else (output_size, output_size)
+    if len(sizes) != 2:
+        raise ValueError(f"roi_align: output_size must be an integer or a pair, got {output_size}")
+    if isinstance(spatial_scale, bool) or not isinstance(spatial_scale, numbers.Real):
+        raise TypeError(f"roi_align: spatial_scale must be a real number, got {spatial_scale!r}")
+    if aligned not in (False, True):
+        raise TypeError(f"roi_align: aligned must be True or False, got {aligned!r}")
+    if boxes_num is None:
+        boxes_num = (boxes.shape[0] if hasattr(boxes, "shape") else len(boxes),)
+    elif isinstance(boxes_num, list | tuple | np.ndarray):
+        boxes_num = tuple([_integer("each of boxes_num", count) for count in boxes_num])
+    elif hasattr(boxes_num, "to") and hasattr(x, "to"):  # a tensor, perhaps on the host
+        boxes_num = boxes_num.to(x.device)
+    size = _integer("output_size", sizes[0]), _integer("output_size", sizes[1])
+    options = spatial_scale, _integer("sampling_ratio", sampling_ratio), bool(aligned)
+    return _ROI_ALIGN(x, boxes, boxes_num, size, *options, out=out)
