@@ -23,12 +23,12 @@ from ..user.for_range import ForRange
 Array = Any
 Counts = Any  # an array, or a tuple of integers
 Pair = tuple[int, int]
-Four = tuple[Any, Any, Any, Any]  # an item for each channel of a thread
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 _FAR = np.float32(1e37)  # an infinite box still has a finite extent
-_WORD = 32  # boxes in one word of a mask
-_NO_BOX = -1  # both ends of each bin's taps, for a box that holds a NaN
+_TOGETHER = 8  # channels of a thread
+_WORD = 64  # boxes in one word of a mask
+_NO_BOX = 2**32 - 1  # both ends of each bin's taps, for a box that holds a NaN
 
 # ---- The shape rules ----
 
@@ -144,7 +144,7 @@ def _find_taps(
     spans[axis, r, p, 0], spans[axis, r, p, 1] = begin, end
 
 
-def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *rest: int) -> Four:
+def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *rest: int) -> Array:
     """Return `starts`, `spans`, `lines` and `weights`, for features in the shape and dtype of x."""
     (images, _, *plane), total = x.shape, len(boxes)
     if isinstance(counts, tuple):
@@ -154,7 +154,7 @@ def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *res
     slots = 2, total, max(plane) + 2 * max(size)
     taps = (
         np.empty_like(x, np.int64, shape=images + 1),
-        np.empty_like(x, np.int32, shape=(2, total, max(size), 2)),
+        np.empty_like(x, np.uint32, shape=(2, total, max(size), 2)),
         np.empty_like(x, np.uint32, shape=slots),
         np.empty_like(x, np.float32 if x.itemsize == 2 else x.dtype, shape=slots),
     )
@@ -165,43 +165,35 @@ def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *res
 # ---- The threads of both passes ----
 
 
+def _lanes(channels: int) -> int:
+    """Return the number of threads that share a pixel. Each takes every such channel."""
+    return (channels + _TOGETHER - 1) // _TOGETHER
+
+
 def _threads(out: Array) -> int:
-    return math.prod(out.shape[:3]) * ((out.shape[3] + 3) // 4)
+    return math.prod(out.shape[:3]) * _lanes(out.shape[3])
 
 
-def _place(i: int, out: Array) -> tuple[int, int, int, Four]:
-    """Return the first three indices of thread i's results, and its four channels."""
-    count = out.shape[3]
-    i, c = divmod(i, (count + 3) // 4)
-    i, column = divmod(i, out.shape[2])
-    i, row = divmod(i, out.shape[1])
-    first, second = _channel(c, 0, count), _channel(c, 1, count)
-    return i, row, column, (first, second, _channel(c, 2, count), _channel(c, 3, count))
+def _place(i: int, out: Array) -> tuple[Any, ...]:
+    """Return the index of thread i's first result. A GPU is quicker with unsigned indices."""
+    rest, lane = divmod(np.uint64(i), np.uint64(_lanes(out.shape[3])))
+    rest, column = divmod(rest, np.uint64(out.shape[2]))
+    first, row = divmod(rest, np.uint64(out.shape[1]))
+    return first, row, column, lane
 
 
-def _channel(first: int, k: int, count: int) -> Any:
-    """A thread that runs out of channels repeats its first."""
-    channel = first + k * ((count + 3) // 4)
-    return np.uint64(channel if channel < count else first)
+def _add(sums: Array, weight: float, pixel: Array, lane: int) -> None:
+    """A thread that runs out of channels reads the last one again."""
+    for k in range(_TOGETHER):
+        channel = min(np.int64(lane) + k * _lanes(len(pixel)), len(pixel) - 1)
+        sums[k] += weight * pixel[np.uint32(channel)]
 
 
-def _read(pixel: Array, channels: Four) -> Four:
-    return pixel[channels[0]], pixel[channels[1]], pixel[channels[2]], pixel[channels[3]]
-
-
-def _added(sums: Four, weight: float, values: Four) -> Four:
-    (a, b, c, d), (e, f, g, h) = sums, values
-    return a + weight * e, b + weight * f, c + weight * g, d + weight * h
-
-
-def _write(pixel: Array, channels: Four, values: Four, is_nan: bool) -> None:
-    for k in range(4):
-        pixel[channels[k]] = np.float32(np.nan) if is_nan else values[k]
-
-
-def _zeros(weights: Array) -> Four:
-    zero = weights.dtype.type(0)
-    return zero, zero, zero, zero
+def _write(sums: Array, is_nan: bool, pixel: Array, lane: int) -> None:
+    for k in range(_TOGETHER):
+        channel = np.uint64(lane + k * _lanes(len(pixel)))
+        if channel < len(pixel):
+            pixel[channel] = np.float32(np.nan) if is_nan else sums[k]
 
 
 # ---- The forward pass ----
@@ -211,17 +203,19 @@ def _zeros(weights: Array) -> Four:
 def _pool(
     i: int, x: Array, starts: Array, spans: Array, lines: Array, weights: Array, out: Array
 ) -> None:
-    r, p, q, channels = _place(i, out)
-    totals, is_nan = _zeros(weights), starts[0] < 0 or spans[0, r, p, 0] == _NO_BOX
+    r, p, q, lane = _place(i, out)
+    sums = cuda.local.array(_TOGETHER, weights.dtype)
+    is_nan = starts[0] < 0 or spans[0, r, p, 0] == _NO_BOX
     if not is_nan:
-        image = x[np.searchsorted(starts, r, "right") - 1]
-        left, right = np.uint64(spans[1, r, q, 0]), np.uint64(spans[1, r, q, 1])
-        for j in range(spans[0, r, p, 0], spans[0, r, p, 1]):
-            row, sums = image[lines[0, r, j]], _zeros(weights)
-            for k in range(left, right):
-                sums = _added(sums, weights[1, r, k], _read(row[lines[1, r, k]], channels))
-            totals = _added(totals, weights[0, r, j], sums)
-    _write(out[r, p, q], channels, totals, is_nan)
+        image = x[np.searchsorted(starts, np.int64(r), "right") - 1]
+        j = spans[0, r, p, 0]
+        while j < spans[0, r, p, 1]:
+            row, k = image[lines[0, r, j]], spans[1, r, q, 0]
+            while k < spans[1, r, q, 1]:
+                _add(sums, weights[0, r, j] * weights[1, r, k], row[lines[1, r, k]], lane)
+                k = np.uint32(k + 1)
+            j = np.uint32(j + 1)
+    _write(sums, is_nan, out[r, p, q], lane)
 
 
 def _forward(x: Array, *args: Any, out: Array) -> None:
@@ -250,16 +244,16 @@ def _by_line(
 ) -> None:
     """Note the taps of one bin under their lines.
 
-    Box r taps a line if its bit in `masks[axis, line]` is set. Its bins that do are those from
-    `count - bins[axis, r, line, 0]` up to `bins[axis, r, line, 1]`, where `count` is all of them.
+    Box r taps a line if its bit in `masks[axis, line]` is set, with the bins from
+    `~bins[axis, r, line, 0]` up to `bins[axis, r, line, 1]`. The first is inverted to start from 0.
     """
     r, p = divmod(i, down + across)
-    axis, p, count = (0, p, down) if p < down else (1, p - down, across)
+    axis, p = (0, p) if p < down else (1, p - down)
     for slot in range(spans[axis, r, p, 0], spans[axis, r, p, 1]):
         line = np.int64(lines[axis, r, slot])
         shares[axis, r, line + 2 * p] = weights[axis, r, slot]
         cuda.atomic.or_(masks, (axis, line, r // _WORD), 1 << r % _WORD)
-        cuda.atomic.max(bins, (axis, r, line, 0), count - p)
+        cuda.atomic.max(bins, (axis, r, line, 0), ~np.uint32(p))
         cuda.atomic.max(bins, (axis, r, line, 1), p + 1)
 
 
@@ -267,28 +261,32 @@ def _by_line(
 def _gather(
     i: int, grad: Array, starts: Array, masks: Array, bins: Array, shares: Array, out: Array
 ) -> None:
-    n, y, x, channels = _place(i, out)
-    totals, first, last = _zeros(shares), starts[n], starts[n + 1]
-    for word in range(max(first, 0) // _WORD, (last + _WORD - 1) // _WORD):
-        tapping = np.int64(masks[0, y, word] & masks[1, x, word])
+    n, y, x, lane = _place(i, out)
+    sums = cuda.local.array(_TOGETHER, shares.dtype)
+    first, last = starts[n], starts[n + 1]
+    word = np.uint32(max(first, 0) // _WORD)
+    while word * _WORD < last:
+        tapping = masks[0, y, word] & masks[1, x, word]
         while tapping:
-            r = word * _WORD + math.frexp(np.float32(tapping & -tapping))[1] - 1  # its lowest bit
-            tapping &= tapping - 1
+            bit = math.frexp(np.float32(tapping & -tapping))[1] - 1  # the lowest that is set
+            r, tapping = np.uint32(word * _WORD + bit), tapping & (tapping - 1)
             if first <= r < last:  # a word may hold boxes of other images
-                left, right = grad.shape[2] - bins[1, r, x, 0], bins[1, r, x, 1]
-                for p in range(grad.shape[1] - bins[0, r, y, 0], bins[0, r, y, 1]):
-                    row, sums = grad[r, p], _zeros(shares)
-                    for q in range(np.uint64(left), np.uint64(right)):
-                        sums = _added(sums, shares[1, r, x + 2 * q], _read(row[q], channels))
-                    totals = _added(totals, shares[0, r, y + 2 * p], sums)
-    _write(out[n, y, x], channels, totals, first < 0)
+                p = ~bins[0, r, y, 0]
+                while p < bins[0, r, y, 1]:
+                    q, share = ~bins[1, r, x, 0], shares[0, r, np.uint32(y + 2 * p)]
+                    while q < bins[1, r, x, 1]:
+                        _add(sums, share * shares[1, r, np.uint32(x + 2 * q)], grad[r, p, q], lane)
+                        q = np.uint32(q + 1)
+                    p = np.uint32(p + 1)
+        word = np.uint32(word + 1)
+    _write(sums, first < 0, out[n, y, x], lane)
 
 
 def _backward(grad: Array, shape: Sequence[int], *args: Any, out: Array) -> None:
     starts, spans, lines, weights = _taps(out, *args)
     (total, _, *size), length = grad.shape, max(shape[2:])
-    masks = np.zeros_like(out, np.uint32, shape=(2, length, (total + _WORD - 1) // _WORD))
-    bins = np.zeros_like(out, np.int32, shape=(2, total, length, 2))
+    masks = np.zeros_like(out, np.int64, shape=(2, length, (total + _WORD - 1) // _WORD))
+    bins = np.zeros_like(out, np.uint32, shape=(2, total, length, 2))
     tables = masks, bins, np.zeros_like(weights)
     _by_line(total * sum(size), spans, lines, weights, *tables, *size)
     sums = np.empty_like(out.transpose(0, 2, 3, 1))
