@@ -218,8 +218,8 @@ def _pool(
     _write(sums, is_nan, out[r, p, q], lane)
 
 
-def _forward(x: Array, *args: Any, out: Array) -> None:
-    taps, features = _taps(x, *args), x.transpose(0, 2, 3, 1)
+def _forward(x: Array, boxes: Array, *args: Any, out: Array) -> None:
+    taps, features = _taps(x, boxes, *args), x.transpose(0, 2, 3, 1)
     if x.strides[1] != x.itemsize and 16 * out.size > x.size:  # a few boxes do not pay for a copy
         features = features.copy()
     pooled = np.empty_like(out.transpose(0, 2, 3, 1))
@@ -282,8 +282,8 @@ def _gather(
     _write(sums, first < 0, out[n, y, x], lane)
 
 
-def _backward(grad: Array, shape: Sequence[int], *args: Any, out: Array) -> None:
-    starts, spans, lines, weights = _taps(out, *args)
+def _backward(grad: Array, shape: Sequence[int], boxes: Array, *args: Any, out: Array) -> None:
+    starts, spans, lines, weights = _taps(out, boxes, *args)
     (total, _, *size), length = grad.shape, max(shape[2:])
     masks = np.zeros_like(out, np.int64, shape=(2, length, (total + _WORD - 1) // _WORD))
     bins = np.zeros_like(out, np.uint32, shape=(2, total, length, 2))

@@ -1,15 +1,16 @@
 """The checks of an `Operator`: each launch inside, the memory that they fill, and the gradient."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from ..backends.gpu.offline import NoCompilerError
-from ..backends.simulator.session import Session
+from ..backends.gpu.offline import NoCompilerError, with_gpu_compiler
+from ..backends.simulator.session import Session, for_this_call
 from ..compiler.body.entry import Absent
 from ..compiler.faults import KernelError
 from ..core.backend import backend, has_cuda, is_simulated, using
@@ -27,6 +28,8 @@ from ..user.promotion import ArrayKind
 from ..user.signature import Arguments, scalar_dtype
 from .copies import compare, copied, finding_faults
 
+Job = Callable[[], object]
+
 _STEPS = 1e-6, 1e-3, 1e-8, 1e-4, 1e-2  # relative to each element, until one agrees
 _DIRECTIONS = 2
 
@@ -35,7 +38,7 @@ class _Inspector:
     """Gets each call that a body makes, and checks it before it runs."""
 
     def __init__(self, session: Session) -> None:
-        self.session, self.compile = session, "passed"
+        self.session, self.jobs = session, dict[object, Job]()  # which compile for a GPU
 
     def __call__(self, op: Op, args: Args, out: Array) -> Result:
         views = [x for x in (*op.arrays_in(args), *as_list(out)) if isinstance(x, View)]
@@ -50,10 +53,9 @@ class _Inspector:
                 result = op(*args, out=out)
         finally:
             frame.binding = self
-        try:
-            _compile(op, hosts)
-        except NoCompilerError as error:
-            self.compile = f"skipped: {error}"
+        forms = tuple((x.shape, x.strides, x.dtype) for x in op.arrays_in(hosts))
+        if op.owner and (job := _job(op, hosts)):
+            self.jobs[op, forms, *args[1:3]] = job
         return result
 
 
@@ -71,14 +73,19 @@ def _check_accesses(loop: Loop, call: Arguments) -> None:
     loop.check_accesses(list(map(value, call.signature.own)), call._replace(arrays=arrays))
 
 
-def _compile(op: Op, args: Args) -> None:
-    """Compile a user's kernel for a GPU. An `Operator` has nothing but the launches inside."""
+def _job(op: Op, args: Args) -> Job | None:
+    """An `Operator` has no code but that of the launches inside."""
     if isinstance(op.owner, Kernel):
-        op.owner._ptx(args[0], args[2], args[4])
-    elif op.key == "op" and not isinstance(op.owner, Launches):
-        call = Arguments(*args)
-        if call.sizes[-1] if isinstance(op.owner, Loop) else all(x.size for x in call.arrays):
-            op.owner.ptx(call)
+        return op.owner._ptx_job(args[0], args[2], args[4])
+    call = Arguments(*args)
+    has_work = call.sizes[-1] if isinstance(op.owner, Loop) else all(x.size for x in call.arrays)
+    is_plain = op.key == "op" and not isinstance(op.owner, Launches)
+    return op.owner.ptx_job(call) if is_plain and has_work else None
+
+
+def _run_all(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        job()
 
 
 @contextlib.contextmanager
@@ -161,7 +168,12 @@ def check_operator(
                 if ulps == math.inf
                 else _check_gradient(forward, gradients, arrays, names)
             )
-    return report | {"compile": inspector.compile}
+    try:
+        with for_this_call(session):  # one child process serves them all
+            with_gpu_compiler(functools.partial(_run_all, list(inspector.jobs.values())))
+    except NoCompilerError as error:
+        report["compile"] = f"skipped: {error}"
+    return report
 
 
 # ---- Finite differences ----

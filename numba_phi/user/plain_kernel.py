@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.gpu import arguments, compiled, driver
+from ..backends.gpu import arguments, compiled, driver, offline
 from ..backends.gpu import target as gpu
 from ..backends.gpu.arguments import Config
 from ..backends.gpu.compiled import Loaded
@@ -135,11 +135,11 @@ class Kernel:
         given = map_leaves(lambda x: np.empty(2, x) if isinstance(x, type | np.dtype) else x, args)
         kinds = flatten(self._name, given, arrays, numbers)
         self._check_count(self._name, len(kinds))
-        return self._ptx(arrays, kinds, numbers)
+        return offline.with_gpu_compiler(self._ptx_job(arrays, kinds, numbers))
 
-    def _ptx(self, arrays: Args, kinds: Kinds, numbers: Args) -> str:
+    def _ptx_job(self, arrays: Args, kinds: Kinds, numbers: Args) -> Callable[[], str]:
         types = map_leaves(type_of, assembled(kinds, metas_of(self._name, arrays), numbers))
-        return compiled.ptx(self._kernel, types)
+        return compiled.ptx_job(self._kernel, types)
 
     def _compiled(self, target: Target | None, args: Tree) -> tuple[Loaded | Launchable, Tree]:
         """Return the kernel for a GPU or else the simulator, and the types that it takes."""

@@ -139,10 +139,12 @@ class Version:
 
     def ptx(self, call: Arguments) -> list[str]:
         """Return the GPU's code for each launch that runs the user's."""
+        return offline.with_gpu_compiler(self.ptx_job(call))
+
+    def ptx_job(self, call: Arguments) -> Callable[[], list[str]]:
         infos = [_info_for_ptx(self.name, x) for x in call.arrays or NO_ARRAYS]
         attrs = range(len(infos)), call.signature, call.sizes
-        job = functools.partial(_compile, self.op, infos, attrs, gpu.capability_for_ptx())
-        return offline.with_gpu_compiler(job)
+        return functools.partial(_compile, self.op, infos, attrs, gpu.capability_for_ptx())
 
 
 @contextlib.contextmanager

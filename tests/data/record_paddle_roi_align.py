@@ -21,7 +21,13 @@ def boxes_for(scale, aligned):
     """Boxes in a plane of 6 by 9: inside, across its edges, outside, tiny, and in whole pixels."""
     first = rng.uniform(-4, 9, (6, 2))
     found = [*np.hstack([first, first + rng.uniform(0.5, 8, (6, 2))])]
-    found += [[-9, -7, 20, 15], [30, 30, 34, 35], [2.2, 3.1, 2.3, 3.15], [0, 0, 9, 6], [1, 2, 7, 6]]
+    found += [
+        [-9.3, -7.3, 20, 15],
+        [30, 30, 34, 35],
+        [2.2, 3.1, 2.3, 3.15],
+        [0, 0, 9, 6],
+        [1, 2, 7, 6],
+    ]
     return np.array(found + [[3, 3, 3, 3], [5, 4, 2, 1]] * (not aligned)) / scale
 
 

@@ -157,8 +157,8 @@ class _Compile:
             return cuda.compile_ptx(function, kinds, cc=capability, **options)[0]
 
 
-def ptx(kernel: Dispatcher, args: Tree) -> str:
+def ptx_job(kernel: Dispatcher, args: Tree) -> Callable[[], str]:
     """Compile for the session's card, or else for the GPU that is present, or else for an H100."""
     capability = capability_for_ptx()
     kinds, _ = signature(kernel, args)
-    return offline.with_gpu_compiler(_Compile(kernel, kinds, capability))
+    return _Compile(kernel, kinds, capability)
