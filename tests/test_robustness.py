@@ -69,6 +69,8 @@ def test_a_call_takes_little_memory_beyond_its_arrays(op, monkeypatch):
             tracemalloc.stop()
     returned, given = (sum(x.nbytes for x in each) for each in (results, arrays))
     scratch = 3 * given if op.name.startswith("psroi") else 0  # for the bins, and their shares
+    if op.name == "roi_align":  # for the result with its channels last, and each box's taps
+        scratch = returned + 240 * len(arrays[1])
     assert returned <= peak <= returned + scratch + 20_000
 
 

@@ -31,8 +31,8 @@ def _case(corners: float, sizes: tuple[float, float], ratio: int, m: Machine) ->
         x_ends, got, out_grad = (
             None if y is None else to_host(y[:, :: channels - 1]) for y in (x, got, out_grad)
         )
-        args: Any = x_ends, on_host, [each] * images, (_SIZE, _SIZE), _SCALE, ratio
-        want = references.roi_align(*args, grad=out_grad)
+        args: Any = x_ends, on_host, [each] * images, (_SIZE, _SIZE), _SCALE, ratio, True, out_grad
+        want = references.roi_align(*args)
         return bool(abs(got - want).max() <= 1e-5 * abs(want).max())
 
     if "torch" not in m.peers:

@@ -42,7 +42,7 @@ def _is_librarys(item: Named) -> bool:
 class _Held:
     """A kernel that a function names, as it was in the snapshot. It is made at its first use."""
 
-    def __init__(self, *recipe: Any) -> None:
+    def __init__(self, recipe: Any = None) -> None:
         self._recipe = recipe
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,8 +50,7 @@ class _Held:
 
     @functools.cached_property
     def _kernel(self) -> UserKernel:
-        make, *args = self._recipe
-        return make(*args)
+        return self._recipe()
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
         return self._kernel(*args, **named)
@@ -68,10 +67,6 @@ def _at_version(cls: type[UserKernel], version: Version) -> UserKernel:
     kernel._take(version)
     version.kernel, kernel._present = own, lambda: version  # type: ignore[method-assign]
     return kernel
-
-
-def _of_parts(make: Any, function: FunctionType, options: dict[str, Any]) -> UserKernel:
-    return make(function, **options)
 
 
 class HostScope(Scope):
@@ -99,7 +94,7 @@ class HostScope(Scope):
         return super()._adopt(item, attributes, narrows)
 
     def _pinned(self, kernel: UserKernel) -> object:
-        return _Held(_at_version, type(kernel), self._version_of(kernel))
+        return _Held(functools.partial(_at_version, type(kernel), self._version_of(kernel)))
 
     def _operator(self, kernel: UserKernel) -> object:
         """Copy its functions along with the others, since gradients name each other in circles."""
@@ -107,12 +102,8 @@ class HostScope(Scope):
             held = self._copies[key] = _Held()
             options = kernel._options
             self.tests.append(lambda: kernel._options is not options)
-            function, *values = self._adopt((kernel._function, *options.values()), [], False)  # type: ignore[misc]
-            held._recipe = (
-                _of_parts,
-                kernel._maker(),
-                function,
-                dict(zip(options, values, strict=True)),
-            )
+            function = self._adopt(kernel._function, [], False)
+            own = {name: self._adopt(x, [], False) for name, x in options.items()}
+            held._recipe = functools.partial(kernel._maker(), function, **own)
         self._note("operator", list(self._copies).index(key))
         return self._copies[key]

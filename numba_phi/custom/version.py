@@ -18,7 +18,7 @@ from ..core.backend import chosen
 from ..core.context import DeviceContext
 from ..core.dispatch import running_operator
 from ..core.dtypes import COMPLEXES, FLOATS, native
-from ..core.symbols import Symbol, unguarded
+from ..core.symbols import Symbol, unguarded, value_of
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.copy import copy
 from ..fused.tracing import Flag
@@ -106,7 +106,7 @@ class Launches(Version):
         """The user's rule sees plain numbers, and a recording depends only on the results' form."""
         dtypes, shapes = tuple(x.dtype for x in arrays), tuple(tuple(x.shape) for x in arrays)
         found: Any = unguarded(self._results)(signature, dtypes, shapes, tuple(sizes))
-        is_tuple, forms = form = (found.value if type(found) is Symbol else found)[0]
+        is_tuple, forms = form = value_of(found)[0]
         if type(found) is Symbol:
             found.tape.guard("==", operator.eq, found[0], form)
         results = tuple(

@@ -78,7 +78,7 @@ def _add_up(counts: Array, starts: Array, total: int) -> None:
     """Image n has the boxes `range(starts[n], starts[n + 1])`. Wrong counts give -1 throughout."""
     starts[0] = end = 0
     for n in range(counts.size):
-        count = np.int64(counts[n])
+        count: Any = np.int64(counts[n])
         end = end + count if end >= 0 and 0 <= count <= total else -1
         starts[n + 1] = end
     if end != total:
@@ -185,7 +185,7 @@ def _place(i: int, out: Array) -> tuple[Any, ...]:
 def _add(sums: Array, weight: float, pixel: Array, lane: int) -> None:
     """A thread that runs out of channels reads the last one again."""
     for k in range(_TOGETHER):
-        channel = min(np.int64(lane) + k * _lanes(len(pixel)), len(pixel) - 1)
+        channel: Any = min(np.int64(lane) + k * _lanes(len(pixel)), len(pixel) - 1)
         sums[k] += weight * pixel[np.uint32(channel)]
 
 

@@ -139,7 +139,7 @@ def check_operator(
             for k, pair in enumerate(zip(found, expected, strict=True)):
                 message = f"{name}: array {k} differs between the {other} and the cpu"
                 if pair[1] is not None:
-                    compare(*map(np.asarray, pair), 0.0, ulps, message)
+                    compare(np.asarray(pair[0]), np.asarray(pair[1]), 0.0, ulps, message)
         return expected
 
     def backward(arrays: Args, out: Result, grads: Args) -> list[Array]:

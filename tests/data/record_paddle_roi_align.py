@@ -21,13 +21,8 @@ def boxes_for(scale, aligned):
     """Boxes in a plane of 6 by 9: inside, across its edges, outside, tiny, and in whole pixels."""
     first = rng.uniform(-4, 9, (6, 2))
     found = [*np.hstack([first, first + rng.uniform(0.5, 8, (6, 2))])]
-    found += [
-        [-9.3, -7.3, 20, 15],
-        [30, 30, 34, 35],
-        [2.2, 3.1, 2.3, 3.15],
-        [0, 0, 9, 6],
-        [1, 2, 7, 6],
-    ]
+    found += [[-9.3, -7.3, 20, 15], [30, 30, 34, 35], [2.2, 3.1, 2.3, 3.15]]
+    found += [[0, 0, 9, 6], [1, 2, 7, 6]]
     return np.array(found + [[3, 3, 3, 3], [5, 4, 2, 1]] * (not aligned)) / scale
 
 
@@ -44,6 +39,8 @@ def main():
         tensors = {n: paddle.to_tensor(x, stop_gradient=n != "x") for n, x in arrays.items()}
         out = paddle.vision.ops.roi_align(**tensors, **index[-1])
         out_grad = rng.integers(-99, 99, out.shape).astype(dtype) / 16
+        if aligned:  # Paddle's gradient then takes a box under a pixel for a whole pixel
+            out_grad[(boxes[:, 2:] - boxes[:, :2]).min(1) * scale < 1] = 0
         out.backward(paddle.to_tensor(out_grad))
         arrays |= {"out": out.numpy(), "out_grad": out_grad, "x_grad": tensors["x"].grad.numpy()}
         stored |= {f"{k} {name}": x for name, x in arrays.items()}

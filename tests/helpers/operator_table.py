@@ -1,6 +1,7 @@
 """One record for each operator. `test_operators.py` runs every shared test on all of them."""
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -198,6 +199,12 @@ def edges(rois):
     return rois.astype("f4" if rois.itemsize == 2 else rois.dtype)
 
 
+def stopped(x):
+    if hasattr(type(x), "_trace"):
+        return sys.modules["jax"].lax.stop_gradient(x)
+    return x.detach() if hasattr(x, "detach") else x
+
+
 def pool_gradient(grad, rois, **out):
     return phi.psroi_pool_grad(
         np.empty((2, 12, 5, 6)), rois, counts(rois), grad, (2, 3), 0.9, **out
@@ -376,7 +383,7 @@ TABLE = [
     ),
     Op(
         "roi_align",
-        lambda x, rois, **out: phi.roi_align(x, rois, counts(rois), (2, 3), 0.9, **out),
+        lambda x, rois, **out: phi.roi_align(x, stopped(rois), counts(rois), (2, 3), 0.9, **out),
         lambda x, rois: references.roi_align(wide(x), edges(rois), counts(rois), (2, 3), 0.9),
         FLOATS,
         lambda shape, dtype: [sample((2, 5, 5, 6), dtype), boxes(shape[0], dtype, 0)],

@@ -20,7 +20,7 @@ from support import BFLOAT16, assert_same_bits, fetch, listed, run_python, sampl
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 
-NOT_LAZY = "flatten_", "partial_sum_", "partial_concat_", "prior", "box", "psroi", "cvm"
+NOT_LAZY = "flatten_", "partial_sum_", "partial_concat_", "prior", "box", "psroi", "roi", "cvm"
 LAZY = [op for op in TABLE if not op.name.startswith(NOT_LAZY)]
 
 

@@ -69,7 +69,7 @@ def case(op):
     """Return arrays, a direction that keeps the boxes in their bins, and the results' gradients."""
     xs = op.arrays(op.shape, "f8")
     directions = like(xs, 10)
-    if op.name.startswith("psroi"):
+    if "roi" in op.name:
         directions[1] *= 0
     return xs, directions, like(listed(op.reference(*xs)), 20)
 

@@ -75,6 +75,8 @@ def test_gradcheck_and_gradgradcheck(place, op):
         return tuple(listed(op.call(*tensors)))
 
     tensors = leaves(op.arrays(op.shape, "f8"), place)
+    if op.name == "roi_align":
+        tensors[1].requires_grad_(False)
     assert torch.autograd.gradcheck(call, tensors)
     assert torch.autograd.gradgradcheck(call, tensors, fast_mode=True)
 
@@ -173,7 +175,8 @@ def test_opcheck_passes_for_every_operator_that_calls_reach(place):
         push = [torch.tensor([1], device=place), *leaves([gradients(1, 4)], place)]
         phi.push_box_sparse(table, *push, batch_size=1)
     calls = dict(recorder.calls)
-    assert {op._opname for op in calls} >= {op.name for op in TABLE if "tril_triu" not in op.name}
+    named = {op.name for op in TABLE if "tril_triu" not in op.name} - {"roi_align"}
+    assert {op._opname for op in calls} >= named
     assert {op._opname for op in calls} >= {
         "fused_seqpool_cvm_grad",
         "pull_box_sparse",

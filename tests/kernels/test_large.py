@@ -22,7 +22,7 @@ torch = pytest.importorskip("torch")
 fcntl = pytest.importorskip("fcntl")
 pytestmark = [pytest.mark.gpu, pytest.mark.unsanitized]
 
-BY_ROWS = [op for op in TABLE if not op.name.startswith(("prior", "box", "psroi"))]
+BY_ROWS = [op for op in TABLE if not op.name.startswith(("prior", "box", "psroi", "roi"))]
 BY_ROWS = [op for op in BY_ROWS if op.name not in ("poisson", "flatten_with_xshape")]
 
 

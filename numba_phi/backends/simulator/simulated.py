@@ -27,7 +27,7 @@ from ...compiler.faults import KernelError
 from ...compiler.kernel_cache import compiling
 from ...compiler.launch import Tree, is_library_function, leaves, map_leaves
 from ...compiler.primitives.conversion import BFLOAT16
-from ..gpu import compiled
+from ..gpu import compiled, offline
 from ..gpu.arguments import Config, Types, bound_argument, check_shared
 from .functions.arithmetic import BRAIN_FLOAT, converter
 from .host.deferred import can_compile
@@ -193,7 +193,7 @@ class Launchable:
         is_due = session and session.is_checking and session.has_budget
         if session and is_due and self not in session.compiled:
             if not is_library_function(self._kernel.py_func) and can_compile(session):
-                compiled.ptx(self._kernel, self._args)
+                offline.with_gpu_compiler(compiled.ptx_job(self._kernel, self._args))
             session.compiled.add(self)
         args = map_leaves(lambda leaf: bound_argument(leaf, rest), self._args)
         self._simulated.run(tuple(values[:7]), args)
