@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import scipy.special
 
 import numba_phi as phi
 
+from ..backends.gpu import target as gpu
 from ..core.tensor import Array, Shape
 from .cases import Case, is_close, nbytes
 from .machines import Machine, library, to_host
@@ -71,6 +73,27 @@ def with_out(call: SmallCall, m: Machine) -> Case:
     x = m.random(_SMALL, np.float32, 1, 2)
     arrays = [x, m.random(call.oracle(to_host(x)).shape, np.float32)]
     return Case(arrays, call.ours, 0, call.check, {"torch": call.with_torch}, per_call=True)
+
+
+def among_gpus(m: Machine) -> Case:
+    """Time a call that has to look at the thread's GPU, as it does where there are several."""
+    if "torch" not in m.peers:
+        return Case([], list, 0, bool, calls=0)
+    torch, x = library("torch"), m.random(_SMALL, np.float32, 1, 2)
+    call, kernel = SMALL_CALLS["axpy"], phi.ElementwiseKernel(lambda a, x, y: a * x + y)
+    with (
+        mock.patch.object(torch.cuda, "device_count", return_value=2),
+        mock.patch.object(gpu.gpu(x.get_device()).device, "is_alone", False),
+    ):
+        kernel(0.5, x, x)  # which makes the plan
+    return Case(
+        [],
+        lambda: kernel(0.5, x, x),
+        0,
+        lambda got: call.check(got, to_host(x)),
+        {"torch": lambda: x.add(x, alpha=0.5)},
+        per_call=True,
+    )
 
 
 def with_gradient(call: SmallCall, m: Machine) -> Case:

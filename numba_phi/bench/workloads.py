@@ -250,6 +250,7 @@ WORKLOADS: dict[str, Workload] = {
         for way, case in [("out", call_cases.with_out), ("grad", call_cases.with_gradient)]
         for name, call in call_cases.SMALL_CALLS.items()
     },
+    "call_axpy_among_gpus": call_cases.among_gpus,
     "foreach_adamw_gpt2": call_cases.adamw_gpt2,
     "foreach_adamw_lora": call_cases.adamw_lora,
     "plain_launch": plain_cases.plain_launch,

@@ -21,6 +21,7 @@ Place = int | str  # a GPU's ordinal, or one of the two names below
 Allocator = Callable[[Array], tuple[Array, int]]
 ViewLayout = tuple[Shape, Shape] | None  # the shape and the strides of a view, if there is one
 ViewRule = Callable[[Shape, Shape], ViewLayout]
+Watcher = Callable[[Sequence[Array]], Sequence[int] | None]
 
 HOST, SIMULATED_DEVICE = "the host", "the simulator's device"
 MAX_RANK = 32
@@ -49,10 +50,10 @@ class Adapter:
         """Return an array's spec and its address. This runs on every call."""
         raise NotImplementedError
 
-    def watcher(self, arrays: Sequence[Array]) -> Callable[[Sequence[Array]], Any] | None:
-        """Return a quick test of whether other arrays have the specs of these, if there is one.
+    def watcher(self, arrays: Sequence[Array]) -> Watcher | None:
+        """Return a quick test of whether other objects have the specs of these, if there is one.
 
-        It gives their addresses if so, and does not compare their alignment.
+        It gives their addresses if so.
         """
         return None
 
@@ -224,6 +225,17 @@ def find(x: object) -> Adapter | None:
             return None
         by_type[cls] = found[0](cls)
     return by_type[cls]
+
+
+def watcher_of(arrays: Sequence[Array]) -> Watcher | None:
+    """Return the `watcher` of some arrays that have just been described, if they share one."""
+    own = {by_type[type(x)] for x in arrays}
+    return own.pop().watcher(arrays) if len(own) == 1 else None
+
+
+def listed(names: Iterable[str]) -> str:
+    """Return the source of a tuple."""
+    return f"({''.join(f'{name}, ' for name in names)})"
 
 
 def is_collection(x: object) -> bool:

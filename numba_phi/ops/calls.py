@@ -1,54 +1,68 @@
 """The one way of every call: describe the arrays, find their plan, and run it.
 
 That is written out as Python for each form of call, since a loop would take as long as the launch.
+Arrays like those of a recent call are not described again, if their library has a quicker test.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
 from ..core import adapters
-from ..core.adapters import Adapter, Spec, by_type
+from ..core.adapters import Adapter, Spec, Watcher, by_type, listed
 from ..core.dispatch import Redispatch
 from ..core.tensor import Array
 from .definition import Args, Definition, Outputs, Result
 
 Generated = Callable[..., Result]
+_RECENT = 4  # sets of specs that a form of call keeps
+_SAMPLED = 16  # of the calls that have none of those, one in so many adds its own
 
 _TEMPLATE = """
 def call({parameters}):
     {preamble}
     try:
-        if out is None:
-            {without_out}
-        if isinstance(out, many):
-            {with_many}
-        {with_one}
+        if out is None:{without_out}
+        if not isinstance(out, many):{with_one}
+        else:{with_many}
     except Redispatch as redispatch:
         [binding] = redispatch.args
     return binding(op, {args}, out)
 """
+_RUN = """
+            every = {arrays}
+            for addresses_if_alike, specs in {recent}:
+                if addresses := addresses_if_alike(every):
+                    return op.plans({attrs}, {outs}, *specs)(every, addresses, {scalars})
+            {describe}
+            plan = op.plans({attrs}, {outs}, *specs)
+            if next(samples):
+                remember({recent}, every, specs)
+            return plan(every, addresses, {scalars})"""
 
 
-def listed(names: Sequence[str]) -> str:
-    """Return the source of a tuple."""
-    return f"({''.join(f'{name}, ' for name in names)})"
+def _remember(
+    recent: list[tuple[Watcher, Sequence[Spec]]], arrays: Sequence[Array], specs: Sequence[Spec]
+) -> None:
+    if watcher := adapters.watcher_of(arrays):
+        recent[:] = [(watcher, specs), *recent][:_RECENT]
 
 
-def _run(arrays: Sequence[str], outs: str, attrs: str, scalars: str) -> str:
+def _run(arrays: Sequence[str], outs: str, recent: str, **parts: str) -> str:
     """Return the source of a run on some arrays, where "*name" stands for any number of them."""
     if any(name.startswith("*") for name in arrays):
-        lines, specs = [f"specs, addresses = described(every := {listed(arrays)})"], "*specs"
-        given = "every, addresses"
+        lines = ["specs, addresses = described(every)"]
     else:
         lines = [
             f"spec{k}, at{k} = adapter(type({x}), unknown).describe({x})"
             for k, x in enumerate(arrays)
         ]
-        specs = ", ".join(f"spec{k}" for k in range(len(arrays)))
-        given = f"{listed(arrays)}, {listed([f'at{k}' for k in range(len(arrays))])}"
-    return "; ".join([*lines, f"return op.plans({attrs}, {outs}, {specs})({given}, {scalars})"])
+        specs, addresses = (listed(f"{x}{k}" for k in range(len(arrays))) for x in ("spec", "at"))
+        lines.append(f"specs, addresses = {specs}, {addresses}")
+    describe = "; ".join(lines)
+    return _RUN.format(arrays=listed(arrays), outs=outs, recent=recent, describe=describe, **parts)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,16 +85,19 @@ def generate(
 
     `args` gives the operator's arguments, for a binding that asks for the call.
     """
+    run = functools.partial(_run, attrs=attrs, scalars=scalars)
     source = _TEMPLATE.format(
         parameters=parameters,
         preamble="\n    ".join(preamble),
-        without_out=_run(arrays, "0", attrs, scalars),
-        with_many=_run([*arrays, "*out"], "len(out)", attrs, scalars),
-        with_one=_run([*arrays, "out"], "1", attrs, scalars),
+        without_out=run(arrays, "0", "recent0"),
+        with_one=run([*arrays, "out"], "1", "recent1"),
+        with_many=run([*arrays, "*out"], "len(out)", "recent2"),
         args=args,
     )
-    scope: dict[str, Any] = {"op": op, "many": tuple | list if op.owner else Outputs, **known}
+    scope: dict[str, Any] = {"op": op, "many": (tuple, list) if op.owner else Outputs, **known}
     scope.update(adapter=by_type.get, unknown=_UNKNOWN, described=described, Redispatch=Redispatch)
+    scope.update(recent0=[], recent1=[], recent2=[], remember=_remember)
+    scope.update(samples=itertools.cycle([k == 0 for k in range(_SAMPLED)]))
     exec(_compiled(source), scope)
     return scope.pop("call")
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from types import ModuleType
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, get_origin
 
 import numpy as np
@@ -200,26 +199,36 @@ class Definition:
     def kept_results(self, args: Args, result: Result) -> list[Array]:
         return as_list(result)[self.first_kept(args) :] if self.keeps_result else []
 
-    def gradients(
-        self, grads: Args, residuals: Residuals, wanted: Sequence[bool], xp: ModuleType
-    ) -> list[Array]:
-        """Return a gradient or None for each array in the call, from one for each result."""
-        self.check_gradient()
-        (read, places), (kept, shapes) = self._vjp_reads, residuals
-        known = list(shapes)
+    @functools.cached_property
+    def gradients(self) -> Callable[..., list[Array]]:
+        """A function that returns a gradient or None for each array in a call.
+
+        It takes a gradient for each result, the `Residuals`, which arrays are `wanted`, and `xp`.
+        It is written out, since its loops would cost a backward pass as much as its launch.
+        """
+        (read, places), names = self._vjp_reads, [f"x{k}" for k in range(len(self.parameters))]
+        lines = ["kept, shapes = residuals", f"[{', '.join(names)}] = shapes"]
         for k in read:
-            count = len(shapes[k]) if self.arrays[k].is_list else 1
-            known[k], kept = kept[:count] if self.arrays[k].is_list else kept[0], kept[count:]
-        known += list(grads) if self.owner or self.gives_list else grads[0], wanted, xp, list(kept)
-        each_grad = self.vjp(*[known[place] for place in places])  # type: ignore[misc]
-        found: list[Array] = []
+            own, rest = (f":len(x{k})", f"len(x{k}):") if self.arrays[k].is_list else ("0", "1:")
+            lines.append(f"x{k}, kept = kept[{own}], kept[{rest}]")
+        names += (
+            "[*grads]" if self.owner or self.gives_list else "grads[0]",
+            "wanted",
+            "xp",
+            "[*kept]",
+        )
+        given = ", ".join(names[place] for place in places)
+        lines.append(f"own, found = [*op.vjp({given}), {'None, ' * self.inputs}], []")
         for k, each in enumerate(self.arrays):
-            own = each_grad[k] if k < len(each_grad) else None
             if each.is_list:
-                found += own or [None for shape in shapes[k] if shape is not None]
-            elif shapes[k] is not None:
-                found.append(own)
-        return found
+                lines.append(f"found += own[{k}] or [None for x in shapes[{k}] if x is not None]")
+            else:
+                lines.append(f"if shapes[{k}] is not None: found.append(own[{k}])")
+        head = "def gradients(grads, residuals, wanted, xp):"
+        source = "\n ".join([head, "op.check_gradient()", *lines, "return found"])
+        scope: dict[str, Any] = {"op": self}
+        exec(compile(source, "<a gradient>", "exec"), scope)
+        return scope.pop("gradients")
 
     def check_gradient(self) -> None:
         if self.refuses_gradient:

@@ -148,17 +148,13 @@ def _by_overlap(
 ) -> Plan:
     """Return a plan that picks another by how the arrays overlap, from the `first` written on."""
     spans, plans = [x.span for x in known], functools.lru_cache(16)(make)
-    latest: tuple[Sequence[int] | None, Any] = None, None
 
-    def plan(arrays: Sequence[Array], addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-        nonlocal latest
-        if (found := latest)[0] != addresses:
-            pairs = meeting(spans, addresses, first)
-            distances = tuple([addresses[k] - addresses[j] for j, k in pairs])
-            latest = found = addresses, plans(Aliasing(outs, pairs, distances))
-        return found[1](arrays, addresses, scalars)
+    @functools.lru_cache(maxsize=64)
+    def plan_at(*addresses: int) -> Plan:
+        pairs = meeting(spans, addresses, first)
+        return plans(Aliasing(outs, pairs, tuple([addresses[k] - addresses[j] for j, k in pairs])))
 
-    return plan
+    return lambda arrays, addresses, scalars: plan_at(*addresses)(arrays, addresses, scalars)
 
 
 def meeting(

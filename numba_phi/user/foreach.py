@@ -14,7 +14,7 @@ from ..backends.gpu.target import Gpu
 from ..compiler.body.entry import Entry
 from ..compiler.launch import scalar_type
 from ..core import adapters
-from ..core.adapters import HOST, Allocator, RedispatchAdapter, Spec
+from ..core.adapters import HOST, Allocator, RedispatchAdapter, Spec, Watcher
 from ..core.backend import using
 from ..core.context import DeviceContext
 from ..core.dispatch import Redispatch, is_compiling
@@ -25,6 +25,7 @@ from ..funcs.mapping import map_elements
 from ..ops import calls, plans
 from ..ops.definition import Args, Result, as_list
 from ..ops.execution import CallArray, check_out, name_of, target_of
+from . import promotion
 from .lists import FlatLists, Lists, Overlaps, flattened, places_in
 from .signature import Arguments, Signature
 from .version import launching
@@ -159,19 +160,17 @@ class ListPlans:
 
     def __init__(self, version: Any) -> None:
         self._version, self._plans = version, dict[object, ListPlan]()
-        self._recent: list[
-            tuple[object, Callable[[Sequence[Array]], Any], np.ndarray, ListPlan]
-        ] = []
+        self._recent: list[tuple[object, Watcher, ListPlan]] = []
 
     def run(self, lists: Lists) -> Result:
         """Run the items in one launch, or return `NotImplemented` if their arrays forbid that."""
         if (flat := flattened(lists)) is None:
             return NotImplemented
-        for form, addresses_if_alike, low_bits, plan in self._recent:
-            if form == flat.form and (found := addresses_if_alike(flat.arrays)):
-                addresses = np.array(found, INT64)
-                if np.array_equal(addresses & 15, low_bits):
-                    return plan.run(lists, flat, addresses)
+        library = promotion.library_of(type(flat.arrays[0]))
+        form = flat.form, promotion.default_of(library)()
+        for known, addresses_if_alike, plan in self._recent:
+            if known == form and (addresses := addresses_if_alike(flat.arrays)):
+                return plan.run(lists, flat, np.array(addresses, INT64))
         try:
             specs, found = calls.described(flat.arrays)
             key = flat.form, Arguments.of(lists.op, flat.arrays[:1]).signature, *specs
@@ -183,10 +182,9 @@ class ListPlans:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans = {}
             kept = self._plans[key] = ListPlan(self._version, lists, flat, specs)
-        addresses = np.array(found, INT64)
-        if watcher := specs[0][0].watcher(flat.arrays):
-            self._recent = [(flat.form, watcher, addresses & 15, kept), *self._recent][:_RECENT]
-        return kept.run(lists, flat, addresses)
+        if watcher := adapters.watcher_of(flat.arrays):
+            self._recent = [(form, watcher, kept), *self._recent][:_RECENT]
+        return kept.run(lists, flat, np.array(found, INT64))
 
 
 def _are_direct(op: str, specs: Sequence[Spec]) -> bool:

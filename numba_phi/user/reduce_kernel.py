@@ -204,6 +204,9 @@ class Reduction(DifferentiableFold):
         return blocks.results([x[index] for x in results])
 
 
+_options = functools.lru_cache(maxsize=256)(ReduceOptions)
+
+
 class ReduceKernel(FoldKernel):
     """Make a decorator that turns a function of scalars into a reduction of its values.
 
@@ -267,6 +270,8 @@ class ReduceKernel(FoldKernel):
     def _call_options(self, axis: Axis, keepdims: bool) -> ReduceOptions:  # type: ignore[override]
         if axis is None and keepdims is False:
             return _WHOLE
+        if type(axis) is int and type(keepdims) is bool:
+            return _options((axis,), keepdims)
         op, axes = self._name, axis if isinstance(axis, tuple | list) else [axis]
         checked = None if axis is None else tuple([checks.integer(op, "axis", k) for k in axes])
         return ReduceOptions(checked, checks.flag(op, "keepdims", keepdims))

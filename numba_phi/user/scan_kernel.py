@@ -193,6 +193,9 @@ class Scan(DifferentiableFold):
         return tuple(map(how.in_place, results))
 
 
+_options = functools.lru_cache(maxsize=256)(ScanOptions)
+
+
 class ScanKernel(FoldKernel):
     """Make a decorator that turns a function of scalars into the running totals of its values.
 
@@ -264,6 +267,8 @@ class ScanKernel(FoldKernel):
         return self._listing(args, named, self._call_options(axis, reverse, exclusive))
 
     def _call_options(self, axis: int, reverse: bool, exclusive: bool) -> ScanOptions:  # type: ignore[override]
+        if type(axis) is int and type(reverse) is type(exclusive) is bool:
+            return _options(axis, reverse, exclusive)
         op = self._name
         flags = checks.flag(op, "reverse", reverse), checks.flag(op, "exclusive", exclusive)
         return ScanOptions(checks.integer(op, "axis", axis), *flags)

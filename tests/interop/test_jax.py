@@ -205,7 +205,7 @@ def test_results_stay_on_their_device_and_shards_run_apart():
         np.testing.assert_array_equal(jax.jit(jax.grad(loss, 1))(x, jnp.ones(2)), (x * x).sum(0))
         sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
         np.testing.assert_array_equal(jax.jit(lambda x: phi.flip(x, 0))(sharded), x[::-1])
-        for jax_eager.PLATFORMS in {"cpu"}, set():
+        for jax_eager.PLATFORMS in set(), {"cpu"}:
             np.testing.assert_array_equal(phi.flip(jnp.asarray(x), 0) + sharded, x[::-1] + x)
             mixed = product(jnp.asarray(x), jax.device_put(x, second))
             assert (mixed.device, mixed.committed) == (second, True)

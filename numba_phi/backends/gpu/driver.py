@@ -159,6 +159,11 @@ class PrimaryContext:
             call("cuThreadExchangeStreamCaptureMode", mode)
             call("cuCtxPopCurrent")
 
+    def is_current(self) -> bool:
+        found, pointer = _room.all
+        self._get_context(pointer)
+        return found.value == self._context
+
     def call(self, name: str, *args: object) -> None:
         """Make a call through ctypes, in this GPU's context.
 

@@ -106,13 +106,13 @@ class Gpu:
         size, device = parameters.size, self.device
         pack = struct.Struct("Q" + (fields or _PLAIN_HEADER + parameters.format)).pack_into
         launch_kernel = driver.library().cuLaunchKernelEx
-        several_gpus = not device.is_alone
+        is_alone, is_current = device.is_alone, device.is_current
 
         def run(values: Sequence[Number]) -> None:
             memory, config, extra = _buffers.all
             pack(memory, 0, size, *values)
             # With one GPU its context is nearly always current, and a launch fails in any other.
-            if several_gpus or launch_kernel(config, function, None, extra):
+            if not (is_alone or is_current()) or launch_kernel(config, function, None, extra):
                 device.call("cuLaunchKernelEx", config, function, None, extra)
 
         return run

@@ -97,7 +97,10 @@ class _JaxAdapter(ForeignAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         if op.random and isinstance(args[-1], Generator):
             refuse_stateful(op.name)
-        args = _weakened(op, args, arrays := op.arrays_in(args))
+        arrays = op.arrays_in(args)
+        if out is None and (result := jax_eager.run_again(op, args, arrays)) is not None:
+            return result
+        args = _weakened(op, args, arrays)
         if any(isinstance(x, Tracer) for x in arrays):
             return hooks.interop("jax.jax_ops").traced(op, args, out)
         args = _together(op, args, [x for x in arrays if isinstance(x, jax.Array)])

@@ -81,7 +81,7 @@ class Layouts:
     def __init__(self, inputs: Sequence[Meta], own: Sequence[Meta]) -> None:
         dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in own]
         self.results = list(map(jax.ShapeDtypeStruct, [x.shape for x in own], dtypes))
-        self._is_narrowed = [x.dtype for x in own] != dtypes
+        self.is_narrowed = [x.dtype for x in own] != dtypes
         self._layouts = [
             (_BUFFERS, x.shape, contiguous_strides(x.shape, x.dtype.itemsize), x.dtype)
             for x in (*inputs, *self.results)
@@ -101,7 +101,7 @@ class Layouts:
                 address = x.__cuda_array_interface__["data"][0]
             arrays.append(_Buffer((*layout, device, address & 15, True, backend), address, stream))
         args, out = args_of(arrays), Outputs(arrays[len(inputs) :])
-        if not self._is_narrowed:
+        if not self.is_narrowed:
             op(*args, out=out)
             return
         for wide, narrow in zip(as_list(op(*args)), out, strict=True):

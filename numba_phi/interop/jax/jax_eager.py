@@ -16,6 +16,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import take_current_trace
 
@@ -31,7 +32,8 @@ PLATFORMS = {"gpu"}  # on the CPU, a computation inside one of JAX's own callbac
 _POLL_SECONDS = 0.05
 Forms = tuple[tuple[Shape, np.dtype], ...]
 
-_inferred: weakref.WeakKeyDictionary[object, dict[object, Result]] = weakref.WeakKeyDictionary()
+# For the plans of an operator: its results' forms, and the computations of its usual calls.
+_known: weakref.WeakKeyDictionary[object, dict[object, Any]] = weakref.WeakKeyDictionary()
 
 
 def warn_if_narrowed(dtype: np.dtype) -> None:
@@ -46,7 +48,8 @@ class _Mailbox:
     def __init__(self) -> None:
         self.job: Any = None
         self.errors: list[BaseException] = []
-        self.is_done = threading.Semaphore(0)
+        self.is_done = threading.Lock()  # which the callback releases
+        self.is_done.acquire()
 
     def run(self, context: Any, outputs: Args, *inputs: Any) -> None:
         try:
@@ -97,12 +100,41 @@ def _infer_meta(call: Call, arrays: Sequence[Array]) -> Result:
     if not op.recorded:
         return call.infer_meta(metas)
     attrs = [tuple(x) if type(x) is list else x for x in call.blanks[: op.fixed]]
-    known, key = _inferred.setdefault(op.plans, {}), (_forms(metas), *attrs)
-    if (like := known.get(key)) is None:
-        if len(known) >= MAX_PLANS:
-            known.clear()
-        like = known[key] = call.infer_meta(metas)
-    return like
+    key = _forms(metas), *attrs
+    return _known.get(op.plans, {}).get(key) or _keep(op, key, call.infer_meta(metas))
+
+
+def _keep(op: Op, key: object, value: Any) -> Any:
+    known = _known.setdefault(op.plans, {})
+    if len(known) >= MAX_PLANS:
+        known.clear()
+    known[key] = value
+    return value
+
+
+def _key_of(op: Op, args: Args, arrays: Sequence[Array]) -> object:
+    """Return all that decides the computation of a call on concrete JAX arrays alone, or None."""
+    if not (op.recorded and (op.is_flat or op.is_listed)):
+        return None
+    key = [jax.config.jax_enable_x64, jax.sharding.get_abstract_mesh().empty]
+    for x in arrays:
+        if isinstance(x, Tracer) or not isinstance(x, jax.Array) or x.weak_type:
+            return None
+        key += x.shape, x.dtype, x.sharding
+    return *key, *args[op.inputs : op.fixed]
+
+
+def run_again(op: Op, args: Args, arrays: Sequence[Array]) -> Result:
+    """Run a call like one that `run_if_fit` has taken, or else return None."""
+    if not (found := _known.get(op.plans, {}).get(_key_of(op, args, arrays))):
+        return None
+    (computation, like), count, rest = found, len(arrays), args[op.inputs :]
+
+    def args_of(buffers: Args) -> Args:
+        return (*buffers[:count], *rest) if op.is_flat else (buffers[:count], *rest)
+
+    job = functools.partial(computation.layouts.run, op, args_of)
+    return packed(computation(job, arrays), like)
 
 
 def run(op: Op, args: Args, operands: Sequence[Array]) -> Result:
@@ -120,6 +152,8 @@ def run(op: Op, args: Args, operands: Sequence[Array]) -> Result:
     for each in metas:
         warn_if_narrowed(each.dtype)
     computation = _computation(_forms(operands), _forms(metas), jax.config.jax_enable_x64)
+    if not computation.layouts.is_narrowed and (key := _key_of(op, args, arrays)):
+        _keep(op, key, (computation, like))
 
     def args_of(buffers: Args) -> Args:
         rest = iter(buffers)

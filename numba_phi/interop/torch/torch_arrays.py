@@ -9,11 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
-from torch.jit import is_tracing
 
 from ...backends.gpu import target as gpu
 from ...core import dtypes
-from ...core.adapters import HOST, Adapter, Allocator, ArrayInfo, Place, Spec, ViewRule
+from ...core.adapters import (
+    HOST,
+    Adapter,
+    Allocator,
+    ArrayInfo,
+    Place,
+    Spec,
+    ViewRule,
+    Watcher,
+    listed,
+)
 from ...core.backend import chosen
 from ...core.dispatch import Redispatch, hooks
 from ...core.tensor import Array, Meta, Shape
@@ -21,7 +30,13 @@ from ...ops.definition import Args, Attrs, Result
 from ...ops.op import Op
 from ...ops.plans import Plan
 from . import torch_private
-from .torch_private import is_zero_tensor, may_be_watched, mode_is_tracing, outside_transforms
+from .torch_private import (
+    is_tracing,
+    is_zero_tensor,
+    may_be_watched,
+    mode_is_tracing,
+    outside_transforms,
+)
 
 TO_TORCH = {dtype: getattr(torch, dtype.name) for dtype in dtypes.ALL}
 _FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -69,6 +84,53 @@ def _may_have_tangent(x: Tensor) -> bool:
     )
 
 
+# A layout's test ends the process if a tensor has no strides, so nested ones and those with no
+# address are turned away before it.
+_WATCHER = """
+def make(tests, classes, low_bits, grad_mode, backend):
+    {tests}, {classes}, {bits} = tests, classes, low_bits
+    def addresses_if_alike(arrays):
+        if len(arrays) != {count} or may_be_watched() or is_tracing():
+            return None
+        {names} = arrays
+        try:{each}
+        except RuntimeError:
+            return None
+        if {are_alike} and is_grad_enabled() is grad_mode and chosen.get() is backend:{stored}
+            return {addresses}
+    return addresses_if_alike
+"""
+_EACH = """
+            if type(x{k}) is not class{k} or x{k}.is_nested: return None
+            if (at{k} := x{k}.data_ptr()) & 15 != bits{k}: return None"""
+_STORED = """
+            if at{k} < _LOW_ADDRESS: _check_storage(x{k})"""
+
+
+@functools.lru_cache(maxsize=256)
+def _watchers(count: int, are_distinct: bool) -> Callable[..., Watcher]:
+    """Write out the watchers of so many tensors. One test takes them all, unless one repeats."""
+
+    def numbered(name: str, count: int = count) -> str:
+        return listed(f"{name}{k}" for k in range(count))
+
+    groups = ["*arrays"] if are_distinct else [f"x{k}" for k in range(count)]
+    scope: dict[str, Any] = {}
+    source = _WATCHER.format(
+        count=count,
+        tests=numbered("test", len(groups)),
+        classes=numbered("class"),
+        bits=numbered("bits"),
+        names=numbered("x"),
+        addresses=numbered("at"),
+        are_alike=" and ".join(f"test{k}({group})" for k, group in enumerate(groups)),
+        each="".join(_EACH.format(k=k) for k in range(count)),
+        stored="".join(_STORED.format(k=k) for k in range(count)),
+    )
+    exec(compile(source, "<a watcher>", "exec"), globals(), scope)
+    return scope["make"]
+
+
 class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
         if may_be_watched() and (mode_is_tracing() or _may_have_tangent(x)):
@@ -91,21 +153,17 @@ class TorchAdapter(Adapter):
         adapter = _TRACKING if x.requires_grad and is_grad_enabled() else self
         return (adapter, shape, x.stride(), dtype, device, address & 15), address
 
-    def watcher(self, arrays: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
-        def modes() -> object:
-            return is_grad_enabled(), is_tracing(), torch.get_default_dtype(), chosen.get()
-
-        def addresses_if_alike(others: Sequence[Tensor]) -> list[int] | None:
-            if may_be_watched() or modes() != known or not are_alike(*others):
-                return None
-            addresses = list(map(Tensor.data_ptr, others))
-            for x in others if min(addresses) < _LOW_ADDRESS else ():
-                if x.data_ptr() < _LOW_ADDRESS:
-                    _check_storage(x)
-            return addresses
-
-        known, are_alike = modes(), torch_private.test_of_layouts(arrays)
-        return addresses_if_alike
+    def watcher(self, arrays: Sequence[Tensor]) -> Watcher | None:
+        if may_be_watched() or is_tracing():
+            return None
+        are_distinct = len(set(map(id, arrays))) == len(arrays)
+        groups = [arrays] if are_distinct else [[x] for x in arrays]
+        tests, bits = (
+            map(torch_private.test_of_layouts, groups),
+            [x.data_ptr() & 15 for x in arrays],
+        )
+        make = _watchers(len(arrays), are_distinct)
+        return make(tests, map(type, arrays), bits, is_grad_enabled(), chosen.get())
 
     def info(self, spec: Spec) -> ArrayInfo:
         _, shape, strides, their_dtype, device, address_mod_16 = spec
@@ -146,6 +204,8 @@ class TorchAdapter(Adapter):
         return layout and x.view(layout[0])
 
     def split(self, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        if max(map(len, shapes)) == min(map(len, shapes)) == 2:
+            return list(joined.split_with_sizes([shape[0] for shape in shapes]))
         rows = [math.prod(shape[:-1]) for shape in shapes]
         pairs = zip(joined.split_with_sizes(rows), shapes, strict=True)
         return [part if len(shape) == 2 else part.view(shape) for part, shape in pairs]
@@ -175,7 +235,7 @@ class TorchAdapter(Adapter):
             raise Redispatch(_move)
 
     def mark_written(self, *arrays: Tensor) -> None:
-        torch.autograd.graph.increment_version(arrays)  # which passes over inference tensors
+        torch_private.increment_versions(arrays)  # which passes over inference tensors
 
 
 class _TrackingAdapter(Adapter):
@@ -211,13 +271,15 @@ def _check_layout(x: Tensor) -> None:
         raise TypeError(f"numba_phi needs strided tensors that are not nested, got {x.layout}")
 
 
-@functools.cache
 def _empty_on(device: Place) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
     """Return what allocates a plain tensor, past the dispatcher and whatever modes it is in."""
     if device == HOST or torch.cuda.device_count() == 1:
         return torch_private.empty_on_host if device == HOST else torch_private.empty_on_gpu
+    current = torch_private.device_getter()
 
     def empty(shape: Shape, strides: Shape, dtype: TorchDtype) -> Tensor:
+        if current() == device:
+            return torch_private.empty_on_gpu(shape, strides, dtype)
         with torch.cuda.device(device):
             return torch_private.empty_on_gpu(shape, strides, dtype)
 

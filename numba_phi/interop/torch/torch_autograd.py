@@ -54,7 +54,7 @@ def save(op: Op, ctx: Context, args: Args, result: Result) -> Residuals:
 
 
 def gradients(op: Op, ctx: Context, grads: Args, wanted: Sequence[bool]) -> list[Tensor | None]:
-    residuals = Residuals(ctx.saved_tensors, ctx.shapes)
+    residuals = ctx.saved_tensors, ctx.shapes
     try:
         return op.gradients(grads, residuals, wanted, _xp)
     except TypeError:  # autograd may give a sparse tensor, which is rare
@@ -76,6 +76,7 @@ def _function(name: str) -> Callable[..., Result]:
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     cls = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+    torch_private.call_backward_directly(cls)
     return quick_apply(cls)
 
 

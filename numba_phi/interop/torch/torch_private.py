@@ -42,6 +42,8 @@ is_autocasting = _find("torch:_C._is_any_autocast_enabled")
 no_torch_function = _find("torch:_C._disabled_torch_function_impl")
 without_memory = _find("torch:Tensor._make_wrapper_subclass")
 version_of = _find("torch:Tensor._version").__get__  # which each write in place raises
+increment_versions = _find("torch:_C._increment_version")
+is_tracing = _find("torch:_C._is_tracing")  # for `torch.jit.trace`
 leaves_of = _find("torch.utils._pytree:tree_leaves")
 empty_on_host = _find("torch:_C._dynamo.guards._empty_strided_cpu")  # past the dispatcher
 empty_on_gpu = _find("torch:_C._dynamo.guards._empty_strided_cuda")
@@ -59,6 +61,11 @@ def stream_getter() -> Callable[[int], int]:
     return _find("torch:_C._cuda_getCurrentRawStream")
 
 
+def device_getter() -> Callable[[], int]:
+    """Return a function that gives the current GPU. A build for CPUs has none."""
+    return _find("torch:_C._cuda_getDevice")
+
+
 # ---- Autograd ----
 
 backward_pass_id = _find("torch:_C._current_graph_task_id")  # or -1 outside one
@@ -68,6 +75,11 @@ _is_forward_mode_enabled = _find("torch:_C._is_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _excluding = _find("torch:_C._SetExcludeDispatchKeyGuard")
 _find("torch.autograd.forward_ad:_current_level")
+
+
+def call_backward_directly(function: Any) -> None:
+    """Spare a function's nodes the wrapper that chooses between its `backward` and its `vjp`."""
+    function._backward_cls.apply = function.backward
 
 
 def dual_level() -> int:
