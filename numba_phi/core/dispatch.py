@@ -28,26 +28,15 @@ class hooks:
 body_tracer: contextvars.ContextVar[Any] = contextvars.ContextVar("body_tracer", default=None)
 # While the body of an `Operator` runs, its name.
 running_operator: contextvars.ContextVar[str] = contextvars.ContextVar("operator", default="")
-_torch: Any = None
-
-
-def _finds_compiler() -> bool:
-    """Tell whether a module that PyTorch's compiler needs is imported, and if so set `_torch`."""
-    global _torch
-    if "torch.fx.experimental.symbolic_shapes" not in sys.modules:
-        return False
-    _torch = sys.modules["torch"]
-    return True
-
-
-# This is `torch.compiler.assume_constant_result`, without the import. The compiler would otherwise
-# go through all of `sys.modules`, which its own imports change meanwhile.
-_finds_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_compiling() -> bool:
     """Tell whether `torch.compile` is reading this code."""
-    return _finds_compiler() and _torch.compiler.is_dynamo_compiling()
+    return False
+
+
+# PyTorch's compiler reads this in place of the function, so other calls need not look for PyTorch.
+is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
 def is_autocasting() -> bool:

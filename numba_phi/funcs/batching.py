@@ -1,7 +1,8 @@
 """`JoinedLaunch`: many launches of loops as one, whose threads read their arguments from a table.
 
 Each launch takes some blocks. The table has each launch's first block, and then a row for each: the
-number of its loop, its size, the indices of one thread, and a word for each of its values.
+number of its loop, its size, the indices of one thread, and a word for each of its values. Last
+comes a guide, which names the launch at evenly spaced blocks, so that most blocks need no search.
 """
 
 import itertools
@@ -15,17 +16,19 @@ import numpy as np
 from ..backends.simulator.target import SIMULATOR
 from ..compiler.aliases import Number, Ptr
 from ..compiler.binding import from_words
+from ..compiler.jit import jitable
 from ..compiler.launch import Constant, Grid, Launch, PointerType, Target, Tree, leaves, map_leaves
 from ..compiler.primitives.memory import load
 from ..compiler.tracing import branch, call, loop, smaller
 from ..core.context import DeviceContext, flatten
 from ..core.dtypes import INT64
-from .indexing import ceil_div, segment_of
+from .indexing import ceil_div
 
 MAX_LOOPS = 8  # that one kernel holds, which bounds its time to compile
 _HEAD = 3
 _GPU_REPEATS = 4  # over which a thread spreads the search for its row
 _CPU_ELEMENTS = 4096
+_GUIDES = 2  # for each launch, at most
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,19 @@ class HoldingContext(DeviceContext):
         self.held = Held(launch._replace(args=types), grid, values)
 
 
-def _run(i: int, table: Ptr, count: int, width: int, bits: int, loops: Tree) -> None:
+@jitable
+def _launch_of(table: Ptr, guide: int, block: int) -> int:
+    """Find a block's launch, which is from the one at `guide` to the one after that."""
+    low, high = table[guide], table[guide + 1]
+    while low < high:
+        middle = (low + high + 1) >> 1
+        low, high = (middle, high) if table[middle] <= block else (low, middle - 1)
+    return low
+
+
+def _run(i: int, table: Ptr, count: int, width: int, shift: int, bits: int, loops: Tree) -> None:
     block = i >> bits
-    k = call(segment_of, table, count, block)
+    k = call(_launch_of, table, count * (1 + width) + (block >> shift), block)
     row = count + k * width
     which, size, repeats = (load(table, row + j) for j in range(_HEAD))
     first = ((block - load(table, k)) * repeats << bits) + (i & (1 << bits) - 1)
@@ -90,7 +103,7 @@ class JoinedLaunch:
         """`places` tells for each launch where its blanks are among a call's values."""
         self._bits = 2 if target is SIMULATOR else 8 if target.is_cuda else 0
         count, width = len(launches), _HEAD + max(len(x.values) for x in launches)
-        self._table, self._layout = np.zeros(count * (1 + width), INT64), (count, width)
+        self._table = np.zeros(count * (1 + width), INT64)
         loops = {key: x.launch for x in launches for key in [x.launch.key()]}
         numbers = {key: k for k, key in enumerate(sorted(loops, key=repr))}
         self._loops = tuple(
@@ -112,6 +125,10 @@ class JoinedLaunch:
                     ((start + at) * step, own[blank.source][blank.place])
                 )
         self._table[:count] = blocks[:-1]
+        shift = int(blocks[-1] // (_GUIDES * count)).bit_length()
+        spaced = np.arange((blocks[-1] >> shift) + 2) << shift
+        self._table = np.append(self._table, np.searchsorted(blocks[:-1], spaced, "right") - 1)
+        self._layout = count, width, shift
         self._blanks = []
         for (source, dtype), pairs in blanks.items():
             at, wanted = np.transpose(pairs)

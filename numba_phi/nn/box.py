@@ -21,7 +21,7 @@ from ..sparse.keys.slots import MAX_POSITIONS
 from .keyed import Keyed, LayerCall, Pull, original
 from .lookup import final
 from .memory import context_for, device_of, one_slot, plain
-from .pooling import stacked
+from .pooling import Uploaded, stacked
 from .weight import Weight
 
 UPGRADE = (
@@ -33,7 +33,8 @@ UPGRADE = (
 class _PullRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, weight: Weight, ids: Tensor, *others: Any) -> Tensor:
-        ctx.weight, (ctx.call, ctx.slot_lengths, device), table = weight, others, weight.table
+        ctx.call, ctx.slot_lengths, ctx.uploaded, device = others
+        ctx.weight, table = weight, weight.table
         # A reentrant checkpoint pulls inside a backward pass, and starts another for its part.
         ctx.outer_task = backward_pass_id()  # or -1
         context = context_for(table._target)
@@ -54,7 +55,7 @@ class _PullRows(torch.autograd.Function):
         task = ctx.outer_task if ctx.outer_task >= 0 else backward_pass_id()
         own = grad.detach()[:, EMBED_W:].to(call.ids.device)
         pull = Pull(call, task, torch.cat([call.counts, own], 1))
-        return final(weight.passed_back(Keyed(weight.table, (), (pull,))), grad), *[None] * 4
+        return final(weight.passed_back(Keyed(weight.table, (), (pull,))), grad), *[None] * 5
 
 
 _pull_rows = quick_apply(_PullRows)
@@ -117,7 +118,7 @@ def _batch_of(clicks: Any) -> object:
 
 def _counts(
     table: SparseTable, lengths: list[int], clicks: Tensor, shows: Tensor | None, offsets: Any
-) -> tuple[Tensor, Callable[[], None]]:
+) -> tuple[Tensor, Callable[[], None], Uploaded | None]:
     """Repeat each sample's show and click for its ids, slot after slot, and return their check.
 
     On a GPU the step makes that check, unless the offsets are there too, which makes this wait.
@@ -134,30 +135,30 @@ def _counts(
 
     ctx, starts = context_for(table._target), list(itertools.accumulate(lengths, initial=0))
     out, is_wrong = ctx.tensor((starts[-1], 2), FLOAT32), ctx.tensor((2,), INT32)
-    address, has = 0, (offsets is not None, shows is not None)
+    address, has, uploaded = 0, (offsets is not None, shows is not None), None
     if is_beside := offsets is not None and offsets.device == ctx.device:
         address = offsets.data_ptr()
     elif offsets is not None:
-        uploaded = ctx.upload(offsets := offsets.cpu().numpy())
-        address = uploaded.address
+        uploaded = Uploaded(ctx, offsets := offsets.cpu().numpy(), ctx.upload(offsets))
+        address = uploaded.copy.address
     inputs = address, 0 if shows is None else shows.data_ptr(), clicks.data_ptr()
     sizes = starts[-1], len(lengths), clicks.shape[0], has
     spread_counts(ctx, sizes, (), starts, (*inputs, out.data_ptr(), is_wrong.data_ptr()))
     is_wrong, done = is_wrong.to("cpu", non_blocking=True), None
     if out.is_cuda:
-        done = torch.cuda.current_stream(ctx.device).record_event()
+        done = torch.accelerator.current_stream(ctx.device.index).record_event()
     if is_beside or done is None:
         check()
     if offsets is not None and (is_wrong[0] if is_beside else not are_rising(offsets, lengths)):
         raise ValueError(f"SparseEmbedding: offsets must rise from 0 to the lengths {lengths}")
-    return out, check
+    return out, check, uploaded
 
 
 def pull_for_training(
     weight: Weight, slots: Sequence[Tensor], clicks: Any, shows: Any, offsets: Sequence[Any]
 ) -> Tensor:
     """Pull the joined rows. The backward pass gives the weight their gradient, with the counts."""
-    (ids, lengths), call = _joined_ids(weight.table, slots), None
+    (ids, lengths), call, uploaded = _joined_ids(weight.table, slots), None, None
     if (given := clicks) is not None:
         clicks = _per_sample(clicks, ids.device)
         checks.shape("SparseEmbedding", "clicks", clicks.shape, "B")
@@ -165,9 +166,9 @@ def pull_for_training(
             shows = _per_sample(shows, ids.device)
             checks.shape("SparseEmbedding", "shows", shows.shape, clicks.shape)
         bounds = _all_offsets(slots, offsets, samples := clicks.shape[0])
-        counts, check = _counts(weight.table, lengths, clicks, shows, bounds)
+        counts, check, uploaded = _counts(weight.table, lengths, clicks, shows, bounds)
         call = original(LayerCall(ids, counts, samples, _batch_of(given), given, check), ids)
-    return _pull_rows(weight, ids, call, lengths, slots[0].device)
+    return _pull_rows(weight, ids, call, lengths, uploaded, slots[0].device)
 
 
 def prepare_step(content: Keyed, rate: float) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from ..backends.gpu import target as gpu
 from ..backends.simulator.target import SIMULATOR
 from ..compiler.launch import Target
 from ..core.backend import current_target
+from ..core.context import DeviceContext
 from ..core.dtypes import FLOAT32
+from ..core.tensor import DenseTensor
 from ..interop.torch.torch_autograd import Context, as_tensor, quick_apply
 from ..interop.torch.torch_table import is_traced
 from ..kernels import _offsets
@@ -19,9 +22,18 @@ from ..kernels import fused_seqpool_cvm as seqpool
 from .memory import context_for, dense, plain
 
 
+class Uploaded(NamedTuple):
+    """Offsets that a pull has checked and copied to the device, on the stream of a context."""
+
+    context: DeviceContext
+    values: np.ndarray
+    copy: DenseTensor
+
+
 class Pooling(NamedTuple):
     lengths: list[int]  # of the slots
     offsets: Tensor  # int64, with a row for each slot
+    uploaded: Uploaded | None  # if it has the same values
     cvm: Any
     pad_value: float
     use_cvm: bool
@@ -42,8 +54,11 @@ class _PoolSlots(torch.autograd.Function):
         ctx.target = _target_for(slots[0])
         joined, context = slots[0]._base, context_for(ctx.target)
         (count, ends), size = call.offsets.shape, joined.shape[1]
-        offsets = dense(call.offsets)
-        if call.offsets.device != context.device:
+        if call.uploaded and call.uploaded.context is context:
+            offsets = call.uploaded.copy
+        elif call.offsets.device == context.device:
+            offsets = dense(call.offsets)
+        else:
             offsets = context.upload(call.offsets.numpy())
         ctx.call, ctx.parts = (
             call,
@@ -84,15 +99,15 @@ def pool(slots: list[Tensor], offsets: list[Any], cvm: Any, *attrs: Any) -> Tens
     base = slots[0]._base
     lengths = [] if base is None else getattr(base.grad_fn, "slot_lengths", [])
     is_quick = lengths and attrs[2] == 2 and not is_traced()
-    if not is_quick or (joined := _stacked_offsets(lengths, slots, offsets)) is None:
+    if not is_quick or (found := _stacked_offsets(lengths, slots, offsets)) is None:
         return seqpool.FUSED_SEQPOOL_CVM(slots, offsets, cvm, *attrs)
     cvm = None if cvm is None else as_tensor(cvm).detach()
-    return _pool_slots(Pooling(lengths, joined, cvm, *attrs[:2]), *slots)
+    return _pool_slots(Pooling(lengths, *found, cvm, *attrs[:2]), *slots)
 
 
 def _stacked_offsets(
     lengths: Any, slots: Sequence[Tensor], offsets: Sequence[Any]
-) -> Tensor | None:
+) -> tuple[Tensor, Uploaded | None] | None:
     """Stack the offsets, if they are right and the slots are all those of the pull in order."""
     split = slots[0].grad_fn
     if (
@@ -106,9 +121,12 @@ def _stacked_offsets(
             return None
     if (joined := stacked(offsets)) is None or joined.shape[1] < 2:
         return None
-    if joined.is_cpu:
-        return joined if _offsets.are_rising(joined.numpy(), lengths) else None
-    return joined if joined.device == slots[0].device else None
+    if not joined.is_cpu:
+        return (joined, None) if joined.device == slots[0].device else None
+    uploaded, values = slots[0]._base.grad_fn.uploaded, joined.numpy()
+    if uploaded and np.array_equal(uploaded.values, values):
+        return joined, uploaded
+    return (joined, None) if _offsets.are_rising(values, lengths) else None
 
 
 def stacked(offsets: Sequence[Any]) -> Tensor | None:

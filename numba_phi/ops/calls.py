@@ -17,7 +17,7 @@ from ..core.tensor import Array
 from .definition import Args, Definition, Outputs, Result
 
 Generated = Callable[..., Result]
-_RECENT = 4  # sets of specs that a form of call keeps
+_RECENT = 4  # sets of specs that a form of call keeps, and plans for each of them
 _SAMPLED = 16  # of the calls that have none of those, one in so many adds its own
 
 _TEMPLATE = """
@@ -33,21 +33,22 @@ def call({parameters}):
 """
 _RUN = """
             every = {arrays}
-            for addresses_if_alike, specs in {recent}:
+            for addresses_if_alike, plans in {recent}:
                 if addresses := addresses_if_alike(every):
-                    return op.plans({attrs}, {outs}, *specs)(every, addresses, {scalars})
+                    return plans({attrs}, {outs})(every, addresses, {scalars})
             {describe}
             plan = op.plans({attrs}, {outs}, *specs)
             if next(samples):
-                remember({recent}, every, specs)
+                remember({recent}, op.plans, every, specs)
             return plan(every, addresses, {scalars})"""
 
 
 def _remember(
-    recent: list[tuple[Watcher, Sequence[Spec]]], arrays: Sequence[Array], specs: Sequence[Spec]
+    recent: list[tuple[Watcher, Any]], plans: Any, arrays: Sequence[Array], specs: Sequence[Spec]
 ) -> None:
     if watcher := adapters.watcher_of(arrays):
-        recent[:] = [(watcher, specs), *recent][:_RECENT]
+        own = functools.lru_cache(_RECENT)(lambda attrs, outs: plans(attrs, outs, *specs))
+        recent[:] = [(watcher, own), *recent][:_RECENT]
 
 
 def _run(arrays: Sequence[str], outs: str, recent: str, **parts: str) -> str:

@@ -225,7 +225,8 @@ class Definition:
             else:
                 lines.append(f"if shapes[{k}] is not None: found.append(own[{k}])")
         head = "def gradients(grads, residuals, wanted, xp):"
-        source = "\n ".join([head, "op.check_gradient()", *lines, "return found"])
+        refusal = "if op.refuses_gradient: op.check_gradient()"
+        source = "\n ".join([head, refusal, *lines, "return found"])
         scope: dict[str, Any] = {"op": self}
         exec(compile(source, "<a gradient>", "exec"), scope)
         return scope.pop("gradients")

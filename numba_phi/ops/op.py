@@ -26,6 +26,7 @@ class Op(Definition):
 
     def forget_plans(self) -> None:
         self.plans = functools.lru_cache(plans.MAX_PLANS)(plans.Recorder(self).plan)
+        vars(self).pop("call", None)  # which has the recent ones
 
     def alias(self, name: str, key: str = "") -> "Op":
         """Return the same operator under another name, which its errors and kernels carry."""

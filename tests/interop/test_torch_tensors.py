@@ -161,6 +161,38 @@ def test_vmap_checks_each_samples_counts_and_takes_an_empty_batch(x):
     assert (flat.shape, xshape.shape) == ((0, 6), (0, 0, 1, 1, 2, 3))
 
 
+def test_a_call_like_a_recent_one_misses_no_change(x):
+    """Each variant follows enough plain calls for their quick test to see it first."""
+    kernel = phi.ElementwiseKernel(lambda x, y: x - 2 * y)
+    memory = torch.arange(40.0, device=x.device)
+    x, y = memory[:16].view(4, 4), memory[16:32].view(4, 4).clone()
+    variants = [x.T, memory[1:17].view(4, 4), x.double(), x[:1].expand(4, 4), x[:1], y]
+    variants += [torch.complex(x, x).conj().imag, torch._neg_view(x), torch.nn.Parameter(x.clone())]
+    for variant in variants:
+        for _ in range(17):
+            kernel(x, y)
+        got = kernel(variant, y)
+        assert torch.equal(got, variant - 2 * y) and got.requires_grad == variant.requires_grad
+    for _ in range(17):
+        with torch.no_grad():
+            assert not kernel(variant, y).requires_grad
+    assert kernel(variant, y).requires_grad
+    for _ in range(17):
+        kernel(x, y, out=torch.empty_like(x))
+    expected, out = x - 2 * y, memory[4:20].view(4, 4)
+    assert torch.equal(kernel(x, y, out=out), expected) and out._version == 1
+
+
+def test_a_tensor_with_no_strides_is_refused_after_a_plain_one(x):
+    kernel, x = phi.ElementwiseKernel(lambda x: x + 1), x.view(2, 2)
+    for call in kernel, lambda x: kernel.foreach([x]):
+        for other in torch.nested.nested_tensor(list(x)), x.to_sparse(), x.to_sparse_csr():
+            for _ in range(17):
+                call(x)
+            with pytest.raises(TypeError, match="strided tensors that are not nested"):
+                call(other)
+
+
 def noting(calls, name, plans, *key):
     calls.append(name)
     return plans(*key)

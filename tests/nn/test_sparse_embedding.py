@@ -176,6 +176,12 @@ def test_offsets_are_uploaded_to_a_table_on_another_device(device, monkeypatch):
     (sum(x.sum() for x in as_slots(layer, ids, torch.tensor(LABELS))) / 3).backward()
     optimizer.step()
     assert_took(layer, 1)
+    offsets = torch.tensor([0, 2, 4, 6])
+    rows = layer(ids.flatten(), clicks=LABELS, offsets=offsets)
+    for end in 2, 1:  # a write through NumPy, which no version counter sees
+        offsets.numpy()[1] = end
+        expected = torch.stack([x[:, 2:].sum(0) for x in (rows[:end], rows[end:4], rows[4:])])
+        torch.testing.assert_close(phi.fused_seqpool_cvm(rows, offsets, use_cvm=False), expected)
 
 
 def test_a_program_that_gives_no_counts_is_told_what_to_change():

@@ -263,5 +263,8 @@ class Event:
         self._device.cold_call("cuEventSynchronize", self.handle.value)
 
     def is_done(self) -> bool:
-        with self._device.current():
-            return not bindings.cuEventQuery(self.handle.value)[0]
+        try:
+            self._device.relaxed_call("cuEventQuery", self.handle)
+        except DriverError:  # that it is not ready, or else one that the next launch reports
+            return False
+        return True

@@ -90,7 +90,7 @@ _WATCHER = """
 def make(tests, classes, low_bits, grad_mode, backend):
     {tests}, {classes}, {bits} = tests, classes, low_bits
     def addresses_if_alike(arrays):
-        if len(arrays) != {count} or may_be_watched() or is_tracing():
+        if len(arrays) != {count} or {may_be_watched} or is_tracing():
             return None
         {names} = arrays
         try:{each}
@@ -115,9 +115,10 @@ def _watchers(count: int, are_distinct: bool) -> Callable[..., Watcher]:
         return listed(f"{name}{k}" for k in range(count))
 
     groups = ["*arrays"] if are_distinct else [f"x{k}" for k in range(count)]
-    scope: dict[str, Any] = {}
+    scope = globals() | torch_private.WATCHED_NAMES
     source = _WATCHER.format(
         count=count,
+        may_be_watched=torch_private.MAY_BE_WATCHED,
         tests=numbered("test", len(groups)),
         classes=numbered("class"),
         bits=numbered("bits"),
@@ -127,7 +128,7 @@ def _watchers(count: int, are_distinct: bool) -> Callable[..., Watcher]:
         each="".join(_EACH.format(k=k) for k in range(count)),
         stored="".join(_STORED.format(k=k) for k in range(count)),
     )
-    exec(compile(source, "<a watcher>", "exec"), globals(), scope)
+    exec(compile(source, "<a watcher>", "exec"), scope)
     return scope["make"]
 
 

@@ -20,6 +20,7 @@ from ...ops.plans import Plan
 from ...ops.transforms import Call, batched, for_tangents, packed
 from . import torch_private
 from .torch_arrays import TO_TORCH
+from .torch_private import dual_level, is_transforming, save_for_backward
 
 Context: TypeAlias = Any  # what autograd keeps between the two passes
 _LEGACY_LEVELS = 64  # PyTorch's limit on the nesting of its first `vmap`
@@ -66,11 +67,40 @@ def gradients(op: Op, ctx: Context, grads: Args, wanted: Sequence[bool]) -> list
 
 @functools.lru_cache(maxsize=1024)
 def _function(name: str) -> Callable[..., Result]:
-    """Make an `autograd.Function`, which costs a third of what a custom operator does."""
+    """Make an `autograd.Function`, which costs a third of what a custom operator does.
 
-    def forward(ctx: Context, run: Callable[..., Result], *tensors: Tensor) -> Result:
-        return run(ctx, tensors)
+    It takes the parts of a call that `tracking` lists, and then the tensors.
+    """
 
+    def forward(ctx: Context, call: Args, *tensors: Tensor) -> Result:
+        op, plan, read, fixed, addresses, scalars = call
+        result = plan(tensors, addresses, scalars)
+        if read is not None:
+            tensors = (
+                *[k if k is None else tensors[k] for k in read],
+                *op.kept_results(fixed, result),
+            )
+        save_for_backward(ctx, tensors)
+        ctx.op, ctx.shapes = op, (*fixed, *scalars)
+        if type(result) is tuple and op.owner:
+            ctx.set_materialize_grads(False)
+        return tuple(result) if op.gives_list else result
+
+    return _quick_function(name, forward)
+
+
+@functools.lru_cache(maxsize=1024)
+def _converting_function(name: str) -> Callable[..., Result]:
+    def forward(ctx: Context, call: tuple[Op, Args], *tensors: Tensor) -> Result:
+        op, args = call
+        ctx.op, result = op, op(*args)
+        save(op, ctx, args, result)
+        return tuple(result) if op.gives_list else result
+
+    return _quick_function(name, forward)
+
+
+def _quick_function(name: str, forward: Callable[..., Result]) -> Callable[..., Result]:
     def backward(ctx: Context, *grads: Tensor) -> Args:
         return None, *gradients(ctx.op, ctx, grads, ctx.needs_input_grad[1:])
 
@@ -87,13 +117,7 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def with_backward(op: Op, args: Args, tensors: Sequence[Tensor]) -> Result:
     """Record a call that has no plan for that, since its arguments had to be converted."""
-
-    def run(ctx: Context, tensors: Sequence[Tensor]) -> Result:
-        ctx.op, result = op, op(*args)
-        save(op, ctx, args, result)
-        return tuple(result) if op.gives_list else result
-
-    result = _function(op.name)(run, *tensors)
+    result = _converting_function(op.name)((op, args), *tensors)
     return list(result) if op.gives_list else result
 
 
@@ -101,25 +125,15 @@ def tracking(op: Op, attrs: Attrs, shapes: Sequence[Shape], plan: Plan, record: 
     """Make a plan record its call for autograd. `record` takes a call under a transform."""
     apply, blanks = _function(op.name), [None] * len(op.parameters)
     fixed = op.placed(attrs, shapes, blanks)[: op.fixed]
-    read = op.read_by_vjp(op.placed(attrs, range(len(shapes)), blanks))
-    reads_all = read == list(range(len(shapes))) and not op.keeps_result
+    read: Any = op.read_by_vjp(op.placed(attrs, range(len(shapes)), blanks))
+    if read == list(range(len(shapes))) and not op.keeps_result:
+        read = None  # which stands for just the tensors
 
     def tracked(tensors: Sequence[Tensor], addresses: Sequence[int], scalars: Args) -> Result:
-        def run(ctx: Context, tensors: Sequence[Tensor]) -> Result:
-            result = plan(tensors, addresses, scalars)
-            if reads_all:
-                ctx.save_for_backward(*tensors)
-            else:
-                kept = [k if k is None else tensors[k] for k in read]
-                ctx.save_for_backward(*kept, *op.kept_results(fixed, result))
-            ctx.op, ctx.shapes = op, (*fixed, *scalars)
-            if op.owner and type(result) is tuple:
-                ctx.set_materialize_grads(False)
-            return tuple(result) if op.gives_list else result
-
-        if torch_private.is_transforming() or torch_private.dual_level() >= 0:
+        if is_transforming() or dual_level() >= 0:
             raise Redispatch(record)
-        return list(apply(run, *tensors)) if op.gives_list else apply(run, *tensors)
+        result = apply((op, plan, read, fixed, addresses, scalars), *tensors)
+        return list(result) if op.gives_list else result
 
     return tracked
 

@@ -71,6 +71,7 @@ def device_getter() -> Callable[[], int]:
 backward_pass_id = _find("torch:_C._current_graph_task_id")  # or -1 outside one
 running_node = _find("torch:_C._current_autograd_node")  # or None outside a backward pass
 forward_mode_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+save_for_backward = _find("torch:_C._FunctionBase.to_save").__set__  # takes a context and a tuple
 _is_forward_mode_enabled = _find("torch:_C._is_fwd_grad_enabled")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _excluding = _find("torch:_C._SetExcludeDispatchKeyGuard")
@@ -188,6 +189,11 @@ _modes_before_dispatch = _find("torch._ops:_len_torch_dispatch_stack_pre_dispatc
 def may_be_watched() -> bool:
     """Tell quickly whether any thread is in a dispatch mode or in forward mode."""
     return _modes._is_in_torch_dispatch_mode or forward_ad._current_level >= 0
+
+
+# The same as source, and the names in it.
+MAY_BE_WATCHED = "_modes._is_in_torch_dispatch_mode or forward_ad._current_level >= 0"
+WATCHED_NAMES = {"_modes": _modes, "forward_ad": forward_ad}
 
 
 def mode_is_tracing() -> bool:
