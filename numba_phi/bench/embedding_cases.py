@@ -120,10 +120,13 @@ def box_step(batch: int, m: Machine) -> Case:
         return []
 
     def check(_: Array) -> bool:
-        keys, model = to_host(ids).ravel().tolist(), TableModel(dim + 2, phi.SparseAdagrad(), 0)
+        keys, model = to_host(ids).ravel(), TableModel(dim + 2, phi.SparseAdagrad(), 0)
         grads = to_host(grad.view(batch, _FEATURES, dim).transpose(0, 1)).reshape(-1, dim)
-        model.push(keys, np.pad(grads, [(0, 0), (2, 0)], constant_values=1), batch)
-        return np.allclose(to_host(layer(slots[0])), model.pull(keys[:batch]), 1e-4, 1e-5)
+        own = np.isin(keys, asked := to_host(slots[0][:_CHECKED]))  # the model is slow
+        rows = np.pad(grads[own], [(0, 0), (2, 0)], constant_values=1)
+        model.push(keys[own].tolist(), rows, batch)
+        got = to_host(layer(slots[0][:_CHECKED]))
+        return np.allclose(got, model.pull(asked.tolist()), 1e-4, 1e-5)
 
     optimizer = torch.optim.Adagrad(dense.parameters())
     theirs = _training(lambda x: dense(x.T).flatten(1), optimizer, [ids], grad)

@@ -166,8 +166,8 @@ class ListPlans:
         """Run the items in one launch, or return `NotImplemented` if their arrays forbid that."""
         if (flat := flattened(lists)) is None:
             return NotImplemented
-        library = promotion.library_of(type(flat.arrays[0]))
-        form = flat.form, promotion.default_of(library)()
+        cls: type = type(flat.arrays[0])
+        form = flat.form, promotion.default_of(promotion.library_of(cls))()
         for known, addresses_if_alike, plan in self._recent:
             if known == form and (addresses := addresses_if_alike(flat.arrays)):
                 return plan.run(lists, flat, np.array(addresses, INT64))

@@ -88,16 +88,9 @@ def _as_compiled(function: Step) -> Step:
     )
 
 
-def converter(kind: NumbaType) -> Step:
-    """Return what makes a value into one of this type, as an assignment in compiled code does."""
-    if isinstance(kind, types.Optional):
-        return converter(kind.type)
-    if isinstance(kind, types.BaseTuple):
-        members = list(map(converter, kind))
-        make = getattr(getattr(kind, "instance_class", None), "_make", tuple)
-        return lambda x: make(map(operator.call, members, x)) if isinstance(x, tuple | list) else x
+def _leaf_converter(kind: NumbaType) -> Step:
     if isinstance(kind, DualType | RoundedType):
-        example, number = example_of(kind), converter(kind.number)
+        example, number = example_of(kind), _leaf_converter(kind.number)
         return lambda x: (
             x if x is None else conform(x if isinstance(x, Dual | Rounded) else number(x), example)
         )
@@ -113,6 +106,20 @@ def converter(kind: NumbaType) -> Step:
         return np.asarray(x.value if isinstance(x, enum.Enum) else x).astype(dtype)[()]
 
     return convert
+
+
+def converter(kind: NumbaType, of_leaf: Callable[[NumbaType], Step] = _leaf_converter) -> Step:
+    """Return what makes a value into one of this type, as an assignment in compiled code does.
+
+    `of_leaf` does that for a type that is no tuple and not optional.
+    """
+    if isinstance(kind, types.Optional):
+        return converter(kind.type, of_leaf)
+    if isinstance(kind, types.BaseTuple):
+        members = [converter(each, of_leaf) for each in kind]
+        make = getattr(getattr(kind, "instance_class", None), "_make", tuple)
+        return lambda x: make(map(operator.call, members, x)) if isinstance(x, tuple | list) else x
+    return of_leaf(kind)
 
 
 def _next_pair(iterator: Interpreted) -> tuple[Any, bool]:

@@ -13,6 +13,7 @@ from numba.core.typeconv import Conversion
 from numba.np.numpy_support import as_dtype
 
 from ....compiler.aliases import NumbaContext, NumbaType, Signature
+from ....compiler.body import interpreter
 from ....compiler.body.calls import dtype_of, is_rest
 from ....compiler.body.interpreter import Step
 from ....compiler.compilers import HAS_GPU_COMPILER, cuda
@@ -103,19 +104,17 @@ def _number_converter(dtype: np.dtype) -> Step:
     return convert
 
 
-@functools.lru_cache(maxsize=1024)
-def converter(kind: NumbaType) -> Step:
-    """Return what makes a value into one of this type, as an assignment does."""
-    if isinstance(kind, types.Optional):
-        return converter(kind.type)
-    if isinstance(kind, types.BaseTuple):
-        members = list(map(converter, kind))
-        make = getattr(getattr(kind, "instance_class", None), "_make", tuple)
-        return lambda x: make(map(operator.call, members, x)) if isinstance(x, tuple | list) else x
+def _leaf_converter(kind: NumbaType) -> Step:
+    """Unlike a body, a plain kernel computes in the half types, and has dates."""
     if kind.name.startswith(("datetime64[", "timedelta64[")):
         return lambda x: np.asarray(x).astype(as_dtype(kind))[()]
     dtype = number_dtype(kind)
     return unchanged if dtype is None else _number_converter(dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def converter(kind: NumbaType) -> Step:
+    return interpreter.converter(kind, _leaf_converter)
 
 
 def converting(function: Step, kinds: Any) -> Step:
