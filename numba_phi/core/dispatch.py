@@ -39,6 +39,11 @@ def is_compiling() -> bool:
 is_compiling._torchdynamo_inline = lambda: True  # type: ignore[attr-defined]
 
 
+def is_dtensor(x: object) -> bool:
+    """Tell whether `x` is PyTorch's `DTensor`, whose module is slow to import."""
+    return type(x).__name__ == "DTensor"
+
+
 def is_autocasting() -> bool:
     """Tell whether PyTorch's autocast may be on."""
     if is_compiling():

@@ -1,4 +1,4 @@
-"""Run a graph on the chunks of its arrays, for Dask.
+"""Run a graph on the chunks of its arrays, for Dask and for the shards of a `DTensor`.
 
 The body is traced on the whole shapes, so `x.shape` and positions mean what they do in NumPy. Axes
 that move together get one *label*, and a chunk has a shorter length for the labels that are split.
@@ -30,6 +30,8 @@ def _links(x: Node) -> Iterator[tuple[Axis, Axis | None]]:
             own = {(math.prod(x.shape[:j]), n): j for j, n in enumerate(x.shape)}
             keys = ((math.prod(y.shape[:k]), n) for k, n in enumerate(y.shape))
             pairs = {k: own[key] for k, key in enumerate(keys) if key in own}
+        elif x.kind not in ("apply", "call", "random", "take"):
+            pairs = {}
         yield from (((y, k), (x, pairs[k]) if k in pairs else WHOLE) for k in range(y.ndim))
         if x.kind != "take":
             new = [j for j, k in enumerate(x.detail[0]) if k is None] if x.kind == "arrange" else []

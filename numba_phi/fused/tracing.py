@@ -73,7 +73,7 @@ class Vmap(Stage):
 
 @dataclass(frozen=True)
 class Chunk(Stage):
-    """Runs on chunks of arrays. The sizes end with a chunk's start along each split axis."""
+    """Runs on chunks of arrays. The sizes begin with a chunk's start along each split axis."""
 
     shapes: tuple[Shape, ...]  # of the whole arrays
     split: tuple[tuple[int, int], ...]  # each an array and one of its axes
@@ -278,13 +278,13 @@ class Tracing:
         if isinstance(stage, Reverse):
             return self._reversed(stage, inner, inputs, dtypes)
         if isinstance(stage, Chunk):
-            sizes, count = self._sizes, len(self._sizes) - len(stage.split)
-            self._sizes = concrete(sizes[:count])  # as when the axes were chosen
+            sizes, count = self._sizes, len(stage.split)
+            self._sizes = concrete(sizes[count:])  # as when the axes were chosen
             whole = [
                 graph.input(None, n, x.dtype) for n, x in zip(stage.shapes, inputs, strict=True)
             ]
             origins = {
-                (whole[k], j): x for (k, j), x in zip(stage.split, sizes[count:], strict=True)
+                (whole[k], j): x for (k, j), x in zip(stage.split, sizes[:count], strict=True)
             }
             traced = self._through(inner, whole, dtypes)
             given = dict(zip(whole, inputs, strict=True))

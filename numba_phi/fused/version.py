@@ -82,6 +82,7 @@ class Fused(Version):
         )
         self._tapes = functools.lru_cache(maxsize=16, typed=True)(_tape)
         self._traces = functools.lru_cache(maxsize=16)(lambda *key: [])
+        self._labels = functools.lru_cache(maxsize=16)(chunks.labels)
 
     def traced(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Traced:
         """Trace a call, or find it again if it has the same numbers, or the very same symbols."""
@@ -159,35 +160,45 @@ class Fused(Version):
     def check_accesses(self, args: Args, call: Arguments) -> None:
         """A body has no accesses of its own."""
 
-    # ---- Dask ----
+    # ---- Chunks and shards ----
+
+    def labels(
+        self, arrays: Sequence[Meta], signature: Signature, sizes: Shape
+    ) -> tuple[Args, Args]:
+        """Label the axes of the inputs, where an unread one has None, and of the own results."""
+        results = self.traced(arrays, signature, sizes).results
+        found = self._labels(tuple(results))
+        own = {x.detail: found[x] for x in found if x.kind == "input"}
+        inputs = [own.get(k) for k in range(len(arrays))]
+        return inputs, [found[x] for x in results[: first_saved(signature)]]
+
+    def in_chunks(self, arrays: Args, signature: Signature, axes: Args) -> Signature:
+        """Split some axes, each of an array. A chunk's starts along them come before its sizes."""
+        return signature.through(Chunk(tuple(x.shape for x in arrays), tuple(axes)))
 
     def _chunks(
         self, blocks: Blocks, arrays: Args, signature: Signature, sizes: Shape, scalars: Args
     ) -> Result:
-        results = self.traced(metas_of(self.name, arrays), signature, sizes).results
-        found = chunks.labels(results)
-        own = {x.detail: found[x] for x in found if x.kind == "input"}
-        labels = [own.get(k, [chunks.WHOLE] * x.ndim) for k, x in enumerate(arrays)]
+        own, results = self.labels(metas_of(self.name, arrays), signature, sizes)
+        labels = [y or [chunks.WHOLE] * x.ndim for x, y in zip(arrays, own, strict=True)]
         pairs = [(k, j) for k, x in enumerate(arrays) for j in range(x.ndim)]
         for k, j in pairs:
-            if k in own and len(arrays[k].chunks[j]) > 1 and labels[k][j] is chunks.WHOLE:
+            if own[k] and len(arrays[k].chunks[j]) > 1 and labels[k][j] is chunks.WHOLE:
                 raise ValueError(
                     f"{self.name}: no chunk may split an axis that the body folds, shifts or "
                     f"reshapes: call rechunk({{{j}: -1}}) on array {k} of its arguments"
                 )
         split = {labels[k][j] for k, j in pairs if len(arrays[k].chunks[j]) > 1} - {chunks.WHOLE}
         pairs = [(k, j) for k, j in pairs if labels[k][j] in split]
-        staged = signature.through(Chunk(tuple(x.shape for x in arrays), tuple(pairs)))
+        staged = self.in_chunks(arrays, signature, pairs)
         of_chunks = functools.partial(self._of_chunks, pairs, (staged, sizes, scalars))
-        return blocks.results(
-            blocks.labelled(of_chunks, arrays, labels, [found[x] for x in results])
-        )
+        return blocks.results(blocks.labelled(of_chunks, arrays, labels, results))
 
     def _of_chunks(
         self, split: Args, call: Args, origins: Sequence[Shape], *arrays: Array
     ) -> Result:
         signature, sizes, scalars = call
-        return self.op(arrays, signature, (*sizes, *(origins[k][j] for k, j in split)), scalars)
+        return self.op(arrays, signature, (*(origins[k][j] for k, j in split), *sizes), scalars)
 
     # ---- Gradients ----
 

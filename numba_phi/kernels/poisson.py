@@ -137,7 +137,9 @@ POISSON = Op(
     in_place=True,
     random=INCREMENT,
 )
-_POISSON_CHUNK = Op("poisson", _chunk_infer_meta, _chunk_kernel, key="poisson_chunk")
+_POISSON_CHUNK = Op(
+    "poisson", _chunk_infer_meta, _chunk_kernel, vjp=POISSON.vjp, key="poisson_chunk"
+)
 _POISSON_KEYED = Op(
     "poisson",
     _keyed_infer_meta,

@@ -17,7 +17,7 @@ from ..core import adapters
 from ..core.adapters import HOST, Allocator, RedispatchAdapter, Spec, Watcher
 from ..core.backend import using
 from ..core.context import DeviceContext
-from ..core.dispatch import Redispatch, is_compiling
+from ..core.dispatch import Redispatch, hooks, is_compiling, is_dtensor
 from ..core.dtypes import INT64
 from ..core.tensor import Argument, Array, DenseTensor, Shape
 from ..funcs.batching import MAX_LOOPS, Blank, Held, HoldingContext, JoinedLaunch
@@ -256,6 +256,8 @@ def foreach(kernel: Any, args: Args, out: Any) -> Result:
             return result
     items = lists.items()
     if not is_compiling():
+        if any(is_dtensor(x) for each in (*items, *lists.outs) for x in each):
+            return hooks.interop("torch.torch_dtensor").foreach(kernel, lists)
         _check_before_the_first(kernel, lists, items)
     outs = [tuple([each[k] for each in lists.outs]) or None for k in range(lists.length)]
     results = [kernel(*args, out=own) for args, own in zip(items, outs, strict=True)]

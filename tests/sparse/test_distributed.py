@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -11,23 +9,11 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from support import ROOT, SCRIPTS, assert_same_bits, gradients, run_python
+from ranks import INTERFACE, ON_LOOPBACK, run_ranks
+from support import ROOT, assert_same_bits, gradients, run_python
 
 torch = pytest.importorskip("torch")
 wire_for = pytest.importorskip("numba_phi.nn.shards").wire_for
-INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
-
-
-def run_ranks(scenarios, folder, ranks):
-    script = str(SCRIPTS / "sharded_ranks.py")
-
-    def run(rank):
-        args = scenarios, str(folder), str(rank), str(ranks)
-        run_python(None, script, *args, NUMBA_PHI_BACKEND="cpu", **ON_LOOPBACK)
-
-    with ThreadPoolExecutor(ranks) as pool:
-        list(pool.map(run, range(ranks)))
 
 
 def torchrun_on_two_cpus(*program):

@@ -24,13 +24,14 @@ from ...core.adapters import (
     listed,
 )
 from ...core.backend import chosen
-from ...core.dispatch import Redispatch, hooks
+from ...core.dispatch import Redispatch, hooks, is_dtensor
 from ...core.tensor import Array, Meta, Shape
 from ...ops.definition import Args, Attrs, Result
 from ...ops.op import Op
 from ...ops.plans import Plan
 from . import torch_private
 from .torch_private import (
+    is_strided,
     is_tracing,
     is_zero_tensor,
     may_be_watched,
@@ -265,6 +266,16 @@ class _SubclassAdapter(TorchAdapter):
 
     def values(self, x: Tensor) -> Tensor:
         raise TypeError(f"the values of a {type(x).__name__} cannot be read")
+
+    def view(self, op: str, x: Tensor, rule: ViewRule) -> Tensor | None:
+        """A `DTensor` has a view only if each of its shards stays in one piece."""
+        if not is_dtensor(x):
+            return super().view(op, x, rule)
+        try:
+            found: Any = super().view(op, x, rule)
+        except RuntimeError:
+            return None
+        return None if found is None or any(map(is_strided, found.placements)) else found
 
 
 def _check_layout(x: Tensor) -> None:

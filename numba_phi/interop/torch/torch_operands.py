@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...core import adapters
+from ...core import adapters, checks
 from ...core.tensor import Array
 from ...ops.definition import Args, Result, as_list
 from ...ops.op import Op
@@ -49,6 +49,24 @@ def on_one_device(op: Op, args: Args, out: Array) -> Args:
         return torch.empty((), dtype=x.dtype, device=device).fill_(x)
 
     return op.map_arrays(lambda _, x: moved(x) if is_host_scalar(x) else x, args)
+
+
+def check_outs(op: str, results: Args, outs: Args) -> None:
+    if len(outs) != len(results):
+        raise ValueError(f"{op}: returns {len(results)} values, but out has {len(outs)}")
+    for x, into in zip(results, outs, strict=True):
+        checks.shape(op, "out", into.shape, x.shape)
+        if into.dtype != x.dtype:
+            raise TypeError(f"{op}: the dtype of out must be {x.dtype}, got {into.dtype}")
+
+
+def stored(op: Op, result: Result, out: Array) -> Result:
+    """Copy a call's results to any `out`, with PyTorch's own operator."""
+    if out is None:
+        return result
+    check_outs(op.name, results := as_list(result), outs := as_list(out))
+    copies = [into.copy_(x) for x, into in zip(results, outs, strict=True)]
+    return tuple(copies) if isinstance(result, tuple) else copies[0]
 
 
 def is_host_scalar(x: Array) -> bool:

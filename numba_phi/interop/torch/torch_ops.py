@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ...core import adapters, checks
+from ...core import adapters
 from ...core.adapters import Adapter
+from ...core.dispatch import hooks, is_dtensor
 from ...core.generator import AnyGenerator, Drawn, Generator, Key, Undrawn, default_generator, draw
 from ...core.tensor import Array, Shape, Size
 from ...ops.definition import Args, Parameter, Result, as_list
@@ -19,7 +20,7 @@ from ...user.lazy import Lazy, LazyType
 from . import torch_kernels, torch_library, torch_private, torch_random, torch_table
 from .torch_arrays import ADAPTER
 from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
-from .torch_operands import is_host_scalar
+from .torch_operands import is_host_scalar, stored
 from .torch_private import dual_level, is_transforming, is_zero_tensor
 from .torch_random import Default, device_of
 
@@ -31,6 +32,13 @@ _FAR = 2**62  # a size beyond any array, which a schema can still hold
 
 def _tensors(op: Op, args: Args) -> list[Tensor]:
     return [x for x in op.arrays_in(args) if isinstance(x, Tensor)]
+
+
+def _has_dtensor(op: Op, args: Args, out: Array) -> bool:
+    tensors = [*_tensors(op, args), *as_list(out)]
+    if is_transforming() and not torch.compiler.is_dynamo_compiling():
+        tensors = [torch.func.debug_unwrap(x) for x in tensors if isinstance(x, Tensor)]
+    return any(is_dtensor(x) for x in tensors)
 
 
 def _has_legacy_batch(op: Op, args: Args) -> bool:
@@ -79,13 +87,16 @@ def _is_transformed(op: Op, args: Args) -> bool:
 
 def record(op: Op, args: Args, out: Array) -> Result:
     """Run a call for a transform or a tracer, or on tensors with no memory of their own."""
-    args = _on_one_device(op, _as_tensors(op, args, out), out)
+    args = _as_tensors(op, args, out)
+    if _has_dtensor(op, args, out):
+        return hooks.interop("torch.torch_dtensor").call(op, args, out)
+    args = _on_one_device(op, args, out)
     if op.writes:
         return _writing_kernel(op, args)
     if _has_legacy_batch(op, args):
-        return _stored(op, in_legacy_batch(op, args), out)
+        return stored(op, in_legacy_batch(op, args), out)
     is_function = (op.vjp or op.stops_gradient) and _is_transformed(op, args)
-    return _stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
+    return stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
 
 
 def _on_one_device(op: Op, args: Args, out: Array) -> Args:
@@ -106,20 +117,6 @@ def _as_custom(op: Op, args: Args) -> Result:
     args = [_for_schema(op, *pair) for pair in zip(op.parameters, args, strict=True)]
     _register(op.key)
     return getattr(torch.ops.numba_phi, op.key).default(*args)
-
-
-def _stored(op: Op, result: Result, out: Array) -> Result:
-    if out is None:
-        return result
-    results, outs = as_list(result), as_list(out)
-    if len(outs) != len(results):
-        raise ValueError(f"{op.name}: returns {len(results)} values, but out has {len(outs)}")
-    for x, into in zip(results, outs, strict=True):
-        checks.shape(op.name, "out", into.shape, x.shape)
-        if into.dtype != x.dtype:
-            raise TypeError(f"{op.name}: the dtype of out must be {x.dtype}, got {into.dtype}")
-    stored = [into.copy_(x) for x, into in zip(results, outs, strict=True)]
-    return tuple(stored) if isinstance(result, tuple) else stored[0]
 
 
 def _for_schema(op: Op, parameter: Parameter, arg: Result) -> Result:
@@ -179,13 +176,17 @@ def while_compiling(op: Op, args: Args, out: Array) -> Result:
     """Record a call that `torch.compile` is reading. One with no tensor breaks the graph."""
     if not _tensors(op, args):
         return outside_the_graph(op, *args, out=out)
+    if _has_dtensor(op, args, out):
+        if op.random or op.key in torch_table.CALLS:
+            return outside_the_graph(op, *args, out=out)
+        return _operator_in_graph(op.key, _dual_level(), *args, out=out)
     args = _on_one_device(op, _as_tensors(op, args, out), out)
     level, is_active = _dual_level(), is_transforming()
     if op.random and is_active:
         args = _for_each_sample(args[0]), *args[1:]
     if (is_active or level >= 0) and op.vjp and not op.random:
-        return _stored(op, _operator_in_graph(op.key, level, *args), out)
-    return _stored(op, _as_custom(op, args), out)
+        return stored(op, _operator_in_graph(op.key, level, *args), out)
+    return stored(op, _as_custom(op, args), out)
 
 
 @torch.compiler.allow_in_graph
@@ -201,8 +202,8 @@ def _record_at(level: int, op: Op, args: Args, out: Array) -> Result:
 
 
 @torch.compiler.allow_in_graph
-def _operator_in_graph(key: str, level: int, *args: object) -> Result:
-    return _record_at(level, registry[key], args, None)
+def _operator_in_graph(key: str, level: int, *args: object, out: Array = None) -> Result:
+    return _record_at(level, registry[key], args, out)
 
 
 @torch.compiler.assume_constant_result

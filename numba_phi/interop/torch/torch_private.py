@@ -66,6 +66,16 @@ def device_getter() -> Callable[[], int]:
     return _find("torch:_C._cuda_getDevice")
 
 
+def is_strided(placement: object) -> bool:
+    """Tell whether a `DTensor`'s shard has gaps, as when FSDP2 cuts what is cut already."""
+    return hasattr(placement, "split_factor")
+
+
+def replicates_implicitly() -> bool:
+    """Tell whether a plain tensor beside a `DTensor` counts as a replica of itself."""
+    return _find("torch.distributed.tensor:DTensor._op_dispatcher")._allow_implicit_replication
+
+
 # ---- Autograd ----
 
 backward_pass_id = _find("torch:_C._current_graph_task_id")  # or -1 outside one
@@ -140,6 +150,15 @@ def checkpoints() -> Iterator[Checkpoint]:
             replay = backward_pass_id() if name == "backward" else None
         if holder is not None:
             yield holder, replay
+
+
+def outermost_node() -> tuple[Any, object]:
+    """Return the running node around any nested backward passes, and a name for this run of it."""
+    node, run = running_node(), backward_pass_id()
+    for frame in frames_of("torch.autograd.function") if node is not None else ():
+        if isinstance(own := frame.f_locals.get("self"), torch.autograd.function.BackwardCFunction):
+            node, run = own, frame.f_locals.setdefault(__name__, object())
+    return node, run
 
 
 def is_in_recorded_function() -> bool:
