@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.dtypes import FLOAT32
-from ..interop.torch.torch_private import backward_pass_id, running_node
+from ..interop.torch.torch_private import outermost_node
 from ..sparse.box.optimizers import EMBED_W
 from ..sparse.box.table import SparseTable
 from ..sparse.keys.lanes import padded
@@ -44,10 +44,12 @@ def original(call: T, ids: Tensor) -> T:
     """Return a call, or else the one that it repeats.
 
     A reentrant checkpoint makes its calls anew in each backward pass, and their ids count once.
+    It also makes any checkpoints inside it anew, so the outermost one remembers them all.
     """
-    if (node := running_node()) is None:
+    node, task = outermost_node()
+    if node is None:
         return call
-    task, made = backward_pass_id(), node.metadata.setdefault(__name__, [])
+    made = node.metadata.setdefault(__name__, [])
     if made and made[0][0] != task:
         _, first, known = made.pop(0)
         call = first if type(first) is type(call) and torch.equal(known, ids) else call

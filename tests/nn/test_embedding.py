@@ -415,13 +415,16 @@ def test_min_count_admits_a_key_once_steps_have_seen_it_so_often(device, budget)
     assert len(layer) == 0
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_call_counts_its_ids_once_however_many_gradients_it_has(is_checkpointed):
-    def rows(one):
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("checkpoints", [(), (True,), (True, True), (True, False, True)])
+def test_a_call_counts_its_ids_once_however_many_gradients_it_has(checkpoints):
+    def rows(one, are_reentrant):
+        if are_reentrant:
+            return checkpoint(rows, one, are_reentrant[1:], use_reentrant=are_reentrant[0])
         return layer([5, 6, 6]) * layer([7]) * layer([7]) * one
 
     layer, one = phi.nn.Embedding(2, min_count=2, device="cpu"), torch.ones((), requires_grad=True)
-    out = checkpoint(rows, one, use_reentrant=True) if is_checkpointed else rows(one)
+    out = rows(one, checkpoints)
     for k in range(3):
         out.sum().backward(retain_graph=True)
         if k == 0:
