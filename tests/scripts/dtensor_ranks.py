@@ -51,6 +51,16 @@ shaken = phi.FusedKernel(lambda x, scale, noise: x * scale + noise)
 dropout = phi.FusedKernel(lambda x: x * (phi.lazy.uniform() < 0.5) + phi.lazy.normal())
 
 
+@phi.Operator(lambda x: x)
+def upside_down(x, *, out):
+    phi.flip(x, 0, out=out)
+
+
+@upside_down.gradient
+def _(x, *, out_grad):
+    return upside_down(out_grad)
+
+
 def labels(x):
     found = torch.arange(len(x), device=x.device) % 4
     return spread(found, x.device_mesh, Shard(0)) if isinstance(x, DTensor) else found
@@ -87,6 +97,7 @@ CASES = {  # each takes a matrix and a row: on DTensors, and then the reference
     ),
     "tril": (lambda x, w: phi.tril(x.clone(), -1), lambda x, w: x.tril(-1)),
     "flip": (lambda x, w: phi.flip(x, 0), lambda x, w: x.flip(0)),
+    "operator": (lambda x, w: upside_down(x), lambda x, w: x.flip(0)),
     "digamma": (lambda x, w: phi.digamma(x), lambda x, w: phi.digamma(x)),
     "flatten": (lambda x, w: 1 * phi.flatten(x), lambda x, w: x.flatten()),
     "no rule": (lambda x, w: phi.partial_sum([x, x], 1, 2), lambda x, w: 2 * x[:, 1:3]),
@@ -165,12 +176,16 @@ def placements(mesh):
         assert sent.get_total_counts() == 0, name
         assert y.placements == x.grad.placements == x.placements
         assert w.grad is None or w.grad.placements == (Partial(),) * mesh.ndim
+    x, w = sample(mesh, 5, 4), sample(mesh, 4)
+    given = spread(x, mesh, Shard(0)), spread(w, mesh, Replicate())
+    for kernel, rest in (product, ()), (placed, (0.3,)):
+        got = kernel.grad(*given, *rest, out_grad=given[0])[:2]
+        close([y.full_tensor() for y in got], kernel.grad(x, w, *rest, out_grad=x)[:2])
     turned = spread(sample(mesh, 6, 4), mesh, Shard(1)).T
     close(plus(turned, 1.0).T.view(6, 4, 1).full_tensor(), sample(mesh, 6, 4, 1) + 1)
     with contextlib.suppress(RuntimeError):  # a view with gaps, which older versions refuse
         turned = spread(sample(mesh, 6, 4), mesh, Shard(1), Replicate()).view(-1)
     close(plus(turned, 1.0).full_tensor(), turned.full_tensor() + 1)
-    x, w = sample(mesh, 5, 4), sample(mesh, 4)
     for scale in sample(mesh), w:
         with implicit_replication():
             got = results_and_gradients(product, [spread(x, mesh, Shard(1)), scale])
@@ -307,7 +322,7 @@ def compiled(mesh):
         torch.compiler.reset()
         return torch.compile(f, **{"backend": "aot_eager", "fullgraph": True, **options})
 
-    for name in "map", "index", "placed", "two", "tril", "flatten", "no rule":
+    for name in "map", "index", "placed", "two", "tril", "flatten", "operator", "no rule":
         for dynamic in False, True:
             check(
                 name, mesh, 6, [Shard(0)], [Replicate()], functools.partial(wrap, dynamic=dynamic)

@@ -93,7 +93,7 @@ def _of_scalars(op: Op, args: Args, metas: Sequence[Meta], results: Sequence[Met
 def _rule(op: Op, args: Args, metas: Sequence[Meta], results: Sequence[Meta]) -> _Rule:
     if isinstance(op.owner, Fused):
         return _of_graph(op, args, metas)
-    if isinstance(op.owner, ScalarVersion) and op.key == "op":
+    if isinstance(op.owner, ScalarVersion) and op.key == "op" and not args[1].stages:
         return _of_scalars(op, args, metas, results)
     if op.owner or not (op.pointwise or op.steps or (op.in_place and op.chunks)):
         return _Rule([[None] * x.ndim for x in metas], [[None] * x.ndim for x in results])
