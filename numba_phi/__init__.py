@@ -23,6 +23,7 @@ from .kernels.cvm import cvm, cvm_grad
 from .kernels.flatten import flatten, flatten_grad, flatten_with_xshape
 from .kernels.flip import flip, flip_grad
 from .kernels.fused_seqpool_cvm import fused_seqpool_cvm, fused_seqpool_cvm_grad
+from .kernels.grid_sample import grid_sample
 from .kernels.nms import nms
 from .kernels.norms import layer_norm, rms_norm
 from .kernels.partial_concat import partial_concat, partial_concat_grad
@@ -77,6 +78,7 @@ __all__ = [
     "flip_grad",
     "fused_seqpool_cvm",
     "fused_seqpool_cvm_grad",
+    "grid_sample",
     "layer_norm",
     "lazy",
     "log_softmax",

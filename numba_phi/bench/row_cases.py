@@ -1,4 +1,4 @@
-"""Cases that reduce a row and use the result: norms, softmaxes and losses, and shifts."""
+"""Cases that reduce a row and use the result: norms, softmaxes and losses."""
 
 import functools
 import importlib
@@ -57,15 +57,6 @@ def distillation(student: Array, teacher: Array) -> Array:
     return (np.exp(p) * (p - q)).sum(-1)
 
 
-def rope(q: Array, cos: Array, sin: Array) -> Array:
-    half = q.shape[-1] // 2
-    return (q * cos + np.concatenate([-q[..., half:], q[..., :half]], -1) * sin).astype(q.dtype)
-
-
-def stencil(u: Array, roll: Function = np.roll) -> Array:
-    return roll(u, 1, 0) + roll(u, -1, 0) + roll(u, 1, 1) + roll(u, -1, 1) - 4 * u**3
-
-
 def _torch_quantize(t: Any, x: Array) -> tuple[Array, Array]:
     scale = x.float().abs().amax(-1, True) / 127
     return (x / scale).round().to(t.int8), scale
@@ -74,11 +65,6 @@ def _torch_quantize(t: Any, x: Array) -> tuple[Array, Array]:
 def _torch_distillation(t: Any, student: Array, teacher: Array) -> Array:
     q, p = (x.float().log_softmax(-1) for x in (student, teacher))
     return t.nn.functional.kl_div(q, p, reduction="none", log_target=True).sum(-1)
-
-
-def _torch_rope(t: Any, q: Array, cos: Array, sin: Array) -> Array:
-    first, second = q.chunk(2, -1)
-    return (q * cos + t.cat([-second, first], -1) * sin).to(q.dtype)
 
 
 def softmax_along(axis: int) -> RowProgram:
@@ -177,32 +163,32 @@ def case(
     return Case([], lambda: step(ours)[:0], passes * nbytes(arrays[0]), lambda _: is_right(), peers)
 
 
-def _values(m: Machine, *shapes: Shape, dtype: np.dtype = BFLOAT16) -> list[Array]:
+def values(m: Machine, *shapes: Shape, dtype: np.dtype = BFLOAT16) -> list[Array]:
     """A CPU takes float32, for which NumPy has its own loops."""
     return [m.random(m.shrunk(x), dtype if m.on_gpu else FLOAT32, -3, 3) for x in shapes]
 
 
 def _softmax(shape: Shape, dtype: np.dtype, axis: int, m: Machine) -> Case:
-    return case(m, softmax_along(axis), _values(m, shape, dtype=dtype), 2)
+    return case(m, softmax_along(axis), values(m, shape, dtype=dtype), 2)
 
 
 def _norm(program: RowProgram, width: int, large: int, small: int, m: Machine) -> Case:
-    arrays = _values(m, *[((1 << 28) // width, width)] * large, *[(width,)] * small)
+    arrays = values(m, *[((1 << 28) // width, width)] * large, *[(width,)] * small)
     return case(m, program, arrays, 3 * large + 2, len(arrays))
 
 
 def _loss(width: int, m: Machine) -> Case:
-    [x] = _values(m, (8192, width))
+    [x] = values(m, (8192, width))
     return case(m, _LOSS, [x, m.random(x.shape[:1], np.int64, 0, width)], 3, 1)
 
 
 def _call(m: Machine) -> Case:
     if "torch" not in m.peers:
         return replace(
-            case(m, RMS_NORM, _values(m, (8, 4096), (4096,)), 0), traffic=0, per_call=True
+            case(m, RMS_NORM, values(m, (8, 4096), (4096,)), 0), traffic=0, per_call=True
         )
     whole, kernel = (
-        case(m, RMS_NORM, arrays := _values(m, (8, 4096), (4096,)), 0),
+        case(m, RMS_NORM, arrays := values(m, (8, 4096), (4096,)), 0),
         phi.FusedKernel(rms_norm),
     )
     rivals: dict[str, Any] = {
@@ -214,11 +200,6 @@ def _call(m: Machine) -> Case:
     return replace(
         whole, ours=functools.partial(kernel, *arrays), per_call=True, peers=peers, rivals=rivals
     )
-
-
-def _rope(m: Machine) -> Case:
-    arrays = _values(m, (16, 4096, 32, 128)) + _values(m, *[(4096, 1, 128)] * 2, dtype=FLOAT32)
-    return case(m, RowProgram(rope, _torch_rope), arrays, 4, 1)
 
 
 WORKLOADS: dict[str, Callable[[Machine], Case]] = {
@@ -234,21 +215,13 @@ WORKLOADS: dict[str, Callable[[Machine], Case]] = {
     },
     "row_gated_norm": functools.partial(_norm, _GATED, 4096, 2, 1),
     "row_quantize": lambda m: case(
-        m, RowProgram(quantize, _torch_quantize), _values(m, (65536, 4096)), 1.5
+        m, RowProgram(quantize, _torch_quantize), values(m, (65536, 4096)), 1.5
     ),
     **{f"row_cross_entropy_{n}": functools.partial(_loss, n) for n in (50257, 128256)},
     "row_distillation": lambda m: case(
-        m, RowProgram(distillation, _torch_distillation), _values(m, *[(8192, 128256)] * 2), 5, 1
+        m, RowProgram(distillation, _torch_distillation), values(m, *[(8192, 128256)] * 2), 5, 1
     ),
     "call_rms_norm": _call,
-    "gather_rope": _rope,
-    "gather_stencil": lambda m: case(
-        m,
-        RowProgram(stencil, lambda t, u: stencil(u, t.roll)),
-        _values(m, (8192, 8192), dtype=FLOAT32),
-        5,
-        1,
-    ),
 }
 
 # For the sweep. Each takes an array, a weight that broadcasts along the other axes, and an axis.

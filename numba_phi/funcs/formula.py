@@ -56,6 +56,16 @@ class Formula:
             values.append(inputs[function.place] if is_read else function(*args))
         return tuple(values[k] for k in self.results)
 
+    def pruned(self) -> "Formula":
+        """Leave out the steps that no result needs."""
+        needed = set(self.results)
+        for k in reversed(range(len(self.steps))):
+            needed.update(self.steps[k].operands if k in needed else ())
+        new = {old: k for k, old in enumerate(sorted(needed))}
+        steps = (self.steps[k] for k in new)
+        moved = [FormulaStep(f, tuple(new[j] for j in operands)) for f, operands in steps]
+        return Formula(moved, [new[k] for k in self.results])
+
     def varying(self, inputs: Sequence[bool]) -> list[bool]:
         """Tell which steps change along a row, given which inputs do."""
         found: list[bool] = []

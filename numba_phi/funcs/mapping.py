@@ -8,6 +8,7 @@ from ..compiler.launch import Constant, Grid, Launch, Tree, constants
 from ..core.context import DeviceContext
 from ..core.tensor import DenseTensor
 from . import cpu_loops, variants, vectors
+from .formula import Formula
 from .indexing import ceil_div, divisor
 from .operands import Cast, Computed, Index, Masked, broadcast, views_of
 from .space import Axes, Planner
@@ -24,6 +25,7 @@ def map_elements(
     name: str | None = None,
     fast_path: Body | None = None,
     registers: int | None = None,
+    across: int | None = None,
 ) -> None:
     """Fill `outputs`, which share a shape, from a compilable function. None copies.
 
@@ -34,7 +36,8 @@ def map_elements(
     A `fast_path` takes what `function` takes, and returns a result and whether that is exact.
     Where it is not, `function` runs, out of the hot code.
 
-    `registers` is the most that a GPU thread may use, in place of the variant's own limit.
+    `registers` is the most that a GPU thread may use, in place of the variant's own limit. A thread
+    takes the whole of the short axis `across`, along which the function has much to share.
     """
     shape = outputs[0].shape
     if 0 in shape:
@@ -44,10 +47,14 @@ def map_elements(
     order = list(reversed(range(len(shape))))
     if group == 1:  # follow the output through memory
         order.sort(key=lambda axis: abs(outputs[0].strides[axis]))
+    order.sort(key=lambda axis: axis != across)
     axes = Axes(shape, [*views, *outputs], order)
     layouts = axes.layouts(views), axes.layouts(outputs)
     traits = fast_path is not None, any(map(_has_one_edge, inputs))
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, *traits)
+    if across is not None:
+        variant = Variant(int(shape[across]))
+    variant = variant._replace(fixes_steps=isinstance(function, Formula) and variant.lanes > 1)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)
     steps = variant.tile.steps if variant.tile else variant.unroll

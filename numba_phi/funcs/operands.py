@@ -43,7 +43,7 @@ class Index:
 
 
 class Condition(NamedTuple):
-    """`0 <= depth < limit`, or with no limit `0 <= depth`."""
+    """`0 <= depth < limit`, or with no limit `0 <= depth`. With a limit, it may be an input."""
 
     depth: Index
     limit: int | None = None
@@ -74,10 +74,19 @@ class Masked:
 
 @dataclass(frozen=True, eq=False)
 class Windowed:
-    """An input that is `source` inside some limits, and elsewhere zero and never read."""
+    """An input that is `source` inside some limits, and elsewhere any element of `whole`."""
 
     source: Cast
     conditions: tuple[Condition, ...]
+    whole: DenseTensor  # which `source` is a view of
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """An input that arrives as a function, which reads `source` at a further offset."""
+
+    source: Cast
+    steps: Shape  # of which that offset is a sum of multiples
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,6 +123,8 @@ def views_of(item: Tree) -> list[View]:
         return [item.source, item.condition.depth]
     if isinstance(item, Windowed):
         return [*views_of(item.source), *(x.depth for x in item.conditions)]
+    if isinstance(item, Condition | Deferred):
+        return views_of(item.depth if isinstance(item, Condition) else item.source)
     if isinstance(item, Computed):
         return [item.index, *(view for x in item.operands for view in views_of(x))]
     item = item.source if isinstance(item, Cast) else item

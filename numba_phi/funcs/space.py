@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..compiler.aliases import Int
 from ..compiler.launch import Constant, Target, Tree, constants
+from ..compiler.primitives.memory import VECTOR_BYTES
 from ..core.symbols import minimum
 from ..core.tensor import Argument, DenseTensor, Shape, reach
-from . import variants, vectors
+from . import variants, vectors, windows
 from .indexing import Divisor, divisor, index_of, merge_axes
-from .operands import Cast, Computed, Index, Masked, View, Windowed
+from .operands import Cast, Computed, Condition, Deferred, Index, Masked, View, Windowed
 from .variants import Access, Layout, OffsetMode, Variant
 
 _CARRY_COLUMNS = 64  # more than any vector has lanes
+_NEAR = 64  # elements, up to which a shift that the body spells out is compiled in
 
 
 class Axes:
@@ -48,9 +51,9 @@ class Planner:
         """`extent` bounds the indices that the kernel computes, which may pass the last element."""
         self.target, self.axes, self.variant = target, axes, variant
         self._positions: list[Any] = []  # operands that are laid out alike share one
-        for key in map(self._key, axes.strides):
-            if key not in self._positions:
-                self._positions.append(key)
+        self._shared: list[tuple[object, Tree]] = []  # each argument after what it is known by
+        for view in axes.strides:
+            self.offsets(view)
         ends = [x.offset + end for x in axes.strides for end in reach(axes.shape, x.strides)]
         steps = [number for key in self._positions for each in key for number in each]
         self.width = variants.index_width(target, extent, *ends, *steps)
@@ -63,11 +66,14 @@ class Planner:
         return tuple(index_of(value, self.width) for value in values)
 
     def offsets(self, view: View) -> vectors.Offsets:
-        return vectors.Offsets(*constants(self._positions.index(self._key(view))))
+        if (key := self._key(view)) not in self._positions:
+            self._positions.append(key)
+        return vectors.Offsets(*constants(self._positions.index(key)))
 
     def placed(self, origin: int, step: int, *steps: int) -> vectors.Positions:
         first, stride = self.indices(origin, step)
-        if self.variant.piece and abs(step) <= 1:  # LLVM vectorises a row only for a known step
+        v = self.variant
+        if (v.piece or v.fixes_steps) and abs(step) <= 1:  # LLVM vectorises only for a known step
             stride = Constant(int(step))
         return vectors.Positions(first, stride, self.indices(*steps))
 
@@ -76,6 +82,7 @@ class Planner:
         return tuple(divisor(math.prod(lengths[:n]), self.width) for n in range(1, len(lengths)))
 
     def space(self) -> vectors.Space:
+        """Return the space, once all the readers have been made."""
         lengths, v = self.axes.lengths, self.variant
         mode = v.mode if len(lengths) > 1 else OffsetMode.ROW
         stretch = lengths[: {OffsetMode.ROW: 1, OffsetMode.CARRY: 2}.get(mode)]
@@ -87,6 +94,7 @@ class Planner:
             self.indices(lengths[0] - columns, (1 << vectors.CARRY_BITS) // columns + 1),
             tuple(self.placed(*each[0]) for each in self._positions),
             *constants(v.lanes, v.tail_width, v.unroll, mode, v.evict_first, v.ragged_axes),
+            tuple(argument for _, argument in self._shared),
         )
 
     def operand(self, view: DenseTensor, wanted: np.dtype) -> vectors.Operand:
@@ -115,6 +123,73 @@ class Planner:
             return 0, 0
         return slope, variants.masked_rows(self.axes.lengths, self.variant)
 
+    # ---- Windows and gathers ----
+
+    def _share(self, name: object, argument: Tree) -> Any:
+        if name not in (names := [each for each, _ in self._shared]):
+            self._shared.append((name, argument))
+        return Constant([*names, name].index(name))
+
+    def _moved(self, view: Any, shift: int) -> Any:
+        """Return a view whose elements are `shift` places earlier in their rows."""
+        moved = replace(view, offset=view.offset - shift * self.axes.strides[view][0])
+        self.axes.strides[moved] = self.axes.strides[view]
+        return moved
+
+    def _has_pieces(self, depth: Index, limit: int | None) -> bool:
+        """Tell whether a condition can only change between aligned vectors."""
+        v = self.variant
+        if self.axes.strides[depth][0] == 0:
+            return v.mode is OffsetMode.ROW
+        return not v.is_ragged and self._is_in_order(depth) and (limit or 0) % v.lanes == 0
+
+    def _shift(self, conditions: Sequence[Condition]) -> int:
+        """Choose the shift to compile in: a near one, or else what aligns the rest."""
+        moving = [x for x in conditions if self.axes.strides[x.depth][0] != 0]
+        if not moving or self.variant.lanes == 1 or self.axes.strides[moving[0].depth][0] != 1:
+            return 0
+        (depth, limit), offset = moving[0], moving[0].depth.offset
+        if type(offset) is int and abs(offset) <= _NEAR:
+            return offset
+        is_aligned = self._has_pieces(self._moved(depth, offset), limit)
+        return int(offset % self.variant.lanes) if is_aligned else 0
+
+    def _within(self, condition: Condition, shift: int) -> windows.Within:
+        depth, limit = self._moved(condition.depth, shift), condition.limit or 0
+        lanes, holds = self.variant.lanes * self._has_pieces(depth, limit), False
+        if lanes and shift:
+            low, high = reach(self.axes.shape, depth.strides)
+            holds = depth.offset + low >= 0 and depth.offset + high < limit
+        place = self._share(limit, index_of(limit, self.width))
+        return windows.Within(self.offsets(depth), place, *constants(shift, lanes, holds))
+
+    def _takes_whole(self, x: vectors.Operand, view: DenseTensor, steps: Sequence[int]) -> bool:
+        """Tell whether an operand's vectors are aligned, also after some steps."""
+        unit = min(self.variant.lanes, VECTOR_BYTES // view.dtype.itemsize or 1)
+        access: Any = x.access
+        return access.value in windows.WHOLE and all(step % unit == 0 for step in steps)
+
+    def _windowed(self, item: Windowed) -> windows.WindowedOperand:
+        shift, whole, lanes = self._shift(item.conditions), item.whole, self.variant.lanes
+        view = self._moved(item.source.source, shift)
+        source = self.operand(view, item.source.dtype)
+        tests: Any = tuple(self._within(x, shift) for x in item.conditions)
+        low, high = (whole.offset + x for x in reach(whole.shape, whole.strides))
+        phase = low + whole.address_mod_16 // whole.dtype.itemsize
+        is_whole = all(x.lanes.value for x in tests) and self._takes_whole(source, view, [phase])
+        return windows.WindowedOperand(
+            source._replace(data=self._share(whole, whole)),
+            tests,
+            self._share(low, index_of(low, self.width)),
+            *constants(shift, lanes * (is_whole and high - low >= lanes - 1)),
+        )
+
+    def _deferred(self, item: Deferred) -> windows.DeferredOperand:
+        view: Any = item.source.source
+        source, by_lane = self.operand(view, item.source.dtype), constants(Access.GATHER)[0]
+        is_whole = self._takes_whole(source, view, item.steps)
+        return windows.DeferredOperand(source if is_whole else source._replace(access=by_lane))
+
     def reader(self, item: Tree) -> Tree:
         """Return what stands for an input in the kernel's arguments."""
         if isinstance(item, Index):
@@ -129,9 +204,11 @@ class Planner:
             how = constants(self.variant.piece > 0, *self._by_words(item))
             return vectors.MaskedOperand(source, self.offsets(depth), end, *how)
         if isinstance(item, Windowed):
-            depths, limits = zip(*item.conditions, strict=True)
-            offsets = tuple(map(self.offsets, depths))
-            return vectors.WindowedOperand(self.reader(item.source), offsets, self.indices(*limits))
+            return self._windowed(item)
+        if isinstance(item, Condition):
+            return self._within(item, self._shift([item]))
+        if isinstance(item, Deferred):
+            return self._deferred(item)
         if not isinstance(item, Cast):
             return item
         if isinstance(item.source, Argument):

@@ -75,6 +75,7 @@ class Variant(NamedTuple):
     piece: int = 0  # if not 0, a thread loops over the rows of this many elements, with no vectors
     is_ragged: bool = False  # the kernel itself finds where each row's aligned vectors start
     ragged_axes: int = 0  # the inner axes of a transposition's rows, if vectors start anywhere
+    fixes_steps: bool = False  # steps of 0 and 1 are compiled in, so that lanes can share work
 
 
 def choose(

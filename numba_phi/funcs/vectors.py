@@ -52,6 +52,7 @@ class Space(NamedTuple):
     mode: OffsetMode
     evict_first: bool
     ragged_axes: int
+    shared: tuple[Any, ...] = ()  # arguments that the compiler has to know several operands share
 
 
 class Vector(NamedTuple):
@@ -112,7 +113,7 @@ class Operand(NamedTuple):
     def _access(self, at: Vector) -> Access:
         return self.access if at.regular else Access.GATHER
 
-    def _first(self, at: Vector) -> int:
+    def first(self, at: Vector) -> int:
         if self.access in (Access.FLAT, Access.MISALIGNED):
             return at.space.positions[self.offsets.which].origin + at.start
         return self.offsets.of(at.start, at.space)
@@ -133,22 +134,22 @@ class Operand(NamedTuple):
             offsets, evict_first = self.offsets.read(at), at.space.evict_first
             values: Lanes = [memory.load(self.data, offset, evict_first) for offset in offsets]
         elif access is Access.MISALIGNED:
-            first = call(memory.pointer_into, self.data, self._first(at), lanes)
+            first = call(memory.pointer_into, self.data, self.first(at), lanes)
             values = [memory.load(first, j, at.space.evict_first) for j in range(lanes)]
         elif access is Access.ROTATED:
             values = self._rotated(at)
         elif access is Access.SPLAT:
-            values = [memory.load(self.data, self._first(at))] * lanes
+            values = [memory.load(self.data, self.first(at))] * lanes
         elif access is Access.BACKWARD:
-            values = memory.load_vector(self.data, self._first(at) - (lanes - 1), lanes)[::-1]
+            values = memory.load_vector(self.data, self.first(at) - (lanes - 1), lanes)[::-1]
         else:
-            values = memory.load_vector(self.data, self._first(at), lanes)
+            values = memory.load_vector(self.data, self.first(at), lanes)
         return [decode(value, self.stored, self.wanted) for value in values]
 
     def write(self, at: Vector, results: Lanes) -> None:
         values = [encode(result, self.stored) for result in results]
         if self._access(at) in (Access.FLAT, Access.FORWARD):
-            memory.store_vector(self.data, self._first(at), values)
+            memory.store_vector(self.data, self.first(at), values)
             return
         for lane, offset in enumerate(self.offsets.read(at)):
             store = functools.partial(memory.store, self.data, offset, values[lane])
@@ -194,31 +195,6 @@ class MaskedOperand(NamedTuple):
             return [select(kept, value, zero) for kept, value in zip(keep, values, strict=True)]
         loads = [functools.partial(memory.load, x.data, offset) for offset in x.offsets.read(at)]
         return [when(kept, load, zero) for kept, load in zip(keep, loads, strict=True)]
-
-
-class WindowedOperand(NamedTuple):
-    """An array to read inside some limits. See `operands.Windowed`."""
-
-    source: Operand
-    depths: tuple[Offsets, ...]
-    limits: tuple[int, ...]
-
-    def read(self, at: Vector) -> Lanes:
-        x, zero = self.source, memory.zero_for(self.source.data)
-        pairs = zip(self.depths, self.limits, strict=True)
-        tests = [[(d >= 0) & (d < limit) for d in depth.read(at)] for depth, limit in pairs]
-        keep = [functools.reduce(operator.and_, each) for each in zip(*tests, strict=True)]
-        nothing = (decode(zero, x.stored, x.wanted),) * len(keep)
-
-        def by_lane() -> tuple[Number, ...]:
-            loads = (functools.partial(memory.load, x.data, k) for k in x.offsets.read(at))
-            values = (when(*each, zero) for each in zip(keep, loads, strict=True))
-            return tuple(decode(value, x.stored, x.wanted) for value in values)
-
-        if len(keep) == 1 or x._access(at) is Access.GATHER:
-            return by_lane()
-        is_whole, is_any = (functools.reduce(f, keep) for f in (operator.and_, operator.or_))
-        return when(is_whole, lambda: tuple(x.read(at)), when(is_any ^ is_whole, by_lane, nothing))
 
 
 class ScalarOperand(NamedTuple):

@@ -250,7 +250,7 @@ class GraphArray(NDArrayOperatorsMixin):
         if name == "invert" and result.dtype.kind == "u":  # which has only its own bits
             result = result.like(result.astype(result.dtype).node)
         is_scalar = type(out) is GraphArray and not out.ndim  # which `+=` replaces, as in NumPy
-        return result if out is None or is_scalar else _assigned(out, result)
+        return result if out is None or is_scalar else assigned(out, result)
 
     __array__ = _refused("its arrays have no values yet, which this function of NumPy's needs")
     __bool__ = _refused(f"an `if` cannot depend on an array's values: {_SCALAR_ADVICE}")
@@ -261,7 +261,7 @@ class GraphArray(NDArrayOperatorsMixin):
     __hash__ = None  # type: ignore[assignment]
 
 
-def _assigned(out: Any, result: GraphArray) -> GraphArray:
+def assigned(out: Any, result: GraphArray) -> GraphArray:
     """Do what `out += x` does, for an array that no other one shares."""
     if type(out) is not GraphArray or out.is_shared:
         raise TypeError(

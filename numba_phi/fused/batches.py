@@ -17,7 +17,7 @@ def _detail(x: Node) -> Any:
             return (0, *moved(x.detail[0])), moved(x.detail[1])
         case "window":
             return x.detail[0] + 1, x.detail[1]
-        case "take":
+        case "take" | "scatter":
             return 0, *moved(x.detail)
         case "random":
             return *x.detail[:3], (0, *x.detail[3]), x.detail[4]

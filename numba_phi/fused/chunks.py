@@ -26,6 +26,8 @@ def _links(x: Node) -> Iterator[tuple[Axis, Axis | None]]:
             pairs = {k: j for j, k in enumerate(x.detail[0]) if j not in x.detail[1]}
         elif x.kind == "take" and y is x.operands[0]:
             pairs = {k: j for k, j in enumerate(x.detail) if j is not None}
+        elif x.kind == "scatter":
+            pairs = {j: k for k, j in enumerate(x.detail) if j is not None}
         elif x.kind == "reshape":
             own = {(math.prod(x.shape[:j]), n): j for j, n in enumerate(x.shape)}
             keys = ((math.prod(y.shape[:k]), n) for k, n in enumerate(y.shape))

@@ -18,6 +18,10 @@ class Form(NamedTuple):
     def name(self) -> Hashable:
         return name_of(self.offset), frozenset((key, name_of(x)) for key, x in self.terms.items())
 
+    @property
+    def is_taken(self) -> bool:
+        return any(isinstance(key, Taken) for key in self.terms)
+
 
 class Taken(NamedTuple):
     """An index that a step of the formula computes."""

@@ -2,20 +2,21 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..compiler.aliases import Number, Ptr
+from ..compiler.aliases import Number
 from ..compiler.body.entry import Entry
-from ..compiler.primitives import conversion, memory, warps
+from ..compiler.primitives import conversion, warps
 from ..compiler.rules import chain_rule, duals, scalars
 from ..compiler.rules.chain_rule import QUICK, Summand
 from ..compiler.rules.rules import RULES
 from ..compiler.rules.scalars import Scalar
 from ..compiler.tracing import Value, call
-from ..core.dtypes import FLOAT32, INT32, INT64, compute_dtype
+from ..core.dtypes import BOOL, FLOAT32, INT32, INT64
 
 COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt}
 COMPARISONS |= {"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
@@ -191,12 +192,16 @@ class IndexTest:
 class Gather:
     """Reads an array at an offset that was computed."""
 
-    dtype: np.dtype
+    def __call__(self, load: Callable[[Scalar], Scalar], offset: Scalar) -> Scalar:
+        return load(offset)
 
-    def __call__(self, array: tuple[Ptr], offset: Scalar) -> Scalar:
-        return conversion.decode(
-            memory.load(array[0], offset), self.dtype, compute_dtype(self.dtype)
-        )
+
+@dataclass(frozen=True)
+class Truth:
+    """Makes a bool of a condition, which may be known when the kernel is compiled."""
+
+    def __call__(self, holds: Scalar) -> Scalar:
+        return holds if isinstance(holds, Value) else scalars.constant(bool(holds), BOOL)
 
 
 @dataclass(frozen=True)

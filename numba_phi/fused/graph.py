@@ -14,6 +14,7 @@
 | reshape | One | |
 | window | One | An axis, and the operand's index at its start. Beyond the operand it is 0 |
 | take | An array, and indices | For each of the array's axes, its own or None for an index |
+| scatter | Terms and indices of one shape | For each of its axes, theirs or None for an index |
 """
 
 import itertools
@@ -24,8 +25,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..backends.simulator.target import SIMULATOR
 from ..compiler.body.composed import Stage
 from ..compiler.body.entry import Entry
+from ..compiler.compilers import SIMULATED
 from ..compiler.launch import Target
 from ..core.dtypes import BOOL, INT64, compute_dtype
 from ..core.symbols import Symbol, unguarded
@@ -81,6 +84,7 @@ class Calling(NamedTuple):
 
     def entry(self, target: Target) -> Entry:
         metas = [Meta((1,) * has_axes, dtype) for dtype, has_axes in self.arrays]
+        target = SIMULATOR if SIMULATED and target.is_cuda else target  # also for an explanation
         return self.version.entry(target, metas, self.signature)
 
 
@@ -257,3 +261,8 @@ class ArrayGraph:
         if length == 0 or start >= x.shape[axis] or start + length <= 0 or x.shape[axis] == 0:
             return self.number(0, x.dtype, shape)
         return self.make("window", [x], shape, x.dtype, (axis, start))
+
+    def is_inside(self, length: int, start: int, shape: Shape, axis: int) -> Node:
+        """Tell where a window of this shape lies inside an operand of some length."""
+        inside = self.window(self.number(True, BOOL, (length,)), 0, start, shape[axis])
+        return self.arrange(inside, shape, [0 if k == axis else None for k in range(len(shape))])

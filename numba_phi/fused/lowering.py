@@ -18,7 +18,7 @@ from ..core.context import DeviceContext
 from ..core.dtypes import BFLOAT16, INT64
 from ..core.tensor import Argument, DenseTensor, Shape, contiguous_strides
 from ..funcs.formula import SHIFTED_SUM, Formula, FormulaStep, Read, Total
-from ..funcs.operands import Cast, Condition, Index, Windowed
+from ..funcs.operands import Cast, Condition, Deferred, Index, Windowed, views_of
 from ..funcs.rows import geometry
 from ..user import lazy
 from .forms import Form, NotLinear, Taken, combined, reach, reshaped
@@ -32,6 +32,7 @@ from .functions import (
     Literal,
     Stop,
     ToBfloat16,
+    Truth,
     Ufunc,
     Widen,
 )
@@ -47,10 +48,17 @@ class Spill(Exception):
 
 class Coordinates(NamedTuple):
     forms: Sequence[Form]  # for each of a node's axes
-    bounds: Sequence[tuple[Form, int]] = ()  # the value counts only if each is in `range(limit)`
+    is_masked: bool = False  # they may lie beyond the node, where its value does not count
 
     def name(self) -> Hashable:
-        return *(x.name() for x in self.forms), *((x.name(), name_of(n)) for x, n in self.bounds)
+        return tuple(x.name() for x in self.forms)
+
+    @property
+    def terms(self) -> set[Hashable]:
+        return {key for form in self.forms for key in form.terms}
+
+
+Bounds = Sequence[tuple[Form, int]]  # each has to be in `range(limit)`
 
 
 class Given(NamedTuple):
@@ -92,6 +100,8 @@ class Lowering:
         self._steps: dict[FormulaStep, int] = {}
         self._indices: dict[int, int] = {}  # for a step that widens an index, the one that reads it
         self._known: dict[Hashable, int] = {}
+        self._windowed: set[Node] = set()  # the stored nodes that are read beyond their ends
+        self._gathers: list[int] = []  # the steps that give their offsets
 
     def flat(self, axes: range) -> Form:
         """Return the row-major index among some of the loop's axes."""
@@ -132,49 +142,91 @@ class Lowering:
         argument = Cast(Argument(scalar_type(dtype, False), parts), dtype)
         return self._read(("number", name_of(value), dtype), lambda _: argument)
 
-    def _value(self, form: Form, dtype: np.dtype = INT64) -> int:
+    def _taken(self, form: Form) -> list[int]:
+        """Compute the terms of a form that are not the loop's own."""
+        each = ((x.step, n) for x, n in form.terms.items() if isinstance(x, Taken))
+        return [self._step(Ufunc("multiply"), k, self._number(n, INT64)) for k, n in each]
+
+    def _sum(self, steps: Sequence[int]) -> int:
+        return functools.reduce(functools.partial(self._step, Ufunc("add")), steps)
+
+    def value(self, form: Form, dtype: np.dtype = INT64) -> int:
         """Compute a form."""
-        index, taken = self._index(form), [x for x in form.terms if isinstance(x, Taken)]
-        key = "index", name_of((index.strides, index.offset))
-        total = self._step(
-            Widen(INT64 if taken else dtype), read := self._read(key, lambda _: index)
+        index, taken = self._index(form), self._taken(form)
+        read = self._read(("index", name_of((index.strides, index.offset))), lambda _: index)
+        self._indices[own := self._step(Widen(INT64 if taken else dtype), read)] = read
+        return self._step(Convert(dtype), self._sum([*taken, own])) if taken else own
+
+    def _is_inside(self, form: Form, limit: int) -> int:
+        if form.is_taken:
+            low = self._step(Ufunc("greater_equal"), at := self.value(form), self._number(0, INT64))
+            high = self._step(Ufunc("less"), at, self._number(limit, INT64))
+            return self._step(Ufunc("logical_and"), low, high)
+        condition = Condition(self._index(form), limit)
+        read = self._read(("inside", form.name(), name_of(limit)), lambda _: condition)
+        return self._step(Truth(), read)
+
+    def _or_zero(self, bounds: Bounds, value: int, dtype: np.dtype) -> int:
+        for each in bounds:
+            zero = self._step(Literal(0, dtype))
+            value = self._step(Ufunc("where"), self._is_inside(*each), value, zero)
+        return value
+
+    def _unproved(self, forms: Sequence[Form], shape: Shape) -> Bounds:
+        def is_inside(form: Form, limit: int) -> bool:
+            low, high = reach(form, self._extents)
+            return low >= 0 and high < limit
+
+        return [x for x in zip(forms, shape, strict=True) if x[0].is_taken or not is_inside(*x)]
+
+    def _load(self, node: Node, at: Coordinates, is_flat: bool = False) -> int:
+        """Read a stored node, or with `is_flat` a contiguous one at its row-major index."""
+        shape, strides = (
+            ((node.size,), (1,)) if is_flat else (node.shape, self._stored[node].strides)
         )
-        self._indices[total] = read
-        for each in taken:
-            term = self._step(Ufunc("multiply"), each.step, self._number(form.terms[each], INT64))
-            total = self._step(Ufunc("add"), total, term)
-        return self._step(Convert(dtype), total) if taken else total
+        offset, bounds = (
+            combined(at.forms, strides),
+            at.is_masked and self._unproved(at.forms, shape),
+        )
+        is_gather = any(x.is_taken for x in at.forms)
+        index = self._index(Form() if is_gather and bounds else offset)
 
-    def _is_inside(self, bounds: Sequence[tuple[Form, int]]) -> int:
-        tests = []
-        for form, limit in bounds:
-            tests.append(
-                self._step(Ufunc("greater_equal"), at := self._value(form), self._number(0, INT64))
-            )
-            tests.append(self._step(Ufunc("less"), at, self._number(limit, INT64)))
-        return functools.reduce(functools.partial(self._step, Ufunc("logical_and")), tests)
-
-    def _or_zero(self, bounds: Sequence[tuple[Form, int]], value: int, dtype: np.dtype) -> int:
-        zero = self._step(Literal(0, dtype))
-        return self._step(Ufunc("where"), self._is_inside(bounds), value, zero) if bounds else value
-
-    def _load(self, node: Node, at: Coordinates, offset: Form | None = None) -> int:
-        offset = offset or combined(at.forms, self._stored[node].strides)
-        forms = [offset, *(form for form, _ in at.bounds)]
-        if any(isinstance(key, Taken) for form in forms for key in form.terms):
-            array = self._read(("array", node), lambda given: (given.arrays[node],), node)
-            place = self._or_zero(at.bounds, self._value(offset), INT64)
-            return self._step(Gather(self._stored[node].dtype), array, place)
-        index = self._index(offset)
-        bounds = tuple(Condition(self._index(form), limit) for form, limit in at.bounds)
-
-        def make(given: Given) -> Tree:
-            source = Cast(
+        def source(given: Given) -> Cast:
+            return Cast(
                 given.arrays[node].view(self.lengths, index.strides, index.offset), node.dtype
             )
-            return Windowed(source, bounds) if bounds else source
 
-        return self._read((node, Coordinates([offset], at.bounds).name()), make, node)
+        if is_gather:
+            steps = (
+                (1,)
+                if bounds
+                else tuple(n for x, n in offset.terms.items() if isinstance(x, Taken))
+            )
+            key = node, name_of((index.strides, index.offset, steps))
+            load = self._read(key, lambda given: Deferred(source(given), steps), node)
+            terms = (
+                [self.value(offset)] if bounds else self._taken(offset) or [self._number(0, INT64)]
+            )
+            self._gathers.append(further := self._or_zero(bounds or (), self._sum(terms), INT64))
+            return self._step(Gather(), load, further)
+        conditions = tuple(Condition(self._index(form), limit) for form, limit in bounds or ())
+        self._windowed.update([node] * bool(conditions))
+
+        def make(given: Given) -> Tree:
+            if node not in self._windowed:
+                return source(given)
+            return Windowed(source(given), conditions, given.arrays[node])
+
+        return self._read((node, at.name()), make, node)
+
+    def moving(self, steps: Sequence[int] | None = None) -> set[int]:
+        """Return the loop's axes along which some steps change, by default the gathers' offsets."""
+        formula = self.formula(self._gathers if steps is None else steps).pruned()
+        inputs = self.layouts()
+        reads = (x.function for x in formula.steps if isinstance(x.function, Read))
+        views = [view for x in reads for view in views_of(inputs[x.place])]
+        lengths = enumerate(self.lengths)
+        return {k for k, n in lengths if not is_one(n) and any(x.strides[k] != 0 for x in views)}
 
     def result(self, node: Node, at: Coordinates, dtype: np.dtype) -> tuple[int, bool]:
         """Return the step for an output of some dtype, and whether that gives the output's bits."""
@@ -234,12 +286,12 @@ class Lowering:
 
     def _of_index(self, node: Node, at: Coordinates) -> Lowered:
         yield from ()
-        return self._value(combined(at.forms, *node.detail), node.dtype)
+        return self.value(combined(at.forms, *node.detail), node.dtype)
 
     def _of_random(self, node: Node, at: Coordinates) -> Lowered:
         kind, seed, offset, *index = node.detail
         position = combined(at.forms, *index)
-        if any(isinstance(key, Taken) for key in position.terms) or (at.bounds and node.operands):
+        if position.is_taken or (at.is_masked and node.operands):
             raise Spill(node)
         words = [list(self._steps)[k].function.place for k in (yield from self._operands(node, at))]
 
@@ -269,7 +321,7 @@ class Lowering:
             return self._step(Alone(), (yield node.operands[0], at))
         entry = node.detail.entry(self._dev_ctx.target)
         entry = self.entries.setdefault(entry.content_key, entry)
-        if at.bounds and entry.summary.can_raise:  # on a value that does not count
+        if at.is_masked and entry.summary.can_raise:  # on a value that does not count
             raise Spill(*(x for x in self.computed if node in x.operands))
         steps = yield from self._operands(node, at)
         extras = (
@@ -280,7 +332,7 @@ class Lowering:
 
     def _of_fold(self, node: Node, at: Coordinates) -> Lowered:
         (monoid, axes, scan, _), x = node.detail, node.operands[0]
-        used = {key for form in (*at.forms, *(y for y, _ in at.bounds)) for key in form.terms}
+        used = at.terms
         if (
             scan
             or not isinstance(monoid, str)
@@ -307,7 +359,7 @@ class Lowering:
             return self._step(Total(SHIFTED_SUM, x.dtype), *pair)
         step = yield x, at
         dtype = INT64 if x.dtype.kind in "iu" and x.dtype.itemsize < 8 else x.dtype
-        position = [self._value(self.flat(columns))] if monoid.startswith("arg") else []
+        position = [self.value(self.flat(columns))] if monoid.startswith("arg") else []
         total = self._step(Total(monoid, dtype), self._step(Convert(dtype), step), *position)
         return self._step(Convert(node.dtype), total)
 
@@ -322,7 +374,8 @@ class Lowering:
     def _of_reshape(self, node: Node, at: Coordinates) -> Lowered:
         [x] = node.operands
         if x in self._stored and _is_contiguous(x.shape, self._stored[x].strides):
-            return self._load(x, at, combined(at.forms, contiguous_strides(node.shape)))
+            flat = combined(at.forms, contiguous_strides(node.shape))
+            return self._load(x, at._replace(forms=[flat]), True)
         try:
             forms = reshaped(at.forms, node.shape, x.shape, self._extents)
         except NotLinear:
@@ -332,20 +385,19 @@ class Lowering:
     def _of_window(self, node: Node, at: Coordinates) -> Lowered:
         (axis, start), [x], forms = node.detail, node.operands, list(at.forms)
         forms[axis] = moved = combined([forms[axis]], [1], start)
-        is_inside = start >= 0 and start + node.shape[axis] <= x.shape[axis]
-        if not (is_inside or any(isinstance(key, Taken) for key in moved.terms)):
+        if start >= 0 and start + node.shape[axis] <= x.shape[axis]:
+            return (yield x, at._replace(forms=forms))
+        if not moved.is_taken:
             low, high = reach(moved, self._extents)
             if high < 0 or low >= x.shape[axis]:
                 return self._step(Literal(0, node.dtype))
-            is_inside = low >= 0 and high < x.shape[axis]
-        own = [] if is_inside else [(moved, x.shape[axis])]
-        step = yield x, Coordinates(forms, [*at.bounds, *own])
-        is_zero_beyond = x in self._stored and not any(
-            isinstance(key, Taken)
-            for form in (*forms, *(y for y, _ in at.bounds))
-            for key in form.terms
-        )
-        return self._or_zero([] if is_zero_beyond else own, step, node.dtype)
+        bounds = self._unproved([moved], (x.shape[axis],))
+        step = yield x, Coordinates(forms, at.is_masked or bool(bounds))
+        return self._or_zero(bounds, step, node.dtype)
+
+    def _of_scatter(self, node: Node, at: Coordinates) -> Lowered:
+        yield from ()
+        raise Spill(node)
 
     def _of_take(self, node: Node, at: Coordinates) -> Lowered:
         (x, *indices), forms = node.operands, []
@@ -354,6 +406,10 @@ class Lowering:
                 Form(0, {Taken((yield indices.pop(0), at)): 1}) if k is None else at.forms[k]
             )
         return (yield x, at._replace(forms=forms))
+
+    def layouts(self) -> list[Tree]:
+        """Return the inputs as they are before there is any memory."""
+        return self.inputs(Given(self._stored, {}, range(1 << 16), []))
 
     def inputs(self, given: Given) -> list[Tree]:
         given = given._replace(inputs=[])

@@ -1,4 +1,4 @@
-"""A pass is one loop: a map, a loop over rows, a reduction or a scan."""
+"""A pass is one loop: a map, a loop over rows, a reduction, a scan or a scatter."""
 
 import contextlib
 import itertools
@@ -18,12 +18,14 @@ from ..funcs.mapping import map_elements
 from ..funcs.operands import Index, views_of
 from ..funcs.rows.kernel import Spread
 from ..funcs.rows.launch import RowLoop
+from ..funcs.scatter import scatter_elements
 from ..user.version import launching
-from .forms import Form, Split, combined
+from .forms import Form, Split, Taken, combined
 from .graph import Node, is_one
-from .lowering import Coordinates, Given, Lowering
+from .lowering import Coordinates, Given, Lowering, Spill
 
 Arrays = Mapping[Node, DenseTensor]
+_SHARING_LANES = 8, 4, 2
 
 
 class Output(NamedTuple):
@@ -149,9 +151,9 @@ class Sweep(GraphPass):
         lengths, self._rank = self.lowering.lengths, self.lowering.rank or 0
         if self.is_map:
             self._rank = max((k for k, n in enumerate(lengths) if not is_one(n)), default=0)
-        inputs = self.lowering.inputs(Given(stored, {}, range(1 << 16), []))
+        inputs = self.lowering.layouts()
         self.layout: RowLoop | None = self._layout(inputs, [x.array for x in self.results])
-        if self.is_map and not self.layout.beats_a_map():
+        if self.is_map and (self._across is not None or not self.layout.beats_a_map()):
             self.layout = None
 
     def _lower(self, lowering: Lowering) -> list[tuple[int, bool, list[Form]]]:
@@ -163,7 +165,27 @@ class Sweep(GraphPass):
                 found.append((lowering.lower(node.operands[0], Coordinates(forms)), False, own))
             else:
                 found.append((*lowering.result(node, Coordinates(forms), array.dtype), forms))
+        self._across = None if lowering.folds else self._shared_axis(lowering, found[0][2])
         return found
+
+    def _shared_axis(self, lowering: Lowering, forms: Sequence[Form]) -> int | None:
+        """Find a short axis along which gathers keep their indices, if the result's rows are none.
+
+        One thread then takes the whole of that axis, and computes the indices once.
+        """
+        moving, lengths = lowering.moving(), lowering.lengths
+        if not moving or any(x.spread is not Spread.ELEMENT for x in self.parts):
+            return None
+        strides = lowering.view(self.results[0].array, forms).strides
+        axes = sorted(
+            (k for k, n in enumerate(lengths) if not is_one(n)), key=lambda k: abs(strides[k])
+        )
+        for k in (k for k in axes if k not in moving and axes[0] in moving and lengths[k] % 2 == 0):
+            lanes = next(n for n in _SHARING_LANES if lengths[k] % n == 0)
+            if lengths[k] == lanes:
+                return k
+            raise Split(k, lanes)
+        return None
 
     def _views(self, outputs: Sequence[DenseTensor]) -> list[DenseTensor]:
         each = zip(outputs, self._lowered, strict=True)
@@ -185,7 +207,9 @@ class Sweep(GraphPass):
         self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
     ) -> None:
         if self.layout is None:
-            map_elements(dev_ctx, self.formula, inputs, self._views(outputs), name=name)
+            map_elements(
+                dev_ctx, self.formula, inputs, self._views(outputs), name=name, across=self._across
+            )
         else:
             self._layout(inputs, outputs).launch(dev_ctx, name)
 
@@ -276,3 +300,56 @@ class Folds(GraphPass):
         name = monoid if isinstance(monoid, str) else monoid[0].name
         kind = "scan" if scan else "reduction"
         return f"a {kind} ({name}) of {list(self._shape)} along {list(axes)}"
+
+
+class Scatter(GraphPass):
+    """Sums of terms at the places that some indices give."""
+
+    def __init__(self, dev_ctx: DeviceContext, result: Output, stored: Arrays) -> None:
+        self.results, self._node = [result], result.node
+        shape = self._node.operands[0].shape
+        self.lowering, steps = lowered(dev_ctx, shape, None, stored, self._lower)
+        if self.lowering.folds:
+            raise Spill(*{fold for fold, _ in self.lowering.folds})
+        self._terms, self._keys = (self.lowering.formula([k]).pruned() for k in steps)
+
+    def _lower(self, lowering: Lowering) -> tuple[int, int]:
+        """Return the steps of a term and of its key, which counts the places that have sums."""
+        node, lengths = self._node, lowering.lengths
+        self._forms = lowering.unraveled(range(len(lengths)), node.operands[0].shape)
+        term, *indices = (lowering.lower(x, Coordinates(self._forms)) for x in node.operands)
+        kept = [k for j in node.detail if j is not None for k in self._forms[j].terms]
+        moving, digits = lowering.moving(indices), iter(indices)
+        self._shared: Any = [k for k in kept if k not in moving]
+        self._places: list[tuple[int, Any]] = []  # the result's axis for each digit, and its term
+        for k, j in enumerate(node.detail):
+            own = [Taken(next(digits))] if j is None else sorted(self._forms[j].terms)  # type: ignore[type-var]
+            self._places += [(k, key) for key in own if key not in self._shared]
+        self._counts = [
+            node.shape[k] if isinstance(x, Taken) else lengths[x] for k, x in self._places
+        ]
+        digit_forms = [Form(0, {key: 1}) for _, key in self._places]
+        return term, lowering.value(combined(digit_forms, contiguous_strides(self._counts)))
+
+    def _launch(
+        self, dev_ctx: DeviceContext, inputs: Any, outputs: Sequence[DenseTensor], name: str
+    ) -> None:
+        [out], lengths = outputs, self.lowering.lengths
+        own = self.lowering.view(
+            out, [Form() if j is None else self._forms[j] for j in self._node.detail]
+        )
+        steps = [
+            out.strides[k] if isinstance(x, Taken) else own.strides[x] for k, x in self._places
+        ]
+        view = own.view(
+            [*self._counts, *(lengths[k] for k in self._shared)],
+            [*steps, *(own.strides[k] for k in self._shared)],
+        )
+        formulas, dtype = (self._terms, self._keys), self._node.dtype
+        scatter_elements(dev_ctx, *formulas, inputs, lengths, self._shared, dtype, view, name)
+
+    def loop(self) -> str:
+        lengths = self.lowering.lengths
+        each = math.prod(lengths[k] for k in self._shared)
+        count = math.prod(lengths) // each
+        return f"a sort of {count:,} indices, and sums of {each:,} term{'s' * (each > 1)} for each"

@@ -6,7 +6,6 @@ derivative. The test for that is made only where that can happen.
 """
 
 import enum
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,9 +15,9 @@ import numpy as np
 from ..compiler.rules import duals
 from ..compiler.rules.chain_rule import POLES
 from ..user.pullback import Pullback
-from . import adjoints
+from . import adjoints, transposes
 from .functions import Convert, MaskedProduct, MaskedRatio, Pick, Slope, Stop, Ufunc, rehearsed
-from .graph import ArrayGraph, Node, ancestors, is_one
+from .graph import ArrayGraph, Node, ancestors
 
 _LINEAR = {"add", "subtract", "multiply", "negative", "positive"}
 _CHOICES = {"where", "clip", "maximum", "minimum", "fmax", "fmin", "nan_to_num", "heaviside"}
@@ -57,7 +56,7 @@ class _Reverse:
     def total(self, grads: Sequence[Cotangent]) -> Cotangent:
         if len(grads) == 1:
             return grads[0]
-        node = functools.reduce(functools.partial(self._ufunc, "add"), map(self.whole, grads))
+        node = transposes.total(self._graph, list(map(self.whole, grads)))
         return Cotangent(node, max(x.zeros for x in grads))
 
     # ---- Functions of scalars ----
@@ -149,35 +148,6 @@ class _Reverse:
         share = ufunc("divide", grad, graph.fold("sum", graph.convert(is_chosen, x.dtype), axes))
         return ufunc("where", is_chosen, share, 0), Zeros.UNUSED
 
-    # ---- Views ----
-
-    def view(self, node: Node, grad: Node) -> Node:
-        graph, x = self._graph, node.operands[0]
-        if node.kind == "reshape":
-            return graph.reshape(grad, x.shape)
-        if node.kind == "window":
-            axis, start = node.detail
-            return graph.window(grad, axis, -start, x.shape[axis])
-        if node.kind == "take":
-            return self._scattered(node, grad)
-        axes, flipped = node.detail
-        total = graph.fold("sum", grad, [j for j, k in enumerate(axes) if k is None])
-        back = [axes.index(k) if k in axes else None for k in range(x.ndim)]
-        return graph.arrange(total, x.shape, back, [axes[j] for j in flipped])
-
-    def _scattered(self, node: Node, grad: Node) -> Node:
-        """Where each row takes one element, that element is found by its position."""
-        (x, *indices), graph, axes = node.operands, self._graph, node.detail
-        if not all(j in axes or is_one(n) for j, n in enumerate(node.shape)):
-            raise TypeError(f"{self._op}: only a take of one element in each row has a gradient")
-        found, each = graph.arrange(grad, x.shape, axes), iter(indices)
-        for k in (k for k, own in enumerate(axes) if own is None):
-            index = graph.arrange(next(each), x.shape, axes)
-            found = self._ufunc(
-                "where", self._ufunc("equal", graph.index(x.shape, k), index), found, 0
-            )
-        return found
-
     def step(self, node: Node, grad: Cotangent, place: int) -> Cotangent | None:
         """Return what one operand gets of a node's gradient."""
         if node.kind == "apply":
@@ -186,7 +156,11 @@ class _Reverse:
             found, zeros = self.fold(node, self.whole(grad))
             return Cotangent(found, max(zeros, grad.zeros))
         zeros = Zeros.UNUSED if node.kind in ("window", "take") else grad.zeros
-        return Cotangent(self.view(node, self.whole(grad)), zeros)
+        whole, x = self.whole(grad), node.operands[0]
+        if node.kind == "scatter":
+            own = whole, *node.operands[1:]
+            return Cotangent(self._graph.make("take", own, x.shape, x.dtype, node.detail), zeros)
+        return Cotangent(transposes.transposed(self._graph, node, whole), zeros)
 
 
 def gradients(

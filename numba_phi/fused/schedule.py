@@ -18,7 +18,7 @@ from ..user.version import constant_on
 from .forms import NotLinear
 from .graph import Node, ancestors, is_one
 from .lowering import Coordinates, Lowering, Spill
-from .passes import Folds, GraphPass, Output, Placed, Sweep, lowered
+from .passes import Folds, GraphPass, Output, Placed, Scatter, Sweep, lowered
 
 _MOST_JOINED = 16  # results in one pass
 _LARGE = 1 << 20  # elements, from which another launch costs less than repeated arithmetic
@@ -49,7 +49,7 @@ def _is_between(first: GraphPass, then: GraphPass) -> bool:
     """Tell whether a pass can never share a loop with a later one."""
     if isinstance(first, Sweep) and isinstance(then, Sweep) and not (first.is_map or then.is_map):
         return first.parts[0].length != then.parts[0].length
-    return isinstance(first, Folds)
+    return not isinstance(first, Sweep)
 
 
 class Schedule:
@@ -108,7 +108,7 @@ class Schedule:
         factors = [tuple(lowering.lengths[k] for k in own) for own in axes]
         order, fitting = [k for own in axes for k in own], []
         for fold, at in lowering.folds:
-            used = {k for form in (*at.forms, *(x for x, _ in at.bounds)) for k in form.terms}
+            used = at.terms
             length = math.prod(fold.operands[0].shape[k] for k in fold.detail.axes)
             own = math.prod(lowering.lengths[k] for k in order if k not in used)
             if not (is_one(own) or own == length):
@@ -122,7 +122,7 @@ class Schedule:
     def _spill_repeated(self, lowering: Lowering, has_rows: bool) -> None:
         """Store a small node that is long to compute, and that a large map broadcasts."""
         size = math.prod(lowering.lengths)
-        if has_rows or size < _LARGE:
+        if has_rows or size < _LARGE or lowering.moving():  # whose lanes share such a node
             return
         for x in (y.operands[0] for y in lowering.computed if y.kind == "arrange"):
             if x.kind == "apply" and x not in self._stored and 16 * x.size <= size:
@@ -143,6 +143,8 @@ class Schedule:
         )
 
     def _alone(self, result: Output) -> GraphPass:
+        if result.node.kind == "scatter" and result.is_own:
+            return Scatter(self._dev_ctx, result, self._stored)
         if self._is_apart(result):
             found = Folds(self._dev_ctx, [result], self._stored)
             if found.lowering.folds:
@@ -216,7 +218,7 @@ class Schedule:
                 )
                 if is_alike and (isinstance(a.detail.monoid, str) or a.operands == b.operands):
                     return Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
-            elif isinstance(host, Sweep):
+            elif isinstance(host, Sweep) and not isinstance(guest, Scatter):
                 for part in self._parts_beside(host, guest):
                     loop = Sweep(self._dev_ctx, [*host.parts, part], self._stored)
                     if loop.suits() and loop.accesses() <= host.accesses() | guest.accesses():
@@ -252,7 +254,7 @@ class Schedule:
             [result] = copy.results
             if (
                 result.place is not None
-                and result.node.kind == "fold"
+                and result.node.kind in ("fold", "scatter")
                 and result.node in self._stored
             ):
                 is_only = sum(result.node in x.reads() for x in passes) == 1

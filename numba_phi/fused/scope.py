@@ -126,7 +126,7 @@ def _is_holder(item: Named, attributes: list[str]) -> bool:
         item, Generator | Iterator | enum.EnumMeta | FunctionType | Lazy
     ):
         return False
-    if isinstance(item, type) and issubclass(item, tuple | BaseException):
+    if item is np.s_ or (isinstance(item, type) and issubclass(item, tuple | BaseException)):
         return False
     module = str(getattr(item, "__module__", None)).partition(".")[0]
     if isinstance(item, type | BuiltinFunctionType) and module in sys.stdlib_module_names:

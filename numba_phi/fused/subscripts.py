@@ -1,4 +1,4 @@
-"""NumPy's subscripts, shifts and gathers, for a `GraphArray`. A shift is made of windows."""
+"""NumPy's subscripts, shifts, gathers and scatters, for a `GraphArray`."""
 
 import functools
 import itertools
@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from ..core import checks
-from ..core.dtypes import INT64, INTEGERS
+from ..core.dtypes import BOOL, INT64, INTEGERS
 from ..user.promotion import real_of
-from .arrays import ROUTINES, GraphArray, held
-from .graph import Node
-from .routines import arange, axes_of, axis_of, is_listed, routine, tracer_of
+from .arrays import ROUTINES, GraphArray, assigned, held
+from .functions import Convert, Literal
+from .graph import Node, ancestors
+from .ranges import value_range
+from .routines import axes_of, axis_of, is_listed, routine, tracer_of
+from .transposes import transposed
 from .variables import class_of, concrete, term_of, variable
 
 _where: Any = np.where  # whose stub promises NumPy's own arrays
@@ -29,9 +32,10 @@ def _integer(x: GraphArray, name: str, value: Any) -> Any:
     return variable(term_of(value)) if is_plain else checks.integer(x.tracer.op, name, value)
 
 
-def _position(x: GraphArray, axis: int) -> GraphArray:
-    """Return the coordinate along an axis, which broadcasts to the array."""
-    return arange(x.tracer, x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
+def _placed(x: GraphArray, axis: int, start: Any, rest: Any) -> Any:
+    """Return a window with the shape of `rest`, whose elements stand where it lies beyond `x`."""
+    is_inside = x.tracer.graph.is_inside(x.node.shape[axis], term_of(start), rest.node.shape, axis)
+    return _where(x.like(is_inside, BOOL), _window(x, axis, start, rest.shape[axis]), rest)
 
 
 # ---- Slices ----
@@ -98,7 +102,7 @@ def _subscript(x: GraphArray, index: Any) -> GraphArray:
     return _gathered(result, taken, min(taken) if places[-1] - places[0] < len(places) else 0)
 
 
-# ---- Gathers ----
+# ---- Gathers and scatters ----
 
 
 def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | None]) -> Any:
@@ -113,13 +117,17 @@ def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | No
         raise IndexError(f"{x.tracer.op}: cannot take an element from an axis of length 0")
     is_float, nodes, tests = real_of(x.dtype) is not None, [], []
     for index, k in pairs:
-        n = x.shape[k]
-        index = ROUTINES["checked"](index, n, is_float)
-        tests.append(is_inside := (index >= -n) & (index < n))
-        safe = _where(is_inside, _where(index < 0, index + n, index), 0)
-        nodes.append(graph.convert(safe.node, INT64))
+        n, (low, high) = x.shape[k], map(variable, value_range(index.usable))
+        if not (low >= -n and high < n):
+            index = ROUTINES["checked"](index, n, is_float)
+            tests.append(is_inside := (index >= -n) & (index < n))
+            index = _where(is_inside, index, 0)
+        nodes.append(
+            graph.convert((_where(index < 0, index + n, index) if low < 0 else index).node, INT64)
+        )
     found = x.like(graph.make("take", [x.usable, *nodes], shape, x.node.dtype, tuple(axes)))
-    return _where(functools.reduce(np.logical_and, tests), found, math.nan) if is_float else found
+    is_masked = is_float and tests
+    return _where(functools.reduce(np.logical_and, tests), found, math.nan) if is_masked else found
 
 
 def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphArray:
@@ -169,7 +177,36 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> GraphArray:
     return _taken(arr, [_broadcast_to(indices.copy(), shape)], axes)
 
 
-# ---- Shifts ----
+@routine((np.add, "at"))
+def _add_at(a: Any, indices: Any, b: Any) -> None:
+    """Read an array of integers at the indices, and send the terms back the way that they came."""
+    tracer = tracer_of(a, b, *(indices if type(indices) is tuple else [indices]))
+    graph, target = tracer.graph, tracer.array(a)
+    start = graph.input(None, target.node.shape, INT64)
+    read = _subscript(GraphArray(tracer, start, INT64), indices)
+    own = _broadcast_to(np.zeros_like(target, shape=()), read.shape)
+    terms = tracer.mapped("add", own, b)
+    checks.shape(tracer.op, "the terms, once they are broadcast,", terms.shape, read.shape)
+    wide = INT64 if terms.dtype == BOOL else terms.node.dtype
+    node, values = read.node, graph.convert(terms.node, wide)
+    while node is not start and start in ancestors([node]):
+        node, values = node.operands[0], transposed(graph, node, values)
+    if node is start:
+        values, base = graph.convert(values, terms.node.dtype), target.usable
+        is_zero = all(x.kind == "arrange" or _is_zeroing(x) for x in ancestors([base]))
+        assigned(
+            a, terms.like(values) if is_zero else tracer.mapped("add", target, terms.like(values))
+        )
+
+
+def _is_zeroing(x: Node) -> bool:
+    return isinstance(x.detail, Convert) or (isinstance(x.detail, Literal) and x.detail.value == 0)
+
+
+ROUTINES[np.subtract, "at"] = lambda a, indices, b: _add_at(a, indices, -b)
+
+
+# ---- Shifts, which are made of windows ----
 
 
 @routine(np.concatenate)
@@ -186,10 +223,9 @@ def _concatenate(arrays: Sequence[Any], axis: Any = 0) -> GraphArray:
         for x in parts
     ]
     ends = list(itertools.accumulate(x.shape[k] for x in parts))
-    placed = [_window(x, k, x.shape[k] - end, ends[-1]) for x, end in zip(parts, ends, strict=True)]
-    result, position = placed[-1], _position(placed[-1], k)
-    for x, end in zip(placed[-2::-1], ends[-2::-1], strict=True):
-        result = _where(position < end, x, result)
+    result = _window(parts[-1], k, parts[-1].shape[k] - ends[-1], ends[-1])
+    for x, start in zip(parts[:-1], [0, *ends], strict=False):
+        result = _placed(x, k, -start, result)
     return result
 
 
@@ -221,8 +257,9 @@ def _roll(a: GraphArray, shift: Any, axis: Any = None) -> GraphArray:
     count, a = max(len(shifts), len(axes)), a.copy()
     for by, own in zip(*(x * count if len(x) == 1 else x for x in (shifts, axes)), strict=True):
         n = a.shape[k := axis_of(a, own)]
-        if n > 0 and (by := _integer(a, "shift", by) % n) != 0:
-            a = _where(_position(a, k) < by, _window(a, k, n - by, n), _window(a, k, -by, n))
+        by = _integer(a, "shift", by)
+        if n > 0 and (by := by if -n < by < n else by % n) != 0:
+            a = _placed(a, k, -by, _window(a, k, n - by if by > 0 else -n - by, n))
     return a
 
 
@@ -252,9 +289,9 @@ def _pad(
             ends: list[Any] = [_window(x, k, 0, 1), _window(x, k, n - 1, 1)]
             if mode == "constant":
                 ends = [None if _is_zero(v) else np.full_like(x, v, shape=()) for v in values[k]]
-            position = _position(x := _window(x, k, -low, low + n + high), k)
-            for is_outside, end in zip([position < low, position >= low + n], ends, strict=True):
-                x = x if end is None else _where(is_outside, end, x)
+            x, shape = _window(x, k, -low, low + n + high), list(x.shape)
+            for shape[k], start, end in zip((low, high), (0, -low - n), ends, strict=True):
+                x = x if end is None else _placed(_broadcast_to(end, shape), k, start, x)
         else:
             x = _periodic(x, k, low, high, mode == "reflect")
     return x

@@ -1,4 +1,4 @@
-"""Record the row operators of real PaddlePaddle (CPU, eager mode), in float64.
+"""Record the fused operators of real PaddlePaddle (CPU, eager mode), in float64.
 
     python record_paddle_rows.py paddle_rows.npz
 
@@ -40,12 +40,22 @@ def cases():
             options["label_smoothing"] = 0.2
         weight = {"weight": rng.uniform(0.5, 2, 5)} if has_weight else {}
         yield "cross_entropy", {"input": x, "label": label, **weight}, options
+    paddings = ["zeros", "border", "reflection"]
+    for mode, padding, aligned in itertools.product(
+        ["bilinear", "nearest"], paddings, [True, False]
+    ):
+        arrays = {"x": rng.normal(size=(2, 4, 5, 7)), "grid": rng.normal(0, 1.5, (2, 6, 3, 2))}
+        yield (
+            "grid_sample",
+            arrays,
+            {"mode": mode, "padding_mode": padding, "align_corners": aligned},
+        )
 
 
 def main():
     index, stored = [], {}
     for k, (op, arrays, options) in enumerate(cases()):
-        moving = [name for name in arrays if name in ("x", "input") or op == "layer_norm"]
+        moving = [name for name in arrays if name in ("x", "input", "grid") or op == "layer_norm"]
         tensors = {n: paddle.to_tensor(x, stop_gradient=n not in moving) for n, x in arrays.items()}
         out = getattr(paddle.nn.functional, op)(**tensors, **options)
         out_grad = np.asarray(rng.normal(size=out.shape))

@@ -16,6 +16,11 @@ _BINARY += ["np.where({0} > 0.123, {1}, {0} * 2)", "np.maximum({}, {} + 0.0137)"
 _FOLDS = ["sum", "mean", "max", "min", "var"]
 
 
+def added(x, index, terms):
+    np.add.at(x, index, terms)
+    return x
+
+
 def _steps(rng, x, shape):
     """Yield the source of operations on an array, with NumPy's meaning."""
     pick, rank = lambda items: items[rng.integers(len(items))], len(shape)
@@ -44,6 +49,12 @@ def _steps(rng, x, shape):
     widths = [tuple(rng.integers(0, 4, 2).tolist()) if j == k else (0, 0) for j in range(rank)]
     yield f"np.pad({x}, {widths}, {pick(['constant', 'edge', 'reflect', 'wrap'])!r})"
     yield f"np.take_along_axis({x}, np.sin({x} * 7).argmax({k}, keepdims=True), {k})"
+    indices = rng.integers(-n, n, pick([(n + 2,), (2, 2), (3 * n,)])).tolist()
+    yield pick([f"{x}[{before}np.array({indices})]", f"np.take({x}, {indices}, {k})"])
+    places = f"(np.cos({x} * 5) * {n}).astype(int) % {n}"
+    yield f"np.take_along_axis({x}, {places}, {k}) * np.take_along_axis({x}, -1 - {places}, {k})"
+    yield f"added(np.zeros_like({x}), np.s_[{before}{rng.integers(-n, n, n).tolist()}], {x})"
+    yield f"added(np.cos({x}.reshape(-1)), {places}, {x})"
 
 
 def random_graph(seed, length=6, largest=7, most=3000):
@@ -65,7 +76,7 @@ def random_graph(seed, length=6, largest=7, most=3000):
         ]
         source = steps[rng.integers(len(steps))]
         try:
-            value = np.asarray(eval(source, {"np": np}, values))
+            value = np.asarray(eval(source, {"np": np, "added": added}, values))
         except ValueError:  # the shapes do not broadcast
             continue
         if 0 < value.size <= most and value.ndim < 5:
@@ -73,5 +84,5 @@ def random_graph(seed, length=6, largest=7, most=3000):
             lines.append(f"    {name} = {source}")
     results = dict.fromkeys([f"v{length - 1}", f"v{rng.integers(length)}"])
     source = "\n".join(["def body(x, y, w):", *lines, f"    return {', '.join(results)},"])
-    exec(source, scope := {"np": np, "__name__": __name__})
+    exec(source, scope := {"np": np, "added": added, "__name__": __name__})
     return scope["body"], source, args

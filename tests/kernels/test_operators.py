@@ -36,7 +36,7 @@ def check(op, got, arrays):
 def test_the_table_has_every_dense_operator():
     functions = {name for name in phi.__all__ if inspect.isfunction(getattr(phi, name))}
     ragged = {"pull_box_sparse", "push_box_sparse", "fused_seqpool_cvm", "fused_seqpool_cvm_grad"}
-    fused = {"softmax", "log_softmax", "layer_norm", "rms_norm", "cross_entropy"}
+    fused = {"softmax", "log_softmax", "layer_norm", "rms_norm", "cross_entropy", "grid_sample"}
     helpers = {"backend", "seed", "to_device", "to_numpy"}
     assert functions - {op.name for op in TABLE} == ragged | helpers | fused | {"nms"}
 

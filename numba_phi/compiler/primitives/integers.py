@@ -108,3 +108,13 @@ def _emit_lowest_bit(e: Emitter, word: Typed) -> IRValue:
 def lowest_bit(word: Int) -> int:
     """Return the position of the lowest set bit of a 32-bit word that is not zero."""
     return (int(word) & -int(word)).bit_length() - 1
+
+
+def _emit_count_bits(e: Emitter, word: Typed) -> IRValue:
+    return e.builder.zext(e.builder.ctpop(e.cast(word, types.uint32)), _I64)
+
+
+@primitive(lambda typing, word: types.int64, _emit_count_bits)
+def count_bits(word: Int) -> int:
+    """Count the set bits of a 32-bit word."""
+    return (int(word) & 0xFFFFFFFF).bit_count()

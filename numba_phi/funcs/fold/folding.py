@@ -12,7 +12,17 @@ from ...compiler.launch import Constant, Grid, Launch, Tree, constants, scalar_t
 from ...core.context import DeviceContext
 from ...core.dtypes import FLOAT64, UINT8, compute_dtype
 from ...core.tensor import Argument, DenseTensor, Shape, contiguous_strides, scalar
-from ..operands import Cast, Computed, Index, View, Windowed, broadcast, views_of
+from ..operands import (
+    Cast,
+    Computed,
+    Condition,
+    Deferred,
+    Index,
+    View,
+    Windowed,
+    broadcast,
+    views_of,
+)
 from ..space import Axes, Planner
 from ..variants import Variant
 from ..vectors import Body
@@ -54,10 +64,11 @@ class FoldSource(NamedTuple):
             if isinstance(item, Cast) and isinstance(item.source, DenseTensor):
                 return replace(item, source=item.source.flipped(axes))
             if isinstance(item, Windowed):
-                return Windowed(
-                    flip(item.source),
-                    tuple(x._replace(depth=flip(x.depth)) for x in item.conditions),
-                )
+                return Windowed(flip(item.source), tuple(map(flip, item.conditions)), item.whole)
+            if isinstance(item, Condition):
+                return item._replace(depth=flip(item.depth))
+            if isinstance(item, Deferred):
+                return replace(item, source=flip(item.source))
             if isinstance(item, Computed):
                 return replace(item, index=flip(item.index))
             if not isinstance(item, Index):

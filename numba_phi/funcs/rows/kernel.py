@@ -28,6 +28,7 @@ from ..fold.monoids import State
 from ..formula import Formula, Read, Total
 from ..indexing import Divisor
 from ..vectors import Lanes, Operand, Positions, Space, Vector
+from ..windows import WindowedOperand
 from .folders import Folder, folder_of
 from .geometry import Geometry
 
@@ -135,7 +136,7 @@ class _Row:
         for k, (function, _) in enumerate(self.job.formula.steps):
             if isinstance(function, Read) and self.job.spreads[function.place] is Spread.ELEMENT:
                 reader = self.job.inputs[function.place]
-                yield from [(k, reader)] * isinstance(reader, Operand)
+                yield from [(k, reader)] * isinstance(reader, Operand | WindowedOperand)
 
     def _loaded(self, pieces: list[_Piece]) -> list[_Piece]:
         """Read before anything is computed, so that all the loads are in flight together."""
@@ -175,8 +176,16 @@ class _Row:
                 values[k] = list(map(function, *(values[j] for j in operands)))
         return values[wanted]
 
-    def own_totals(self, folders: dict[int, Folder]) -> Sequence[State]:
-        """Fold the thread's own elements."""
+    def write(self, piece: _Piece, counts: Any, outputs: Sequence[tuple[Operand, Lanes]]) -> None:
+        branch(counts, lambda: [x.write(piece.at, lanes) for x, lanes in outputs])  # type: ignore[arg-type]
+
+    def store(self, pieces: list[_Piece], is_inside: Any) -> None:
+        for piece in pieces:
+            outputs = [(x, self.lanes(k, piece)) for k, x in _outputs(self.job, Spread.ELEMENT)]
+            self.write(piece, piece.counts & is_inside, outputs)
+
+    def own_totals(self, folders: dict[int, Folder], is_inside: Any = None) -> Sequence[State]:
+        """Fold the thread's own elements. Given whether the row counts, store its results too."""
 
         def visit(pieces: list[_Piece], states: Sequence[State]) -> Sequence[State]:
             found = []
@@ -184,6 +193,8 @@ class _Row:
                 operands = self.job.formula.steps[k].operands
                 terms = [(x.counts, [self.lanes(j, x) for j in operands]) for x in pieces]
                 found.append(folder.added(None if self.job.geometry.is_resident else state, terms))
+            if is_inside is not None:
+                self.store(pieces, is_inside)
             return tuple(found)
 
         return self.through(tuple(x.identity() for x in folders.values()), visit)
@@ -281,7 +292,21 @@ def shared_bytes(geometry: Geometry, formula: Formula) -> int:
     return region_bytes(geometry) * (1 + 2 * numbers)
 
 
-def _fold(row: _Row, team: _Team, turn: Int, after: Callable[[list[int]], None]) -> None:
+def stores_last(formula: Formula, spreads: Sequence[Spread]) -> bool:
+    """Tell whether some output has to wait for the last fold, and so to see the row once more."""
+    levels, each = formula.levels(), zip(formula.results, spreads, strict=True)
+    return any(spread is Spread.ELEMENT and levels[k] == max(levels) for k, spread in each)
+
+
+def _stores_early(job: RowJob) -> bool:
+    spreads = job.spreads[len(job.inputs) :]
+    is_read_again = Spread.ELEMENT in spreads and not job.geometry.is_resident
+    return is_read_again and not stores_last(job.formula, spreads)
+
+
+def _fold(
+    row: _Row, team: _Team, turn: Int, is_inside: Any, after: Callable[[list[int]], None]
+) -> None:
     """Compute all that does not vary along the row. `after` gets the steps of each level."""
     formula = row.job.formula
     levels = formula.levels()
@@ -289,7 +314,9 @@ def _fold(row: _Row, team: _Team, turn: Int, after: Callable[[list[int]], None])
         steps = [k for k, own in enumerate(levels) if own == level]
         totals = {k: x for k in steps if isinstance(x := formula.steps[k].function, Total)}
         if folders := {k: folder_of(x, row.job.geometry.is_cpu) for k, x in totals.items()}:
-            found = team.totals(list(folders.values()), row.own_totals(folders), turn)
+            stores = level == max(levels) and _stores_early(row.job)
+            own = row.own_totals(folders, is_inside if stores else None)
+            found = team.totals(list(folders.values()), own, turn)
             row.known.update(zip(folders, found, strict=True))
         row.settle(steps)
         after(steps)
@@ -302,17 +329,13 @@ def _outputs(job: RowJob, spread: Spread) -> list[tuple[int, Operand]]:
 
 
 def _store(row: _Row, is_inside: Any, is_first: Any) -> None:
-    def write(piece: _Piece, counts: Any, values: Sequence[tuple[Operand, Lanes]]) -> None:
-        branch(counts, lambda: [output.write(piece.at, lanes) for output, lanes in values])  # type: ignore[arg-type]
-
     def visit(pieces: list[_Piece], state: int) -> int:
-        for piece in pieces:
-            write(piece, piece.counts & is_inside, [(x, row.lanes(k, piece)) for k, x in elements])
+        row.store(pieces, is_inside)
         return state
 
     if totals := _outputs(row.job, Spread.ROW):
-        write(row._edge(0), is_inside & is_first, [(x, [row.known[k]]) for k, x in totals])
-    if elements := _outputs(row.job, Spread.ELEMENT):
+        row.write(row._edge(0), is_inside & is_first, [(x, [row.known[k]]) for k, x in totals])
+    if _outputs(row.job, Spread.ELEMENT) and not _stores_early(row.job):
         row.through(0, visit)
 
 
@@ -342,7 +365,7 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
         team.taken = 0
         if is_cluster and not sums:
             warps.wait_in_cluster()
-        _fold(row, team, turn, add)
+        _fold(row, team, turn, is_inside, add)
         _store(row, is_inside, team.part < 1)
         return totals
 

@@ -22,7 +22,7 @@ from ..space import Axes, Planner
 from ..variants import Access, Variant
 from . import geometry
 from .geometry import Needs
-from .kernel import RowJob, Spread, run_rows, shared_bytes
+from .kernel import RowJob, Spread, run_rows, shared_bytes, stores_last
 
 _RAGGED_VECTORS = 16  # in a row, from which it pays to take its two ends apart
 _ENOUGH_THREADS = 1 << 15  # to keep a GPU's memory busy
@@ -99,7 +99,7 @@ class RowLoop:
         varies = formula.varying([x is not Spread.ROW for x in self._spreads])
         streams = sum(x is Spread.ELEMENT for x in self._spreads[: len(inputs)])
         kept = max(_kept(formula, varies) + sums, 2 * streams - 1)
-        reads = max(formula.levels()) + (Spread.ELEMENT in spreads)
+        reads = max(formula.levels()) + stores_last(formula, spreads)
         needs = Needs(*self._vectors(target, full, sums > 0), kept, sums > 0, reads, sum(varies))
         self.geometry = geometry.choose(target, self.length, needs)
 
@@ -225,13 +225,18 @@ class _RowPlanner(Planner):
 
     def __init__(self, layout: RowLoop, target: Target, extent: int) -> None:
         self._layout, g = layout, layout.geometry
-        variant = Variant(g.lanes, piece=g.is_cpu)
+        variant = Variant(g.lanes, piece=g.is_cpu, fixes_steps=g.lanes > 1)
         super().__init__(
             target, layout._columns, variant, extent + g.threads * g.cluster * g.steps * g.lanes
         )
 
     def _key(self, view: View) -> tuple[Any, ...]:
         return self.axes.positions(view), self._layout._rows.positions(view)
+
+    def _moved(self, view: Any, shift: int) -> Any:
+        moved, rows = super()._moved(view, shift), self._layout._rows
+        rows.strides[moved] = rows.strides[view]
+        return moved
 
     def of_rows(self) -> tuple[Tree, ...]:
         """Return the starts, the axes and the skew of a `RowJob`."""

@@ -1,0 +1,88 @@
+"""grid_sample, as a user would write it. Its gradient is a scatter, and repeats bit for bit."""
+
+import numpy as np
+
+from ..core import checks
+from ..core.dtypes import FLOATS
+from ..core.tensor import Array
+from ..fused.kernel import FusedKernel
+
+_OP = "grid_sample"
+
+
+def _pixel(at: Array, size: int, padding_mode: str, align_corners: bool) -> Array:
+    """Turn a coordinate from -1 to 1 into one that counts pixels, and apply the padding."""
+    span, edge = (size - 1, 0.0) if align_corners else (size, -0.5)
+    at = (at + 1) * (span / 2) + edge
+    if padding_mode == "zeros":
+        return np.clip(at, -2, size + 1)  # so that an infinity is just one more place outside
+    if padding_mode == "reflection" and span > 0:
+        distance = abs(at - edge) % (2 * span)
+        at = np.where(distance > span, 2 * span - distance, distance) + edge
+    return np.where(at <= 0, 0, np.where(at >= size - 1, size - 1, at))
+
+
+def _taps(at: Array, size: int, mode: str) -> list[tuple[Array, Array, Array]]:
+    """Return the index of each pixel that a sample reads, whether it is inside, and its weight."""
+    if mode == "nearest":
+        taps = [(np.rint(at), np.where(np.isnan(at), np.nan, np.ones_like(at)))]
+    else:
+        low = np.floor(at)
+        taps = [(low, (low + 1) - at), (low + 1, at - low)]
+    return [(np.clip(k.astype("i8"), 0, size - 1), (k >= 0) & (k < size), w) for k, w in taps]
+
+
+def _grid_sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Array:
+    checks.dtype(_OP, "x", x.dtype, FLOATS)
+    checks.dtype(_OP, "grid", grid.dtype, FLOATS)
+    checks.shape(_OP, "x", x.shape, "NCHW")
+    checks.shape(_OP, "grid", grid.shape, (x.shape[0], "H", "W", 2))
+    if 0 in x.shape[2:]:
+        raise ValueError(f"{_OP}: x must have a pixel to sample, got the shape {list(x.shape)}")
+    dtype = np.result_type(x.dtype, grid.dtype) if x.dtype == np.float64 else grid.dtype
+    columns, rows = (
+        _taps(_pixel(grid[..., k].astype(dtype), size, padding_mode, align_corners), size, mode)
+        for k, size in enumerate(x.shape[:1:-1])
+    )
+    image = np.arange(x.shape[0])[:, None, None]
+    terms = [
+        np.where((has_row & has_column)[..., None], x[image, :, row, column], 0)
+        * (u * v)[..., None]
+        for row, has_row, u in rows
+        for column, has_column, v in columns
+    ]
+    return np.moveaxis(sum(terms[1:], terms[0]), -1, 1).astype(x.dtype)
+
+
+_grid_sample.__name__ = _OP
+_GRID_SAMPLE = FusedKernel(_grid_sample)
+
+
+def grid_sample(
+    x: Array,
+    grid: Array,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool = True,
+    name: str | None = None,
+    *,
+    out: Array = None,
+) -> Array:
+    """Sample images of shape [N, C, H, W] at the points (x, y) of a grid of shape [N, H', W', 2].
+
+    The coordinates -1 and 1 are the centres of the outer pixels, or without `align_corners` their
+    outer edges. `mode` is "bilinear" or "nearest". Beyond the image, `padding_mode` gives "zeros",
+    the "border", or a "reflection". A coordinate that is NaN gives NaN.
+
+    >>> phi.grid_sample([[[[1.0, 2.0], [3.0, 4.0]]]], [[[[0.0, 0.0], [1.0, -1.0]]]])
+    array([[[[2.5, 2. ]]]])
+    """
+    checks.label(_OP, name)
+    if mode not in ("bilinear", "nearest"):
+        raise ValueError(f"{_OP}: mode must be bilinear or nearest, got {mode!r}")
+    if padding_mode not in ("zeros", "border", "reflection"):
+        raise ValueError(
+            f"{_OP}: padding_mode must be zeros, border or reflection, got {padding_mode!r}"
+        )
+    is_aligned = checks.flag(_OP, "align_corners", align_corners)
+    return _GRID_SAMPLE(x, grid, mode, padding_mode, is_aligned, out=out)
