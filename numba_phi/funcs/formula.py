@@ -27,6 +27,16 @@ class Total:
     dtype: np.dtype  # of the operand
 
 
+Known = dict[Any, Any]  # what one vector's lanes have computed so far
+
+
+def once(known: Known, function: Any, *args: Number) -> Number:
+    """Apply a function, unless another lane or shift has applied it to the very same values."""
+    if (key := (function, *map(id, args))) not in known:
+        known[key] = function(*args), args  # which keeps those ids in use
+    return known[key][0]
+
+
 class FormulaStep(NamedTuple):
     function: Any  # a `Read`, a `Total`, or a traced function whose `repr` tells all that it does
     operands: tuple[int, ...]  # earlier steps
@@ -49,12 +59,17 @@ class Formula:
         return isinstance(other, Formula) and other.content_key == self.content_key
 
     def __call__(self, *inputs: Number) -> tuple[Number, ...]:
-        values: list[Number] = []
+        return tuple(x for [x] in self.on_lanes([[x] for x in inputs], 1))
+
+    def on_lanes(self, inputs: Sequence[Sequence[Number]], count: int) -> list[Sequence[Number]]:
+        values, known = list[Sequence[Number]](), Known()
         for function, operands in self.steps:
-            is_read = isinstance(function, Read)
-            args = (values[k] for k in operands)
-            values.append(inputs[function.place] if is_read else function(*args))
-        return tuple(values[k] for k in self.results)
+            if isinstance(function, Read):
+                values.append(inputs[function.place])
+            else:
+                lanes = ([values[k][j] for k in operands] for j in range(count))
+                values.append([once(known, function, *args) for args in lanes])
+        return [values[k] for k in self.results]
 
     def pruned(self) -> "Formula":
         """Leave out the steps that no result needs."""

@@ -10,7 +10,7 @@ from ..core.tensor import DenseTensor
 from . import cpu_loops, variants, vectors
 from .formula import Formula
 from .indexing import ceil_div, divisor
-from .operands import Cast, Computed, Index, Masked, broadcast, views_of
+from .operands import Cast, Computed, Index, Masked, broadcast, shifted_views, views_of
 from .space import Axes, Planner
 from .variants import Variant
 from .vectors import Body
@@ -49,7 +49,10 @@ def map_elements(
         order.sort(key=lambda axis: abs(outputs[0].strides[axis]))
     order.sort(key=lambda axis: axis != across)
     axes = Axes(shape, [*views, *outputs], order)
-    layouts = axes.layouts(views), axes.layouts(outputs)
+    shifted = shifted_views(inputs)
+    read = axes.layouts([x for x in views if x not in shifted])
+    read += [x._replace(address_mod_16=0) for x in axes.layouts(shifted)]
+    layouts = read, axes.layouts(outputs)
     traits = fast_path is not None, any(map(_has_one_edge, inputs))
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, *traits)
     if across is not None:

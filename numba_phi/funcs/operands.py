@@ -1,7 +1,7 @@
 """The inputs that a loop takes an element at a time, besides plain tensors."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -129,3 +129,8 @@ def views_of(item: Tree) -> list[View]:
         return [item.index, *(view for x in item.operands for view in views_of(x))]
     item = item.source if isinstance(item, Cast) else item
     return [item] if isinstance(item, View) else []
+
+
+def shifted_views(inputs: Sequence[Tree]) -> list[View]:
+    """Return the views that are read in whole vectors wherever they start."""
+    return [views_of(x)[0] for x in inputs if isinstance(x, Windowed) and x.conditions]

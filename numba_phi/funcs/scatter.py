@@ -47,9 +47,9 @@ class _Values(NamedTuple):
 
     def at(self, entry: Int, column: Int) -> Lanes:
         space = self.space
-        at = Vector(index_like(space.size, entry) * self.row + column, True, space)
+        at = Vector(index_like(space.size, entry) * self.row + column, True, space, {})
         loaded = [x.read(at) if hasattr(x, "read") else [x] * space.lanes for x in self.inputs]
-        return [self.formula(*(x[j] for x in loaded))[0] for j in range(space.lanes)]
+        return self.formula.on_lanes(loaded, space.lanes)[0]
 
 
 def _pack(entry: Int, keys: _Values, words: Ptr, entry_bits: int) -> None:

@@ -157,7 +157,7 @@ class Planner:
     def _within(self, condition: Condition, shift: int) -> windows.Within:
         depth, limit = self._moved(condition.depth, shift), condition.limit or 0
         lanes, holds = self.variant.lanes * self._has_pieces(depth, limit), False
-        if lanes and shift:
+        if shift:
             low, high = reach(self.axes.shape, depth.strides)
             holds = depth.offset + low >= 0 and depth.offset + high < limit
         place = self._share(limit, index_of(limit, self.width))

@@ -88,7 +88,8 @@ def choose(
     has_one_edge: bool,
 ) -> Variant:
     """Pick the variant. `has_one_edge` tells that an input has a mask such as tril's."""
-    widest = max(operand.itemsize for operand in (*inputs, *outputs))
+    streams = [x for x in inputs if all(x.strides) or not target.is_cuda]  # the rest is in a cache
+    widest = max(operand.itemsize for operand in (*streams, *outputs))
     widest_lanes = min((VECTOR_BYTES if target.is_cuda else _CACHE_LINE) // widest, _MAX_LANES)
     loads, stores = (_gathered(target, lengths, each, widest_lanes) for each in (inputs, outputs))
     lanes = max(_lanes(target, widest_lanes, loads, stores), group)

@@ -17,6 +17,7 @@ from ..compiler.primitives.conversion import decode, encode
 from ..compiler.primitives.integers import opaque_min
 from ..compiler.tracing import branch, call, index_like, loop, select, smaller, when
 from . import masks
+from .formula import Formula, Known
 from .indexing import Divisor, divide
 from .variants import MANY_LANES, WARP, Access, OffsetMode
 
@@ -59,6 +60,7 @@ class Vector(NamedTuple):
     start: int  # the first lane's index in the whole output
     regular: bool  # it lies in one stretch and before the end; known at compile time
     space: Space
+    known: Known | None = None  # the loads and the tests that its operands share
 
 
 class Offsets(NamedTuple):
@@ -88,6 +90,8 @@ class Offsets(NamedTuple):
             return [self.of(at.start + j, space) for j in lanes]
         first, (_, step, steps) = self.of(at.start, space), space.positions[self.which]
         if space.mode is OffsetMode.ROW:
+            if isinstance(step, int) and step == 0:
+                return [first] * len(lanes)
             return [first + j * step for j in lanes]
         row, (skipped, reciprocal) = space.axes[0], space.carry
         column = at.start - divide(row, at.start) * row.value
@@ -139,7 +143,9 @@ class Operand(NamedTuple):
         elif access is Access.ROTATED:
             values = self._rotated(at)
         elif access is Access.SPLAT:
-            values = [memory.load(self.data, self.first(at))] * lanes
+            return [
+                decode(memory.load(self.data, self.first(at)), self.stored, self.wanted)
+            ] * lanes
         elif access is Access.BACKWARD:
             values = memory.load_vector(self.data, self.first(at) - (lanes - 1), lanes)[::-1]
         else:
@@ -218,8 +224,10 @@ class Job(NamedTuple):
         """Return each output's lanes. `function` takes the arguments for one group of lanes."""
         lanes, group = at.space.lanes, self.group
         loaded = [x.read(at) if hasattr(x, "read") else None for x in self.inputs]
-        if self.function is None:
+        if self.function is None or isinstance(self.function, Formula):
             copies = [each or [x] * lanes for x, each in zip(self.inputs, loaded, strict=True)]
+            if self.function:
+                return self.function.on_lanes(copies, lanes)
             return copies * (len(self.outputs) // len(copies))
         results: list[list[Any]] = [[] for _ in self.outputs]
         for j in range(0, lanes, group):
@@ -238,7 +246,7 @@ class Job(NamedTuple):
 
         All loads come before the first store, so that they are in flight together.
         """
-        vectors, checks = [Vector(start, regular, self.space) for start in starts], []
+        vectors, checks = [Vector(start, regular, self.space, {}) for start in starts], []
 
         def apply(*args: Number) -> Any:
             if not (regular and self.fast_path):

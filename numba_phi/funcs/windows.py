@@ -1,33 +1,40 @@
 """Read an array at other places than a vector's own. This module is traced, like `vectors`.
 
 A shift along a row is compiled in. Each of an array's shifts then takes its lanes from the same few
-aligned vectors, the *pieces*, and the compiler computes only once what neighbouring lanes share.
+aligned vectors, the *pieces*, so what neighbouring lanes share is computed only once.
 No load waits behind a branch: one that would leave the array reads its start instead.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..compiler.aliases import Int, Number
 from ..compiler.primitives import memory
 from ..compiler.primitives.conversion import decode
 from ..compiler.tracing import select
-from .variants import Access
+from .variants import Access, OffsetMode
 from .vectors import Lanes, Offsets, Operand, Vector
 
 WHOLE = Access.FLAT, Access.FORWARD
 
 
-def _moved(offsets: Offsets, at: Vector, shift: int) -> list[Int]:
+def _shared(at: Vector, key: Hashable, compute: Callable[[], Any]) -> Any:
+    known = {} if at.known is None else at.known
+    if key not in known:
+        known[key] = compute()
+    return known[key]
+
+
+def _offset(offsets: Offsets, at: Vector, lane: int, shift: int) -> Int:
     step = at.space.positions[offsets.which].step
-    return [x + shift * step if shift else x for x in offsets.read(at)]
+    return _shared(at, offsets, lambda: offsets.read(at))[lane] + shift * step
 
 
-def _where_all(tests: Sequence[Any], offset: Int, otherwise: Int) -> Int:
-    tests = [x for x in tests if x is not True]
-    return select(functools.reduce(operator.and_, tests), offset, otherwise) if tests else offset
+def _name(at: Vector, lane: int, shift: int) -> Hashable:
+    """Return what is equal for the shifts and lanes that reach the same element."""
+    return lane + shift if at.regular and at.space.mode is OffsetMode.ROW else (lane, shift)
 
 
 class Within(NamedTuple):
@@ -36,22 +43,23 @@ class Within(NamedTuple):
     depth: Offsets  # without the shift
     limit: int  # its place among the space's shared values
     shift: int
-    lanes: int  # of a piece, which lies wholly inside or wholly outside
+    lanes: int  # of a piece, which lies wholly inside or wholly outside; or 0
     holds_unshifted: bool
 
-    def _test(self, at: Vector, depth: Int) -> Any:
-        return (depth >= 0) & (depth < at.space.shared[self.limit])
+    def of(self, at: Vector, lane: int) -> Any:
+        def test() -> Any:
+            depth = _offset(self.depth, at, lane, shift)
+            return (depth >= 0) & (depth < at.space.shared[self.limit])
 
-    def of_piece(self, at: Vector, piece: int) -> Any:
-        if self.holds_unshifted and piece == 0:
+        shift = self.shift
+        if at.regular and at.space.lanes == self.lanes:
+            lane, shift = 0, (lane + shift) // self.lanes * self.lanes
+        if self.holds_unshifted and _name(at, lane, shift) in range(at.space.lanes):
             return True
-        step = at.space.positions[self.depth.which].step
-        return self._test(at, self.depth.of(at.start, at.space) + piece * self.lanes * step)
+        return _shared(at, ("inside", *self[:2], _name(at, lane, shift)), test)
 
     def read(self, at: Vector) -> Lanes:
-        if at.regular and at.space.lanes == self.lanes:
-            return [self.of_piece(at, (j + self.shift) // self.lanes) for j in range(self.lanes)]
-        return [self._test(at, depth) for depth in _moved(self.depth, at, self.shift)]
+        return [self.of(at, lane) for lane in range(at.space.lanes)]
 
 
 class WindowedOperand(NamedTuple):
@@ -63,27 +71,29 @@ class WindowedOperand(NamedTuple):
     shift: int
     lanes: int  # of a piece, or 0 to read each lane by itself
 
+    def _of(self, at: Vector, lane: int) -> Number:
+        def load() -> Lanes:
+            offset, data = _offset(x.offsets, at, lane, shift), at.space.shared[x.data]
+            if checks := [each for each in tests if each is not True]:
+                is_inside = functools.reduce(operator.and_, checks)
+                offset = select(is_inside, offset, at.space.shared[self.start])
+            values = (
+                memory.load_vector(data, offset, width)
+                if width > 1
+                else [memory.load(data, offset)]
+            )
+            return [decode(value, x.stored, x.wanted) for value in values]
+
+        x, shift, tests = self.source, self.shift, [each.of(at, lane) for each in self.tests]
+        width, place = 1, 0
+        if at.regular and at.space.lanes == self.lanes:
+            width, place = self.lanes, (lane + shift) % self.lanes
+            lane, shift = 0, lane + shift - place
+        own = (each[:2] for each, test in zip(self.tests, tests, strict=True) if test is not True)
+        return _shared(at, (x.data, x.offsets, width, _name(at, lane, shift), *own), load)[place]
+
     def read(self, at: Vector) -> Lanes:
-        shared, lanes = at.space.shared, at.space.lanes
-        x, start = self.source._replace(data=shared[self.source.data]), shared[self.start]
-
-        @functools.cache
-        def piece(k: int) -> Lanes:
-            tests = [each.of_piece(at, k) for each in self.tests]
-            offset = _where_all(tests, x.first(at) + k * lanes, start)
-            return memory.load_vector(x.data, offset, lanes)
-
-        if not self.tests:
-            return x.read(at)
-        if at.regular and lanes == self.lanes:
-            values = [
-                piece((j + self.shift) // lanes)[(j + self.shift) % lanes] for j in range(lanes)
-            ]
-        else:
-            tests = zip(*(each.read(at) for each in self.tests), strict=True)
-            pairs = zip(tests, _moved(x.offsets, at, self.shift), strict=True)
-            values = [memory.load(x.data, _where_all(*pair, start)) for pair in pairs]
-        return [decode(value, x.stored, x.wanted) for value in values]
+        return [self._of(at, lane) for lane in range(at.space.lanes)]
 
 
 class DeferredOperand(NamedTuple):

@@ -11,12 +11,13 @@ import numpy as np
 from ..compiler.aliases import Number
 from ..compiler.body.entry import Entry
 from ..compiler.primitives import conversion, warps
+from ..compiler.primitives.integers import ptx
 from ..compiler.rules import chain_rule, duals, scalars
 from ..compiler.rules.chain_rule import QUICK, Summand
 from ..compiler.rules.rules import RULES
 from ..compiler.rules.scalars import Scalar
-from ..compiler.tracing import Value, call
-from ..core.dtypes import BOOL, FLOAT32, INT32, INT64
+from ..compiler.tracing import Value, call, current
+from ..core.dtypes import FLOAT32, INT32, INT64
 
 COMPARISONS = {"equal": operator.eq, "not_equal": operator.ne, "less": operator.lt}
 COMPARISONS |= {"less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
@@ -35,6 +36,20 @@ class Ufunc:
         xs += () if self.exponent is None else (scalars.constant(self.exponent, INT64),)
         result = chain_rule.differentiated(function, RULES[function].function, xs)
         return result if self.which is None else result[self.which]
+
+
+@dataclass(frozen=True)
+class Quick(Ufunc):
+    """A quotient or a reciprocal within 2 ulps, which saves a GPU the branches of an exact one."""
+
+    def __call__(self, *xs: Scalar) -> Scalar:
+        if not all(
+            isinstance(x, Value) and x.dtype == FLOAT32 for x in xs
+        ) or not warps.is_at_least(5):
+            return super().__call__(*xs)
+        instruction = "div.full.f32" if self.name == "divide" else "rcp.approx.f32"
+        args = "=f" + ",f" * len(xs), xs[0].value.type, *(x.value for x in xs)
+        return Value(xs[0].type, ptx(current.emitter, instruction, *args))
 
 
 @dataclass(frozen=True)
@@ -197,11 +212,12 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class Truth:
-    """Makes a bool of a condition, which may be known when the kernel is compiled."""
+class OrZero:
+    """Gives a value where a condition holds, which may be known when the kernel is compiled."""
 
-    def __call__(self, holds: Scalar) -> Scalar:
-        return holds if isinstance(holds, Value) else scalars.constant(bool(holds), BOOL)
+    def __call__(self, holds: Scalar, x: Scalar) -> Scalar:
+        zero = scalars.constant(0, x.dtype)
+        return Ufunc("where")(holds, x, zero) if isinstance(holds, Value) else x if holds else zero
 
 
 @dataclass(frozen=True)

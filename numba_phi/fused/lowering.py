@@ -30,9 +30,9 @@ from .functions import (
     Gather,
     IndexTest,
     Literal,
+    OrZero,
     Stop,
     ToBfloat16,
-    Truth,
     Ufunc,
     Widen,
 )
@@ -163,13 +163,11 @@ class Lowering:
             high = self._step(Ufunc("less"), at, self._number(limit, INT64))
             return self._step(Ufunc("logical_and"), low, high)
         condition = Condition(self._index(form), limit)
-        read = self._read(("inside", form.name(), name_of(limit)), lambda _: condition)
-        return self._step(Truth(), read)
+        return self._read(("inside", form.name(), name_of(limit)), lambda _: condition)
 
-    def _or_zero(self, bounds: Bounds, value: int, dtype: np.dtype) -> int:
+    def _or_zero(self, bounds: Bounds, value: int) -> int:
         for each in bounds:
-            zero = self._step(Literal(0, dtype))
-            value = self._step(Ufunc("where"), self._is_inside(*each), value, zero)
+            value = self._step(OrZero(), self._is_inside(*each), value)
         return value
 
     def _unproved(self, forms: Sequence[Form], shape: Shape) -> Bounds:
@@ -207,7 +205,7 @@ class Lowering:
             terms = (
                 [self.value(offset)] if bounds else self._taken(offset) or [self._number(0, INT64)]
             )
-            self._gathers.append(further := self._or_zero(bounds or (), self._sum(terms), INT64))
+            self._gathers.append(further := self._or_zero(bounds or (), self._sum(terms)))
             return self._step(Gather(), load, further)
         conditions = tuple(Condition(self._index(form), limit) for form, limit in bounds or ())
         self._windowed.update([node] * bool(conditions))
@@ -393,7 +391,7 @@ class Lowering:
                 return self._step(Literal(0, node.dtype))
         bounds = self._unproved([moved], (x.shape[axis],))
         step = yield x, Coordinates(forms, at.is_masked or bool(bounds))
-        return self._or_zero(bounds, step, node.dtype)
+        return self._or_zero(bounds, step)
 
     def _of_scatter(self, node: Node, at: Coordinates) -> Lowered:
         yield from ()

@@ -16,7 +16,17 @@ from ..compiler.rules import duals
 from ..compiler.rules.chain_rule import POLES
 from ..user.pullback import Pullback
 from . import adjoints, transposes
-from .functions import Convert, MaskedProduct, MaskedRatio, Pick, Slope, Stop, Ufunc, rehearsed
+from .functions import (
+    Convert,
+    MaskedProduct,
+    MaskedRatio,
+    Pick,
+    Quick,
+    Slope,
+    Stop,
+    Ufunc,
+    rehearsed,
+)
 from .graph import ArrayGraph, Node, ancestors
 
 _LINEAR = {"add", "subtract", "multiply", "negative", "positive"}
@@ -61,6 +71,13 @@ class _Reverse:
 
     # ---- Functions of scalars ----
 
+    def _factor(self, x: Node, depth: int = 4) -> Node:
+        """Return a product or a quotient as a derivative needs it, which is not to the last bit."""
+        if not depth or _name(x) not in ("multiply", "divide"):
+            return x
+        function = Quick("divide") if _name(x) == "divide" else x.detail
+        return self._graph.apply(function, *(self._factor(y, depth - 1) for y in x.operands))
+
     def _times(self, grad: Cotangent, slope: Node, is_masked: bool) -> Node:
         if grad.scale:
             return self._masked(grad.node, self._ufunc("multiply", slope, grad.scale))
@@ -71,10 +88,15 @@ class _Reverse:
         )
 
     def _of_quotient(self, node: Node, grad: Cotangent, place: int) -> Cotangent:
-        inverse, is_masked = self._ufunc("reciprocal", node.operands[1]), grad.zeros is Zeros.UNUSED
+        inverse, is_masked = (
+            self._graph.apply(Quick("reciprocal"), node.operands[1]),
+            grad.zeros is Zeros.UNUSED,
+        )
         if place == 0:
             return Cotangent(self._times(grad, inverse, is_masked), grad.zeros)
-        relative = self._times(grad, self._ufunc("negative", node), grad.zeros > Zeros.NEVER)
+        relative = self._times(
+            grad, self._ufunc("negative", self._factor(node)), grad.zeros > Zeros.NEVER
+        )
         if node.operands[1].kind == "arrange":  # which is summed, and so needs no later scale
             product = self._times(Cotangent(relative), inverse, is_masked)
             return Cotangent(product, max(grad.zeros, Zeros.LEVELLED))
@@ -100,7 +122,11 @@ class _Reverse:
             return grad._replace(node=self._ufunc("negative", grad.node))
         is_choice = name in _CHOICES or isinstance(node.detail, MaskedProduct | MaskedRatio)
         least = Zeros.UNUSED if name and getattr(np, name) in POLES else Zeros.LEVELLED
-        factor = self._graph.convert(self._graph.apply(slope, *operands), node.dtype)
+        is_product = name == "multiply"
+        factor = (
+            self._factor(operands[1 - place]) if is_product else self._graph.apply(slope, *operands)
+        )
+        factor = self._graph.convert(factor, node.dtype)
         found = self._times(grad, factor, is_choice or grad.zeros >= least)
         own = Zeros.UNUSED if is_choice else Zeros.NEVER if name in _LINEAR else Zeros.LEVELLED
         return Cotangent(self._graph.convert(found, operands[place].dtype), max(grad.zeros, own))

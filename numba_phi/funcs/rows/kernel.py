@@ -25,7 +25,7 @@ from ...compiler.tracing import (
     smaller,
 )
 from ..fold.monoids import State
-from ..formula import Formula, Read, Total
+from ..formula import Formula, Read, Total, once
 from ..indexing import Divisor
 from ..vectors import Lanes, Operand, Positions, Space, Vector
 from ..windows import WindowedOperand
@@ -95,12 +95,12 @@ class _Row:
 
     def _vector(self, k: Int) -> _Piece:
         start = self._head + smaller(k, self._vectors - 1) * self._space.lanes
-        return _Piece(Vector(start, True, self._space), k < self._vectors, {})
+        return _Piece(Vector(start, True, self._space, {}), k < self._vectors, {})
 
     def _edge(self, k: Int) -> _Piece:
         """Take one of the elements before the first vector, or after the last."""
         column = select(k < self._head, k, k + self._vectors * self._space.lanes)
-        at = Vector(smaller(column, self._space.size - 1), True, self._single)
+        at = Vector(smaller(column, self._space.size - 1), True, self._single, {})
         return _Piece(at, column < self._space.size, {})
 
     def _chunk(self, first: Int, step: int) -> list[_Piece]:
@@ -173,7 +173,12 @@ class _Row:
             elif isinstance(function, Read):
                 values[k] = self.job.inputs[function.place].read(piece.at)
             else:
-                values[k] = list(map(function, *(values[j] for j in operands)))
+                values[k] = list(
+                    map(
+                        functools.partial(once, piece.at.known, function),
+                        *(values[j] for j in operands),
+                    )
+                )
         return values[wanted]
 
     def write(self, piece: _Piece, counts: Any, outputs: Sequence[tuple[Operand, Lanes]]) -> None:

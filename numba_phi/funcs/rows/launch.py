@@ -17,7 +17,7 @@ from ..fold.monoids import Accumulator
 from ..fold.reduce import reduce_elements
 from ..formula import Formula, Total
 from ..indexing import ceil_div
-from ..operands import Index, View, views_of
+from ..operands import Deferred, Index, View, shifted_views, views_of
 from ..space import Axes, Planner
 from ..variants import Access, Variant
 from . import geometry
@@ -84,6 +84,8 @@ class RowLoop:
         self._spreads = *map(spread, inputs), *spreads
         arrays = [x for x in views if isinstance(x, DenseTensor) and spread(x) is not Spread.ROW]
         full = [x for x in arrays if spread(x) is Spread.ELEMENT] or arrays
+        shifted = shifted_views(inputs)
+        full.sort(key=lambda x: x in shifted)
         self._leader: Any = full[0] if full else None
 
         def inner_first(axes: range) -> list[int]:
@@ -152,7 +154,8 @@ class RowLoop:
                 self.count > 1
                 and abs(self._columns.strides[self._leader][0] if self._leader else 1) <= 1
             )
-        if only_folds and g.is_transposed:
+        has_gathers = any(isinstance(x, Deferred) for x in self._inputs)  # whose indices rows share
+        if only_folds and g.is_transposed and not has_gathers:
             return False
         is_enough = self.count * g.threads * g.cluster >= _ENOUGH_THREADS
         return is_enough or (g.is_resident and not only_folds)
