@@ -127,7 +127,7 @@ def sort_by_bits(dev_ctx: DeviceContext, words: DenseTensor, low: int, bits: int
         digit = _Digit(words, count, low + k * width, values, span, tiles, counts)
         dev_ctx.launch(Launch("count_digits", _count, (digit, alone), UINT8), grid)
         source = FoldSource(None, [counts], counts.shape)
-        scan_elements(dev_ctx, source, 0, adding, [firsts], True, True, "place_digits")
+        scan_elements(dev_ctx, source, [0], adding, [firsts], True, True, "place_digits")
         args = digit._replace(table=firsts), alone, out
         dev_ctx.launch(Launch("move_by_digit", _move, args, UINT8), grid)
         words, out = out, words
