@@ -75,7 +75,9 @@ class Planner:
         v = self.variant
         if (v.piece or v.fixes_steps) and abs(step) <= 1:  # LLVM vectorises only for a known step
             stride = Constant(int(step))
-        return vectors.Positions(first, stride, self.indices(*steps))
+        each = zip(steps, self.indices(*steps), strict=True)
+        jumps = (Constant(0) if v.fixes_steps and n == 0 else x for n, x in each)
+        return vectors.Positions(first, stride, tuple(jumps))  # type: ignore[arg-type]
 
     def divisors(self, lengths: Sequence[int]) -> tuple[Divisor, ...]:
         """Return the elements in a row of these axes, in a plane, and so on."""

@@ -285,7 +285,8 @@ class Schedule:
 
         groups: list[GraphPass] = []
         waiting = sorted(
-            self._without_copies(self._needed()), key=lambda x: (rank(x), x.results[0].node.number)
+            self._without_copies(self._needed()),
+            key=lambda x: (rank(x), -len(x.lowering.folds), x.results[0].node.number),
         )
         far = self._far_apart(waiting)
         while waiting:

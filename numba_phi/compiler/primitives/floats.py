@@ -10,6 +10,7 @@ from numba.core import cgutils, types
 
 from ..aliases import Float, Int, IRValue, NumbaContext, NumbaType, Number
 from ..jit import Emitter, Typed, primitive
+from ..tracing import Value, current
 from .integers import ptx
 
 Floats: TypeAlias = Any  # a float, or a tuple of floats of one type
@@ -271,3 +272,14 @@ def _bit_cast(name: str, source: NumbaType, target: NumbaType) -> Callable[[Numb
 float32_bits = _bit_cast("float32_bits", types.float32, types.int32)
 float32_from_bits = _bit_cast("float32_from_bits", types.uint32, types.float32)
 float64_from_bits = _bit_cast("float64_from_bits", types.int64, types.float64)
+
+
+def in_any_order(name: str, a: Value, b: Value) -> Value:
+    """Emit a "sum", a "max" or a "min" that LLVM may reorder, to vectorise a CPU's loop."""
+    builder, kind = current.emitter.builder, a.value.type
+    if name == "sum":
+        return Value(a.type, builder.fadd(a.value, b.value, flags=("reassoc",)))
+    function = builder.module.declare_intrinsic(
+        f"llvm.{name}imum", [kind], ir.FunctionType(kind, [kind] * 2)
+    )
+    return Value(a.type, builder.call(function, [a.value, b.value]))

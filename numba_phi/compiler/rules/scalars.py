@@ -244,11 +244,30 @@ def _interpreted(name: str, *args: Scalar) -> Scalar:
         return math.inf if name == "lgamma" else math.nan
 
 
+def _power_of_two(power: Value, terms: int) -> Value:
+    """Sum a Taylor series around the nearest whole power, whose result has to be normal."""
+    dtype, limits = power.dtype, np.finfo(power.dtype)
+    # Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
+    shift = 1.5 * 2.0**limits.nmant + limits.maxexp - 1
+    rounded, bits = power + shift, np.dtype(f"u{dtype.itemsize}")
+    rest, series = (
+        (power - (rounded - shift)) * math.log(2),
+        constant(1 / math.factorial(terms - 1), dtype),
+    )
+    for k in reversed(range(terms - 1)):
+        series = series * rest + 1 / math.factorial(k)
+    return series * reinterpret(reinterpret(rounded, bits) << limits.nmant, dtype)
+
+
 def libm(name: str, x: Scalar, *others: Scalar) -> Scalar:
     """Call a function of floats, which has its name in `math` and never raises."""
     e = current.emitter
     if not e:
         return x.dtype.type(_interpreted(name, x, *others))
+    if name == "exp" and x.dtype == FLOAT32 and not e.on_gpu:  # a call would not be vectorised
+        power = cast(x, FLOAT64) * math.log2(math.e)
+        power = select(power < -200, -200, select(power > 200, 200, power))
+        return cast(_power_of_two(power, 9), FLOAT32)
     if name not in _NOT_IN_BOTH_NUMBAS + _ROUNDINGS:
         return by_numba(getattr(math, name))(x, *others)
     values = [each.value for each in (x, *others)]
@@ -269,14 +288,7 @@ def quick_exp(x: Scalar) -> Scalar:
     power = x * math.log2(math.e)
     if e.on_gpu:
         return Value.of(x.dtype, ptx(e, "ex2.approx.ftz.f32", "=f,f", x.value.type, power.value))
-    # Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits.
-    shift = 1.5 * 2.0**limits.nmant + limits.maxexp - 1
-    rounded, bits = power + shift, np.dtype(f"u{x.dtype.itemsize}")
-    rest, series = (power - (rounded - shift)) * math.log(2), constant(0, x.dtype)
-    for k in reversed(range(8 if x.dtype == FLOAT32 else 14)):
-        series = series * rest + 1 / math.factorial(k)
-    scale = reinterpret(reinterpret(rounded, bits) << limits.nmant, x.dtype)
-    return select(power < limits.minexp, 0, series * scale)
+    return select(power < limits.minexp, 0, _power_of_two(power, 8 if x.dtype == FLOAT32 else 14))
 
 
 def fused(a: Scalar, b: Scalar, c: float) -> Scalar:

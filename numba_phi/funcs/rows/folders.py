@@ -7,6 +7,7 @@ import numpy as np
 
 from ...compiler.aliases import Number
 from ...compiler.primitives import warps
+from ...compiler.primitives.floats import in_any_order
 from ...compiler.primitives.integers import ptx
 from ...compiler.rules import scalars
 from ...compiler.rules.arithmetic import convert
@@ -24,6 +25,7 @@ class Folder:
 
     def __init__(self, total: Total, is_cpu: bool) -> None:
         self.name, self._result, self._named = total.monoid, total.dtype, NAMED[total.monoid]
+        self._is_cpu = is_cpu
         self._has_position = self._named.second == "position"
         is_wide = is_cpu and total.dtype == FLOAT32 and total.monoid == "sum"
         self.dtypes = (FLOAT64 if is_wide else total.dtype, INT64)[: 1 + self._has_position]
@@ -42,6 +44,13 @@ class Folder:
         if self.name in ("max", "min") and self.dtypes[0] == FLOAT32 and warps.is_at_least(8):
             args = "=f,f,f", a[0].value.type, a[0].value, b[0].value
             return (Value(a[0].type, ptx(current.emitter, f"{self.name}.NaN.f32", *args)),)
+        if (
+            self._is_cpu
+            and current.emitter
+            and self.name in ("sum", "max", "min")
+            and self.dtypes[0].kind == "f"
+        ):
+            return (in_any_order(self.name, a[0], b[0]),)
         return self._named.combine(a, b)
 
     def in_pairs(self, states: Sequence[State]) -> State:
@@ -56,7 +65,11 @@ class Folder:
         for counts, operands in terms:
             own = self.in_pairs(list(map(self._lift, *operands)))
             pairs = zip(own, self.identity(), strict=True)
-            found.append(own if self._is_idempotent else tuple(select(counts, *x) for x in pairs))
+            found.append(
+                own
+                if self._is_idempotent or counts is True
+                else tuple(select(counts, *x) for x in pairs)
+            )
         return self.in_pairs(found)
 
     def finish(self, state: State) -> Number:

@@ -23,7 +23,8 @@ _LEAST_ELEMENTS = 4  # of a thread, unless the row is tiny
 _CODE = 1024  # steps of the formula in a thread, for all its elements
 _SUMMING_THREADS = 132 * 512  # that keep partial sums. It is fixed, so that all GPUs add alike
 _LEAST_SWEEPS = 4  # over which such a thread spreads the writing of its sums
-_CPU_LANES = 8
+_REREAD_ELEMENTS = 64  # of a thread, with which few enough rows are under way to stay in the cache
+_AHEAD_WORK = 24  # steps of a formula, up to which there are registers for the next row
 
 
 class Needs(NamedTuple):
@@ -36,6 +37,7 @@ class Needs(NamedTuple):
     has_sums: bool  # across the rows
     reads: int  # of a row that is not resident: once for each level of folds, and once to store
     work: int  # the formula's steps for each element
+    is_alone: bool  # there is one row, which should take as many threads as it can
 
 
 class Geometry(NamedTuple):
@@ -49,6 +51,7 @@ class Geometry(NamedTuple):
     is_ragged: bool
     is_transposed: bool
     is_cpu: bool = False
+    reads_ahead: bool = False  # a loop with sums loads its next row while it works on one
 
     @property
     def capacity(self) -> int:
@@ -65,10 +68,6 @@ def is_long(target: Target, length: int) -> bool:
     return target.is_cuda and length > (
         32 if target is SIMULATOR else _MOST_THREADS * _MOST_ELEMENTS
     )
-
-
-def cpu_lanes(length: int) -> int:
-    return _CPU_LANES if length >= 2 * _CPU_LANES else 1
 
 
 def _elements(needs: Needs) -> int:
@@ -104,24 +103,28 @@ def choose(target: Target, length: int, needs: Needs) -> Geometry:
     found = _choose(target, length, needs)
     if needs.has_sums and needs.lanes >= 4 and found.is_resident and length < 0.8 * found.capacity:
         other = _choose(target, length, needs._replace(lanes=needs.lanes // 2))
-        return other if other.is_resident and other.capacity < found.capacity else found
-    return found
+        found = other if other.is_resident and other.capacity < found.capacity else found
+    return found._replace(reads_ahead=needs.has_sums and needs.work <= _AHEAD_WORK)
 
 
 def _choose(target: Target, length: int, needs: Needs) -> Geometry:
     lanes, is_ragged, is_transposed, *_ = needs
     if not target.is_cuda:
-        return Geometry(lanes, 1, 1, 1, 1, 1, False, lanes > 1, False, True)
+        return Geometry(1, 1, 1, 1, 1, 1, False, False, False, True)  # LLVM vectorises its loops
     warp, block, most_threads, most_steps = WARP, _BLOCK, _MOST_THREADS, _elements(needs) // lanes
     if target is SIMULATOR:
         warp, block, most_threads, most_steps = 2, 4, 4, 2
     has_clusters = (target.capability or (0,))[0] >= 9 and not is_transposed
     most_threads = most_threads // warp if is_transposed else most_threads
-    most_blocks = _MOST_BLOCKS if has_clusters and (needs.reads > 1 or needs.has_sums) else 1
-    vectors = length // lanes
-    if vectors > most_threads * most_blocks * most_steps and (most_blocks > 1 or needs.reads == 1):
-        most_threads = min(most_threads, block)
-    total = _team(vectors, most_steps, most_threads * most_blocks, block)
+    gains = needs.reads > 1 or needs.has_sums or needs.is_alone
+    most_blocks, vectors = _MOST_BLOCKS if has_clusters and gains else 1, length // lanes
+    if vectors > most_blocks * most_threads * most_steps and not needs.is_alone:
+        enough = (n for n in (block, 2 * block) if length <= n * most_blocks * _REREAD_ELEMENTS)
+        if most_blocks > 1 or needs.reads == 1:
+            most_threads = min(
+                most_threads, next(enough, most_threads) if most_blocks > 1 else block
+            )
+    total = _team(vectors, 1 if needs.is_alone else most_steps, most_threads * most_blocks, block)
     # A warp's access should take whole cache lines, but each thread also pays for its row's folds.
     widest = 1 if is_transposed else min(warp, 32 // min(lanes, 4))
     least = _LEAST_ELEMENTS if length >= 4 * _LEAST_ELEMENTS else _LEAST_ELEMENTS // 2

@@ -27,6 +27,7 @@ from ...compiler.tracing import (
 from ..fold.monoids import State
 from ..formula import Formula, Read, Total, once
 from ..indexing import Divisor
+from ..variants import Access
 from ..vectors import Lanes, Operand, Positions, Space, Vector
 from ..windows import WindowedOperand
 from .folders import Folder, folder_of
@@ -83,8 +84,9 @@ class _Row:
             job.space.size,
         )
         self._head = index_like(length, 0)
-        if geometry.is_ragged and not geometry.is_cpu:
+        if geometry.is_ragged:
             self._head = (0 - job.skew.of(row, job.row_axes)) & (lanes - 1)
+        self._first = Vector(index_like(length, 0), True, self._single)
         self._vectors = (length - self._head) >> (lanes.bit_length() - 1)
         inputs = job.spreads[: len(job.inputs)]
         self.varies = job.formula.varying([each is not Spread.ROW for each in inputs])
@@ -119,6 +121,8 @@ class _Row:
             return visit(self.held, state)
 
         def chunk(k: Int, state: Any) -> Any:
+            if geometry.is_cpu:
+                return visit([_Piece(Vector(k, True, self._space, {}), True, {})], state)
             return visit(self._loaded(self._chunk(k, geometry.warp)), state)
 
         lane = self._part & (geometry.warp - 1)  # a warp's vectors adjoin, so it ends as a whole
@@ -141,21 +145,55 @@ class _Row:
     def _loaded(self, pieces: list[_Piece]) -> list[_Piece]:
         """Read before anything is computed, so that all the loads are in flight together."""
         for k, reader in self._streams():
-            for piece in pieces:
+            for piece in (x for x in pieces if k not in x.values):
                 piece.values[k] = reader.read(piece.at)
         return pieces
 
-    def load(self) -> None:
+    def _fetched(self) -> Iterator[tuple[int, Operand, _Piece | None]]:
+        """Yield the reads of whole vectors, and with no piece those of the row's own numbers."""
+        for k, (function, _) in enumerate(self.job.formula.steps):
+            if isinstance(function, Read) and isinstance(
+                x := self.job.inputs[function.place], Operand
+            ):
+                spread, size = self.job.spreads[function.place], x.stored.itemsize
+                if spread is Spread.ROW:
+                    yield k, x, None
+                elif (
+                    spread is Spread.ELEMENT
+                    and x.access is Access.FORWARD
+                    and size * self._space.lanes >= 4
+                ):
+                    yield from ((k, x, piece) for piece in self.held)
+
+    def fetch(self) -> tuple[Lanes, ...]:
+        """Start this row's loads. Narrow elements stay packed, so that nothing waits for them."""
+
+        def packed(x: Operand, at: Vector) -> Lanes:
+            values = memory.load_vector(x.data, x.first(at), at.space.lanes)
+            return memory.to_words(values) if x.stored.itemsize < 4 else values
+
+        each = self._fetched() if self.job.geometry.reads_ahead else ()
+        return tuple(
+            packed(x, piece.at) if piece else tuple(x.read(self._first)) for _, x, piece in each
+        )
+
+    def load(self, fetched: Sequence[Lanes] = ()) -> None:
+        for (k, x, piece), values in zip(self._fetched(), fetched, strict=False):
+            if piece is None:
+                [self.known[k]] = values
+            else:
+                if x.stored.itemsize < 4:
+                    values = memory.from_words(values, memory.zero_for(x.data))
+                piece.values[k] = [decode(value, x.stored, x.wanted) for value in values]
         self._loaded(self.held)
 
     def settle(self, steps: Sequence[int]) -> None:
         """Compute those of some steps that do not vary, but for totals."""
-        first = Vector(index_like(self._head, 0), True, self._single)
         for k in (k for k in steps if not self.varies[k] and k not in self.known):
             function, operands = self.job.formula.steps[k]
             if isinstance(function, Read):
                 x = self.job.inputs[function.place]
-                self.known[k] = x.read(first)[0] if hasattr(x, "read") else x
+                self.known[k] = x.read(self._first)[0] if hasattr(x, "read") else x
             else:
                 self.known[k] = function(*(self.known[j] for j in operands))
 
@@ -354,7 +392,9 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
     def row_in(band: Int) -> _Row:
         return _Row(job, smaller(band * g.rows + team.row, job.rows - 1), team.part)
 
-    def run(band: Int, turn: Int, totals: list[Lanes]) -> list[Lanes]:
+    def run(
+        band: Int, turn: Int, totals: list[Lanes], fetched: Sequence[Lanes] = ()
+    ) -> list[Lanes]:
         row, is_inside = row_in(band), band * g.rows + team.row < job.rows
 
         def add(steps: list[int]) -> None:
@@ -366,7 +406,7 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
                     x + y if g.rows == 1 else select(is_inside, x + y, x) for x, y in pairs
                 )
 
-        row.load()
+        row.load(fetched)
         team.taken = 0
         if is_cluster and not sums:
             warps.wait_in_cluster()
@@ -381,12 +421,14 @@ def run_rows(block: Int, thread: Int, threads: Int, shared: Ptr, job: RowJob) ->
         return
 
     def sweep(band: Int, state: Any) -> Any:
-        return 1 - state[0], tuple(run(band, state[0], list(state[1])))
+        (turn, totals, fetched), ahead = state, row_in(band + job.sweepers).fetch()
+        return 1 - turn, tuple(run(band, turn, list(totals), fetched)), ahead
 
     if is_cluster:
         warps.wait_in_cluster()
     zeros = tuple((scalars.constant(0, x.stored),) * (g.steps * g.lanes) for _, x in sums)
-    totals = itertools.chain(*carry(first, job.bands, job.sweepers, (like(0), zeros), sweep)[1])
+    start = like(0), zeros, row_in(first).fetch()
+    totals = itertools.chain(*carry(first, job.bands, job.sweepers, start, sweep)[1])
     partial = first * g.rows + team.row
     for _, output in sums:
         for piece in row_in(first).held:

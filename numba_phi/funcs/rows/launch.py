@@ -17,7 +17,7 @@ from ..fold.monoids import Accumulator
 from ..fold.reduce import reduce_elements
 from ..formula import Formula, Total
 from ..indexing import ceil_div
-from ..operands import Deferred, Index, View, shifted_views, views_of
+from ..operands import Condition, Deferred, Index, View, shifted_views, views_of
 from ..space import Axes, Planner
 from ..variants import Access, Variant
 from . import geometry
@@ -99,10 +99,21 @@ class RowLoop:
         self._order = inner_first(range(rank, len(shape)))
         self._shape, self._rank, sums = shape, rank, sum(x is Spread.COLUMN for x in spreads)
         varies = formula.varying([x is not Spread.ROW for x in self._spreads])
-        streams = sum(x is Spread.ELEMENT for x in self._spreads[: len(inputs)])
-        kept = max(_kept(formula, varies) + sums, 2 * streams - 1)
+        own = zip(inputs, self._spreads, strict=False)
+        streams = sum(
+            y is Spread.ELEMENT and not (isinstance(x, Condition) or shifted_views([x]))
+            for x, y in own
+        )
+        kept = max(_kept(formula, varies) + sums, 2 * streams - 1 + len(shifted) // 2)
         reads = max(formula.levels()) + stores_last(formula, spreads)
-        needs = Needs(*self._vectors(target, full, sums > 0), kept, sums > 0, reads, sum(varies))
+        needs = Needs(
+            *self._vectors(target, full, sums > 0),
+            kept,
+            sums > 0,
+            reads,
+            sum(varies),
+            self.count == 1,
+        )
         self.geometry = geometry.choose(target, self.length, needs)
 
     def _vectors(
@@ -113,10 +124,8 @@ class RowLoop:
         step = abs(self._columns.strides[leader][0]) if full else 1
         if full and self.count > 1 and 0 < abs(self._rows.strides[leader][0]) < step:
             return 1, False, True
-        if not target.is_cuda:
-            return 1 if others else geometry.cpu_lanes(inner), False, False
         lanes = VECTOR_BYTES // min((max(x.dtype.itemsize, 2) for x in full[:1]), default=4)
-        if not full or self._columns.strides[leader][0] != 1:
+        if not (full and target.is_cuda) or self._columns.strides[leader][0] != 1:
             return 1, False, False
         while lanes > 1:
             if inner % lanes == 0 and self._is_aligned(leader, lanes, False):
@@ -163,7 +172,8 @@ class RowLoop:
     def beats_a_map(self) -> bool:
         """Tell whether a formula with no fold gains from what each of its long rows has alone."""
         g, inputs = self.geometry, zip(self._inputs, self._spreads, strict=False)
-        has_own = any(views_of(x) and spread is Spread.ROW for x, spread in inputs)
+        own = [x for x, spread in inputs if views_of(x) and spread is Spread.ROW]
+        has_own = any(g.is_ragged or not isinstance(x, Condition) for x in own)
         is_wide = g.lanes > 1 and not g.is_cpu and g.threads >= _MAP_THREADS
         return has_own and is_wide and self.count * g.threads * g.cluster >= _ENOUGH_THREADS
 
@@ -253,11 +263,7 @@ class _RowPlanner(Planner):
     def operand(self, view: DenseTensor, wanted: Any) -> vectors.Operand:
         g, step = self._layout.geometry, self.axes.strides[view][0]
         access = Access.SPLAT if step == 0 else Access.GATHER
-        if (
-            g.lanes > 1
-            and step == 1
-            and (g.is_cpu or self._layout._is_aligned(view, g.lanes, g.is_ragged))
-        ):
+        if g.lanes > 1 and step == 1 and self._layout._is_aligned(view, g.lanes, g.is_ragged):
             access = Access.FORWARD
         return vectors.Operand(view, self.offsets(view), *constants(access, view.dtype, wanted))
 
