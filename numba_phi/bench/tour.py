@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import scipy.ndimage
 import scipy.special
 
 import numba_phi as phi
@@ -37,6 +38,12 @@ def _steps() -> Iterator[Step]:
     yield "log_softmax", "SciPy", lambda: phi.log_softmax(x), logs
     labels = put(np.full(host.shape[:-1], 2))
     yield "cross_entropy", "SciPy", lambda: phi.cross_entropy(x, labels), -logs[..., 2].mean()
+    points = np.stack(np.meshgrid(np.linspace(-1, 1, 9), np.linspace(-1, 1, 6)), -1)
+    grid, zoomed = (
+        put(np.float32([points] * 2)),
+        scipy.ndimage.zoom(wide, (1, 1, 1, 9 / 5), order=1),
+    )
+    yield "grid_sample", "SciPy", lambda: phi.grid_sample(x, grid), zoomed
     centered = wide - wide.mean(-1, keepdims=True)
     for norm, y in (phi.layer_norm, centered), (phi.rms_norm, wide):
         unit = y / np.sqrt((y * y).mean(-1, keepdims=True) + 1e-5)

@@ -73,12 +73,15 @@ class RowLoop:
                 any(x.strides[k] != 0 and shape[k] > 1 for x in views_of(item))
                 for k in range(len(shape))
             ]
+            is_large = (
+                all(x or n == 1 for x, n in zip(moves, shape, strict=True)) and self.count > 1
+            )
             return (
-                Spread.ROW
-                if not any(moves[rank:])
-                else Spread.ELEMENT
-                if any(moves[:rank])
+                Spread.ELEMENT
+                if is_large and any(moves[rank:])
                 else Spread.COLUMN
+                if any(moves[rank:])
+                else Spread.ROW
             )
 
         self._spreads = *map(spread, inputs), *spreads
