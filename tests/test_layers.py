@@ -18,7 +18,7 @@ LAYERS = [
     {"device"},
     {"funcs"},
     {"funcs.fold"},
-    {"funcs.rows"},
+    {"funcs.rows", "funcs.scatter"},
     {"ops"},
     {"user"},
     {"fused"},

@@ -37,7 +37,7 @@ class Case:
     calls: int = 1  # that one run of such a case makes; 0 if this machine cannot run it
     exact: bool = False  # every peer gives the same bits
     rivals: dict[str, Callable[[], Any]] = field(default_factory=dict)  # peers that need no set-up
-    notes: dict[str, float] = field(default_factory=dict)  # to report beside the times
+    notes: dict[str, Any] = field(default_factory=dict)  # to report beside the times
 
 
 def itemsize(x: Array) -> int:

@@ -40,7 +40,7 @@ def _steps() -> Iterator[Step]:
     yield "cross_entropy", "SciPy", lambda: phi.cross_entropy(x, labels), -logs[..., 2].mean()
     points = np.stack(np.meshgrid(np.linspace(-1, 1, 9), np.linspace(-1, 1, 6)), -1)
     grid, zoomed = (
-        put(np.float32([points] * 2)),
+        put(np.array([points] * 2, "f4")),
         scipy.ndimage.zoom(wide, (1, 1, 1, 9 / 5), order=1),
     )
     yield "grid_sample", "SciPy", lambda: phi.grid_sample(x, grid), zoomed

@@ -89,7 +89,7 @@ class Planner:
         mode = v.mode if len(lengths) > 1 else OffsetMode.ROW
         stretch = lengths[: {OffsetMode.ROW: 1, OffsetMode.CARRY: 2}.get(mode)]
         columns = minimum(lengths[0], _CARRY_COLUMNS)
-        return vectors.Space(
+        parts = (
             index_of(math.prod(lengths), self.width),
             self.divisors(lengths),
             divisor(math.prod(stretch), self.width),
@@ -98,6 +98,7 @@ class Planner:
             *constants(v.lanes, v.tail_width, v.unroll, mode, v.evict_first, v.ragged_axes),
             tuple(argument for _, argument in self._shared),
         )
+        return vectors.Space._make(parts)
 
     def operand(self, view: DenseTensor, wanted: np.dtype) -> vectors.Operand:
         lengths, layout, v = self.axes.lengths, self.axes.layout(view), self.variant

@@ -16,8 +16,8 @@ from ..ops.execution import CallArray
 from ..user.signature import Arguments, Signature
 from .functions import Ufunc
 from .graph import Node
-from .passes import GraphPass
-from .schedule import Schedule
+from .schedule.passes import GraphPass
+from .schedule.search import Schedule
 from .version import Fused, backward_of, first_saved
 
 

@@ -27,7 +27,7 @@ from ..user.signature import Arguments, Signature, is_scalar
 from ..user.version import Bodies, Version, metas_of
 from . import chunks
 from .graph import Node, ancestors, name_of
-from .schedule import Schedule
+from .schedule.search import Schedule
 from .scope import Scope
 from .tracing import Chunk, Reverse, Traced, Tracing, Vmap
 

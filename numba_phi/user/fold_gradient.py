@@ -146,7 +146,7 @@ class DifferentiableFold(Fold):
         [axis], shift = chain.axes, 1 if chain.reverse else -1
         length = source.shape[axis]
         inside = (Index.along(kept[0], axis).within(-shift, length),)  # type: ignore[arg-type]
-        return [Windowed(Cast(x.narrowed(axis, shift, length), x.dtype), inside) for x in kept]
+        return [Windowed(Cast(x.narrowed(axis, shift, length), x.dtype), inside, x) for x in kept]
 
     def _back_kernel(
         self,

@@ -199,6 +199,7 @@ class _Row:
 
     def lanes(self, wanted: int, piece: _Piece) -> Lanes:
         steps, values, count = self.job.formula.steps, piece.values, piece.at.space.lanes
+        known: Any = piece.at.known
         needed, pending = set[int](), [wanted]
         while pending:
             if (k := pending.pop()) not in values and k not in needed:
@@ -213,7 +214,7 @@ class _Row:
             else:
                 values[k] = list(
                     map(
-                        functools.partial(once, piece.at.known, function),
+                        functools.partial(once, known, function),
                         *(values[j] for j in operands),
                     )
                 )

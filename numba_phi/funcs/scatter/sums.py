@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backends.simulator.target import SIMULATOR
-from ..compiler.aliases import Int, Number, Ptr
-from ..compiler.launch import Constant, Grid, Launch, Tree, constants
-from ..compiler.primitives import memory
-from ..compiler.primitives.conversion import decode
-from ..compiler.rules.scalars import constant
-from ..compiler.tracing import branch, call, carry, index_like, select, smaller, when
-from ..core.context import DeviceContext
-from ..core.dtypes import INT64
-from ..core.symbols import unguarded
-from ..core.tensor import DenseTensor, Shape
-from .formula import Formula
-from .indexing import Divisor, ceil_div, divide, divisor
-from .operands import views_of
+from ...backends.simulator.target import SIMULATOR
+from ...compiler.aliases import Int, Number, Ptr
+from ...compiler.launch import Constant, Grid, Launch, Tree, constants
+from ...compiler.primitives import memory
+from ...compiler.primitives.conversion import decode
+from ...compiler.rules.scalars import constant
+from ...compiler.tracing import branch, call, carry, index_like, select, smaller, when
+from ...core.context import DeviceContext
+from ...core.dtypes import INT64
+from ...core.symbols import unguarded
+from ...core.tensor import DenseTensor, Shape
+from ..formula import Formula
+from ..indexing import Divisor, ceil_div, divide, divisor
+from ..operands import views_of
+from ..space import Axes, Planner
+from ..variants import Variant
+from ..vectors import Lanes, Operand, Space, Vector
 from .sorting import sort_by_bits
-from .space import Axes, Planner
-from .variants import Variant
-from .vectors import Lanes, Operand, Space, Vector
 
 _CHUNK_BITS = 5  # a chunk has 32 entries, or as many chunks of the level below
 _WORD_BITS = 63  # for a key, and below it the number of its entry
@@ -78,7 +78,7 @@ class _Sums(NamedTuple):
     layout: _Layout
     terms: _Values
     words: Ptr  # sorted
-    count: int
+    entries: int
     entry_bits: int
     vectors: Divisor  # in a row of terms
     partials: Ptr  # a row for each chunk, level after level
@@ -89,7 +89,7 @@ class _Sums(NamedTuple):
         group = divide(self.vectors, thread >> bits)
         column = ((thread >> bits) - group * self.vectors.value) * self.terms.space.lanes
         own = (group << bits) + (thread & ((1 << bits) - 1))
-        return index_like(self.count, own), index_like(self.terms.row, column)
+        return index_like(self.entries, own), index_like(self.terms.row, column)
 
     def zeros(self) -> tuple[Number, ...]:
         return (constant(0, self.layout.dtype),) * self.terms.space.lanes
@@ -134,7 +134,7 @@ def _sum_chunk(thread: Int, sums: _Sums, level: int, below: int | None, first_ro
         memory.store_vector(sums.partials, (first_row + chunk) * sums.terms.row + column, totals)
 
     first, stop = chunk << bits * level, (chunk + 1) << bits * level
-    branch(when(stop <= sums.count, lambda: key(first) == key(stop - 1), False), add)
+    branch(when(stop <= sums.entries, lambda: key(first) == key(stop - 1), False), add)
 
 
 def _sum_key(
@@ -143,9 +143,9 @@ def _sum_key(
     key, column = sums.place(thread)
 
     def climb(level: Int, state: Any) -> Any:
-        *own, first = state
-        found = sums.with_ends(*own, lambda k: sums.partial(first + k, column))
-        return *found, first + (sums.count >> sums.layout.chunk_bits * (level + 1))
+        totals, low, high, first = state
+        found = sums.with_ends(totals, low, high, lambda k: sums.partial(first + k, column))
+        return *found, first + (sums.entries >> sums.layout.chunk_bits * (level + 1))
 
     def add() -> None:
         ends = memory.load(starts, key), memory.load(starts, key + 1)
@@ -224,7 +224,7 @@ def scatter_elements(
     partials = dev_ctx.empty(rows[-1] * row + lanes, dtype)
     values = _values(reader, terms, inputs, row)
     sums = _Sums(
-        *constants(layout), values, words, count, entry_bits, divisor(vectors, width), partials
+        constants(layout)[0], values, words, count, entry_bits, divisor(vectors, width), partials
     )
     for level in range(1, len(rows)):
         args = sums, level, rows[level - 2] if level > 1 else Constant(None), rows[level - 1]

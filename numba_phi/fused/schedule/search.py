@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..core.context import DeviceContext
-from ..core.tensor import DenseTensor, contiguous_strides
-from ..funcs.rows.kernel import Spread
-from ..user.version import constant_on
+from ...core.context import DeviceContext
+from ...core.tensor import DenseTensor, contiguous_strides
+from ...funcs.rows.kernel import Spread
+from ...user.version import constant_on
+from ..graph import Node, ancestors, is_one
 from .forms import NotLinear
-from .graph import Node, ancestors, is_one
 from .lowering import Coordinates, Lowering, Spill
 from .passes import Folds, GraphPass, Output, Placed, Scatter, Sweep, lowered
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.symbols import maximum, minimum
-from ..core.tensor import Shape, contiguous_strides
-from .graph import is_one, name_of
+from ...core.symbols import maximum, minimum
+from ...core.tensor import Shape, contiguous_strides
+from ..graph import is_one, name_of
 
 
 class Form(NamedTuple):

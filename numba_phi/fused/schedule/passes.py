@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..core.context import DeviceContext
-from ..core.tensor import DenseTensor, Shape, contiguous_strides
-from ..funcs.fold.folding import FoldSource
-from ..funcs.fold.monoids import NAMED, Accumulator
-from ..funcs.fold.reduce import reduce_elements
-from ..funcs.fold.scan import scan_elements
-from ..funcs.formula import Total
-from ..funcs.mapping import map_elements
-from ..funcs.operands import Index, views_of
-from ..funcs.rows.kernel import Spread
-from ..funcs.rows.launch import RowLoop
-from ..funcs.scatter import scatter_elements
-from ..user.version import launching
+from ...core.context import DeviceContext
+from ...core.tensor import DenseTensor, Shape, contiguous_strides
+from ...funcs.fold.folding import FoldSource
+from ...funcs.fold.monoids import NAMED, Accumulator
+from ...funcs.fold.reduce import reduce_elements
+from ...funcs.fold.scan import scan_elements
+from ...funcs.formula import Total
+from ...funcs.mapping import map_elements
+from ...funcs.operands import Index, views_of
+from ...funcs.rows.kernel import Spread
+from ...funcs.rows.launch import RowLoop
+from ...funcs.scatter.sums import scatter_elements
+from ...user.version import launching
+from ..graph import Node, is_one
 from .forms import Form, Split, Taken, combined
-from .graph import Node, is_one
 from .lowering import Coordinates, Given, Lowering, Spill
 
 Arrays = Mapping[Node, DenseTensor]

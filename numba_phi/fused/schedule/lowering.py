@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..compiler.body.entry import Entry
-from ..compiler.launch import Tree, scalar_type
-from ..core.context import DeviceContext
-from ..core.dtypes import BFLOAT16, INT64
-from ..core.tensor import Argument, DenseTensor, Shape, contiguous_strides
-from ..funcs.formula import SHIFTED_SUM, Formula, FormulaStep, Read, Total
-from ..funcs.operands import Cast, Condition, Deferred, Index, Windowed, views_of
-from ..funcs.rows import geometry
-from ..user import lazy
-from .forms import Form, NotLinear, Taken, combined, reach, reshaped
-from .functions import (
+from ...compiler.body.entry import Entry
+from ...compiler.launch import Tree, scalar_type
+from ...core.context import DeviceContext
+from ...core.dtypes import BFLOAT16, INT64
+from ...core.tensor import Argument, DenseTensor, Shape, contiguous_strides
+from ...funcs.formula import SHIFTED_SUM, Formula, FormulaStep, Read, Total
+from ...funcs.operands import Cast, Condition, Deferred, Index, Windowed, views_of
+from ...funcs.rows import geometry
+from ...user import lazy
+from ..functions import (
     COMPARISONS,
     Alone,
     Called,
@@ -36,7 +35,8 @@ from .functions import (
     Ufunc,
     Widen,
 )
-from .graph import Node, is_one, name_of, rounded
+from ..graph import Node, is_one, name_of, rounded
+from .forms import Form, NotLinear, Taken, combined, reach, reshaped
 
 _MOST_VISITS = 9  # at which one node is computed, before it is stored instead
 _MOST_INPUTS = 48

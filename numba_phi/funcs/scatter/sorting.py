@@ -6,23 +6,23 @@ place, and the block then moves its words in order. The kernels are traced, like
 
 from typing import NamedTuple
 
-from ..backends.simulator.target import SIMULATOR
-from ..compiler.aliases import Int, Ptr
-from ..compiler.launch import Constant, Grid, Launch
-from ..compiler.primitives import memory
-from ..compiler.primitives.atomics import atomic_add
-from ..compiler.primitives.integers import count_bits
-from ..compiler.rules.scalars import cast, constant
-from ..compiler.tracing import branch, call, loop, smaller
-from ..core.context import DeviceContext
-from ..core.dtypes import INT32, INT64, UINT8
-from ..core.symbols import maximum
-from ..core.tensor import DenseTensor
-from .fold.folding import FoldSource
-from .fold.monoids import Accumulator
-from .fold.scan import scan_elements
-from .indexing import ceil_div
-from .variants import WARP
+from ...backends.simulator.target import SIMULATOR
+from ...compiler.aliases import Int, Ptr
+from ...compiler.launch import Constant, Grid, Launch
+from ...compiler.primitives import memory
+from ...compiler.primitives.atomics import atomic_add
+from ...compiler.primitives.integers import count_bits
+from ...compiler.rules.scalars import cast, constant
+from ...compiler.tracing import branch, call, loop, smaller
+from ...core.context import DeviceContext
+from ...core.dtypes import INT32, INT64, UINT8
+from ...core.symbols import maximum
+from ...core.tensor import DenseTensor
+from ..fold.folding import FoldSource
+from ..fold.monoids import Accumulator
+from ..fold.scan import scan_elements
+from ..indexing import ceil_div
+from ..variants import WARP
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
@@ -31,7 +31,7 @@ _MOST_TILES = 4096  # which fill a GPU with one warp each
 
 class _Digit(NamedTuple):
     words: Ptr
-    count: int
+    size: int
     shift: int
     values: int  # that the digit can have
     span: int  # of a tile, in words
@@ -42,7 +42,7 @@ class _Digit(NamedTuple):
         return (word >> self.shift) & (self.values - 1)
 
     def ends(self, tile: Int) -> tuple[Int, Int]:
-        return tile * self.span, smaller((tile + 1) * self.span, self.count)
+        return tile * self.span, smaller((tile + 1) * self.span, self.size)
 
 
 def _count(tile: Int, thread: Int, threads: Int, shared: Ptr, digit: _Digit, alone: bool) -> None:

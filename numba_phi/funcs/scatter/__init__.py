@@ -1,0 +1,1 @@
+"""Scatters: a sort of the indices, and then sums of the terms of each."""
