@@ -82,7 +82,7 @@ FOLDS = {
 }
 QUICK = "recurrence", "max", "moments"
 every = pytest.mark.parametrize(
-    "name", [x if x in QUICK or HAS_GPU else pytest.param(x, marks=slow) for x in FOLDS]
+    "name", [x if x in QUICK else pytest.param(x, marks=slow) for x in FOLDS]
 )
 
 

@@ -91,6 +91,12 @@ def test_a_long_sum_stays_accurate_and_repeats(device, shape):
     assert_same_bits(*(phi.to_numpy(scan("sum")(x, axis=0)) for _ in range(2)))
 
 
+@pytest.mark.parametrize("length", [8, 32, 64])
+def test_short_rows_that_would_share_a_bank(device, length):
+    k = sample((device.size(11, 1001), length), "i4", low=0, high=10**6)
+    np.testing.assert_array_equal(device.call(compositions, k), compose_along(k, 1))
+
+
 def test_discounted_returns_are_a_reversed_recurrence(device):
     @phi.ScanKernel(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1.0, 0.0))
     def returns(reward, done, gamma):

@@ -31,7 +31,8 @@ from .tiling import Extents
 # The rows that a thread may take. Odd numbers put the threads' rows in different banks of shared
 # memory, and these leave little over from a power of two.
 _STRETCHES = 33, 17, 9, 3, 1
-_SKEWS = 30, 5, 6, 7
+_SKEWS = 5, 6, 7
+_CONFLICTS = 4  # threads in one bank, up to which skipping cells costs more than it saves
 _OVERHEAD = 6  # of a thread, in rows
 _BATCH = 9  # of states that a thread holds in registers
 
@@ -74,9 +75,15 @@ def _stretch(rows: int, nbytes: int) -> int:
 @unguarded
 @functools.lru_cache(maxsize=1024)
 def _skew(rows: int, height: int, width: int, unroll: int) -> int:
-    """Choose after what power of two a tile skips a cell, so that its chains differ in bank."""
+    """Choose after what power of two a tile skips a cell, so that its chains differ in bank.
+
+    With 0 it skips none.
+    """
     places = (divmod(thread, width) for thread in range(WARP))
     firsts = [(row // height * rows + row % height * unroll) * width + x for row, x in places]
+
+    if max(Counter(at % WARP for at in firsts).values()) <= _CONFLICTS:
+        return 0
 
     def conflicts(bits: int) -> int:
         steps = ([at + k * width for at in firsts] for k in (0, unroll // 2))
@@ -85,8 +92,8 @@ def _skew(rows: int, height: int, width: int, unroll: int) -> int:
     return min(_SKEWS, key=conflicts)
 
 
-def _room(cells: int, is_one_chain: bool) -> int:
-    return cells if is_one_chain else cells + (cells >> min(_SKEWS))
+def _room(cells: int, is_skewed: bool) -> int:
+    return cells + (cells >> min(_SKEWS)) if is_skewed else cells
 
 
 def _scan_on_gpu(
@@ -111,14 +118,13 @@ def _scan_on_gpu(
     if splits > 1:
         slots = dev_ctx.clear(dev_ctx.empty(words, UINT64))
         board = Board(slots, *run.reading.indices(layout[0], layout[1]))  # type: ignore[assignment]
+    bits = 0 if is_one_chain else _skew(extents.rows, cut.height, cut.width, unroll)
+    is_skewed = bool(bits > 0)
     nbytes = look_back.TICKET_BYTES + sum(
-        Cells.nbytes(accumulator.dtypes, n)
-        for n in (threads, _room(threads * unroll, is_one_chain))
+        Cells.nbytes(accumulator.dtypes, n) for n in (threads, _room(threads * unroll, is_skewed))
     )
-    skew: Tree = Constant(None)
-    if not is_one_chain:
-        [skew] = run.reading.indices(_skew(extents.rows, cut.height, cut.width, unroll))
-    args = identity, board, skew
+    skew = run.reading.indices(bits)[0] if is_skewed else Constant(None)
+    args = identity, board, Constant(is_one_chain), skew
     run.launch(name, scan_with_threads, extents, cut, (threads, unroll, nbytes), *args)
 
 
@@ -156,16 +162,17 @@ def scan_with_threads(
     job: FoldJob,
     identity: State,
     board: Board | None,
+    is_one_chain: bool,
     skew: Int | None,
 ) -> None:
     """Scan a tile in shared memory, a stretch for each thread. An `identity` makes it exclusive."""
-    cut, monoid, is_one_chain = job.tiling, job.monoid, skew is None
+    cut, monoid = job.tiling, job.monoid
     thread, threads = index_like(cut.span, thread), index_like(cut.span, threads)
     tile = cut.tile(board.ticket(shared, thread) if board else block)
     (z, y, x), width, height = cut.place(thread), cut.width.value, cut.height.value
     start = look_back.TICKET_BYTES + Cells.nbytes(monoid.dtypes, job.capacity)
     totals = Cells.inside(shared, look_back.TICKET_BYTES, monoid.dtypes, job.capacity)
-    room = _room(job.capacity * job.unroll, is_one_chain)
+    room = _room(job.capacity * job.unroll, skew is not None)
     cells = Cells.inside(shared, start, monoid.dtypes, room)._replace(skew=skew)
 
     # The tile's chains follow each other. Threads beyond its last column repeat that one's work.
