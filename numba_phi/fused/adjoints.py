@@ -34,6 +34,8 @@ def gradients(
     """Return the gradients of some of a fold's operands, from those of some of its results."""
     (monoid, axes, scan, _), values, shape = node.detail, node.operands, node.operands[0].shape
     reverse, exclusive = scan or (False, False)
+    if not (grads := {k: x for k, x in grads.items() if values[k].dtype.kind == "f"}):
+        return []  # those results are integers that are stored as floats
 
     def scanned(monoid: Any, operands: Sequence[Node], reverse: bool) -> list[Node]:
         folding = Folding(monoid, axes, (reverse, True))

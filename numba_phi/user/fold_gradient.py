@@ -120,6 +120,10 @@ class DifferentiableFold(Fold):
     def _folded_in(self, call: Arguments) -> Folded:
         return self.folded(self.values(*call[:3]), call.signature.stages)
 
+    def _folded_for(self, call: Arguments) -> Folded:
+        metas = [adapters.meta_of(self.name, x) for x in call.arrays]
+        return self._folded_in(call._replace(arrays=metas))
+
     # ---- The operator ----
 
     def _back_infer_meta(
@@ -209,6 +213,11 @@ class DifferentiableFold(Fold):
         self, call: Arguments, wanted: Sequence[bool], grads: Mapping[int, Array], result: Result
     ) -> list[list[Array]]:
         """Return what a `vjp` does. A scan's results only spare it computing them again."""
+        if grads and (self._out_dtypes or self._like is not None):  # which may store an integer
+            floats = floats_of(self._folded_for(call).states)
+            if not any(j in floats for j in grads):
+                return self._pull_back(call, wanted, {j: [0.0] for j in grads})
+            grads = {j: x for j, x in grads.items() if j in floats}
         found: list[Array] = [None] * len(call.arrays)
         places = {k: place for k, place in call.signature.places.items() if wanted[place]}
         if places and grads:
@@ -235,8 +244,7 @@ class DifferentiableFold(Fold):
         found: list[Array] = [None] * len(arrays)
         if not moves:
             return [found]
-        metas = [adapters.meta_of(self.name, x) for x in call.arrays]
-        folded = self._with_step(self._folded_in(call._replace(arrays=metas)))
+        folded = self._with_step(self._folded_for(call))
         size, floats = len(folded.states), floats_of(folded.states)
         states = *folded.states, *(folded.states[k] for k in floats)
         results, grads, places = list(states), {}, {}

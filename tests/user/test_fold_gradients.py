@@ -275,6 +275,24 @@ def test_the_identity_is_never_combined(device):
 
 
 @slow
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_count_that_is_stored_as_a_float_has_no_part_in_the_gradient(is_fused):
+    scan = S(welford, (0, 0.0, 0.0), out_dtypes="f8")(lambda x: (1, x, 0.0))
+    f = phi.FusedKernel(lambda x: scan(x)) if is_fused else scan
+    x = np.arange(3.0)
+    assert f.grad(x, out_grad=(x, None, None))[0].tolist() == [0, 0, 0]
+    got = _derivatives(lambda x: math.prod(f(x)[:2]), _tensors(x), 2)
+    assert_alike(got, _derivatives(lambda x: x.cumsum(0), _tensors(x), 2))
+
+
+@slow
+def test_a_fused_logsumexp_scan_shares_evenly_among_large_values(device):
+    x, grad = np.float32([-np.inf, 1e6, 1e6, 1e6]), np.float32([0, 0, 0, 3])
+    [got] = found(device, phi.FusedKernel(lambda x: np.logaddexp.accumulate(x)), [x], [grad])
+    np.testing.assert_allclose(got, [0, 1, 1, 1], 1e-6)
+
+
+@slow
 def test_half_types_are_differentiated_before_they_round(device):
     a, b, grad = (sample((2, 40), BFLOAT16, k, 0.8, 1) for k in range(3))
     want = expected(
