@@ -38,6 +38,7 @@ class Case:
     exact: bool = False  # every peer gives the same bits
     rivals: dict[str, Callable[[], Any]] = field(default_factory=dict)  # peers that need no set-up
     notes: dict[str, Any] = field(default_factory=dict)  # to report beside the times
+    measured: tuple[float, dict[str, float]] | None = None  # ours and the peers', if it took them
 
 
 def itemsize(x: Array) -> int:

@@ -43,6 +43,9 @@ def _on_one_thread(measure: Callable[[], float]) -> float:
 
 def measure(name: str, case: Case, machine: Machine) -> Row:
     """Time a case, in microseconds. `also` holds our own times under other conditions."""
+    if case.measured:
+        own, others = case.measured
+        return {"name": name, "floor": 0, "ours": own, "also": {}, "peers": others, "notes": {}}
     if not _is_right(case, machine):
         raise SystemExit(f"bench: {name} gave a wrong result")
     ours = functools.partial(case.ours, *case.arrays)

@@ -26,6 +26,7 @@ from . import (
     row_cases,
 )
 from .cases import Case
+from .first_call import first_call
 from .machines import Machine
 from .sparse_cases import small_batch, sparse
 
@@ -210,6 +211,7 @@ WORKLOADS: dict[str, Workload] = {
     "scan_rows": partial(_of_floats, fold_cases.cumsum, _MATRIX, (1,)),
     "scan_columns": partial(_of_floats, fold_cases.cumsum, _MATRIX, (0,)),
     **row_cases.WORKLOADS,
+    "first_call_rms_norm": first_call,
     **gather_cases.WORKLOADS,
     "random_dropout": partial(_of_floats, fold_cases.dropout, (1 << 26,), ()),
     "random_noise": partial(_of_floats, fold_cases.noise, (1 << 26,), ()),
