@@ -57,8 +57,8 @@ def map_elements(
     variant = variants.choose(dev_ctx.target, axes.lengths, *layouts, group, *traits)
     if across is not None:
         variant = Variant(int(shape[across]))
-    if shifted and dev_ctx.target.is_cuda and across is None:
-        variant = variants.for_shifts(variant)
+    elif shifted and dev_ctx.target.is_cuda and variant.lanes <= 4 and not variant.tile:
+        variant = variant._replace(unroll=max(variant.unroll, 2))  # since shifts read nothing new
     variant = variant._replace(fixes_steps=isinstance(function, Formula) and variant.lanes > 1)
     if any(isinstance(item, Computed) for item in inputs):  # whose slow lanes need many registers
         variant = variant._replace(tail_width=group)

@@ -19,7 +19,6 @@ WARP = 32
 MANY_LANES = 16  # from which a test of each lane's mask takes longer than storing zeros
 _MAX_LANES = 16
 _MAX_GATHERED = 8  # inputs, whose lanes would all need registers
-_SHIFT_REGISTERS = 48
 _CACHE_LINE = 64
 _SECTOR = 32  # bytes. Writing part of one makes a GPU read the rest.
 _BAND = 512  # bytes of a transposed input that a strip of tiles reads in one piece
@@ -113,12 +112,6 @@ def choose(
         mode = _mode_for_words(lengths[0], lanes, masks_dense)
     variant = Variant(lanes, tail_width, unroll, mode, tile, registers, evict_first)
     return variant._replace(ragged_axes=_ragged_axes(target, lengths, inputs, variant))
-
-
-def for_shifts(variant: Variant) -> Variant:
-    """Shifts add loads but no traffic. So keep more in flight, which a limit tells the compiler."""
-    unroll = max(variant.unroll, 2) if variant.lanes <= 4 and not variant.tile else variant.unroll
-    return variant._replace(unroll=unroll, registers=variant.registers or _SHIFT_REGISTERS)
 
 
 def _mode_for_words(row: int, lanes: int, masks_dense: bool) -> OffsetMode:

@@ -80,7 +80,7 @@ class FusedKernel(UserKernel):
             return hooks.torch_ops().users_kernel(self, args, {**named, "out": out})
         values = (*args, *named.values()) if named else args
         saves = out is None and _may_need_gradient(values)
-        key: Any = saves, *named, *[x if type(x) in _BY_VALUE else type(x) for x in values]
+        key: Any = *named, saves, *[x if type(x) in _BY_VALUE else type(x) for x in values]
         found = self._calls.get(key)
         if found and (result := found(values, out, ())) is not NotImplemented:
             return _own_results(result, found.count) if saves else result  # type: ignore[attr-defined]

@@ -158,3 +158,13 @@ def test_more_than_two_to_the_31_elements():
     )
     column = (y[:, 7].double() * x[:, -8].double()).sum()
     assert for_w[7].item() == pytest.approx(column.item(), abs=10)
+
+
+def test_a_map_takes_in_the_sum_for_a_bias(device):
+    kernel = phi.FusedKernel(lambda x, b: np.tanh(x + b))
+    assert "2." not in kernel.explain(np.empty((1 << 17, 156), "f4"), np.empty(156, "f4")).split()
+    x, grad, b = *(sample(device.size((9, 6), (5001, 156)), "f4", k) for k in range(2)), 0.25
+    wanted = grad * (1 - np.tanh(x.astype("f8") + b) ** 2)
+    found = device.call(kernel.grad, x, np.full(x.shape[1], b, "f4"), out_grad=grad)
+    assert_close(found[0], wanted, 8, 1)
+    assert_close(found[1], wanted.sum(0), 8, len(x) ** 0.5)

@@ -73,16 +73,9 @@ class RowLoop:
                 any(x.strides[k] != 0 and shape[k] > 1 for x in views_of(item))
                 for k in range(len(shape))
             ]
-            is_large = (
-                all(x or n == 1 for x, n in zip(moves, shape, strict=True)) and self.count > 1
-            )
-            return (
-                Spread.ELEMENT
-                if is_large and any(moves[rank:])
-                else Spread.COLUMN
-                if any(moves[rank:])
-                else Spread.ROW
-            )
+            if not any(moves[rank:]):
+                return Spread.ROW
+            return Spread.ELEMENT if any(moves[:rank]) else Spread.COLUMN
 
         self._spreads = *map(spread, inputs), *spreads
         arrays = [x for x in views if isinstance(x, DenseTensor) and spread(x) is not Spread.ROW]
@@ -107,7 +100,7 @@ class RowLoop:
             y is Spread.ELEMENT and not (isinstance(x, Condition) or shifted_views([x]))
             for x, y in own
         )
-        kept = max(_kept(formula, varies) + sums, 2 * streams - 1 + len(shifted) // 2)
+        kept = max(_kept(formula, varies) + sums, 2 * streams - 1 + len(shifted) // 3)
         reads = max(formula.levels()) + stores_last(formula, spreads)
         needs = Needs(
             *self._vectors(target, full, sums > 0),
@@ -175,8 +168,7 @@ class RowLoop:
     def beats_a_map(self) -> bool:
         """Tell whether a formula with no fold gains from what each of its long rows has alone."""
         g, inputs = self.geometry, zip(self._inputs, self._spreads, strict=False)
-        own = [x for x, spread in inputs if views_of(x) and spread is Spread.ROW]
-        has_own = any(g.is_ragged or not isinstance(x, Condition) for x in own)
+        has_own = any(views_of(x) and spread is Spread.ROW for x, spread in inputs)
         is_wide = g.lanes > 1 and not g.is_cpu and g.threads >= _MAP_THREADS
         return has_own and is_wide and self.count * g.threads * g.cluster >= _ENOUGH_THREADS
 

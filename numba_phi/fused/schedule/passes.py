@@ -55,6 +55,11 @@ class Placed(NamedTuple):
     length: int = 1  # of a row
     spread: Spread = Spread.ELEMENT
 
+    @classmethod
+    def along(cls, result: Output, shape: Shape, columns: Sequence[int]) -> "Placed":
+        are_columns = [k in columns for k in range(len(shape))]
+        return cls(result, [(n,) for n in shape], are_columns, math.prod(shape[k] for k in columns))
+
     def lengths(self, are_columns: bool) -> Shape:
         pairs = zip(itertools.chain(*self.factors), self.are_columns, strict=True)
         return tuple(n for n, is_column in pairs if is_column == are_columns)

@@ -52,6 +52,15 @@ def _is_between(first: GraphPass, then: GraphPass) -> bool:
     return not isinstance(first, Sweep)
 
 
+def _as_sum_across_rows(result: Output) -> Placed | None:
+    node = result.node
+    is_sum = node.kind == "fold" and node.detail[::2] == ("sum", None) and node.dtype.kind == "f"
+    if not (is_sum and result.is_own):
+        return None
+    kept = [k for k in range(node.ndim) if k not in node.detail.axes]
+    return Placed.along(result, node.operands[0].shape, kept)._replace(spread=Spread.COLUMN)
+
+
 class Schedule:
     def __init__(
         self,
@@ -173,32 +182,22 @@ class Schedule:
                     (x.operands[0], x.detail.axes): 0 for x, _ in loop.lowering.folds
                 }:
                     if folded.shape == node.shape:
-                        yield Placed(
-                            result,
-                            [(n,) for n in node.shape],
-                            [k in axes for k in range(node.ndim)],
-                            host.length,
-                        )
-        if (
-            node.kind == "fold"
-            and result.is_own
-            and node.detail[::2] == ("sum", None)
-            and node.dtype.kind == "f"
-        ):
-            shape, axes = node.operands[0].shape, node.detail.axes
-            part = Placed(
-                result,
-                [(n,) for n in shape],
-                [k not in axes for k in range(len(shape))],
-                node.size,
-                Spread.COLUMN,
+                        yield Placed.along(result, node.shape, axes)
+        part = _as_sum_across_rows(result)
+        if part and not loop.is_map and part.pattern() == host.pattern():
+            yield from [part] * (
+                (math.prod(part.lengths(False)), node.size) == (count, host.length)
             )
-            if (
-                not loop.is_map
-                and part.pattern() == host.pattern()
-                and (math.prod(part.lengths(False)), node.size) == (count, host.length)
-            ):
-                yield part
+
+    def _loops_with(self, host: Sweep, guest: GraphPass) -> Iterator[list[Placed]]:
+        yield from ([*host.parts, part] for part in self._parts_beside(host, guest))
+        if host.is_map and (part := _as_sum_across_rows(guest.results[0])):  # which gives it rows
+            shape = part.result.node.operands[0].shape
+            if part.pattern() == [False, True] and all(x.node.shape == shape for x in host.results):
+                yield [
+                    *(part._replace(result=x, spread=Spread.ELEMENT) for x in host.results),
+                    part,
+                ]
 
     def _joined(self, host: GraphPass, guest: GraphPass) -> GraphPass | None:
         """Return one pass that does the work of two, if they read something alike and that pays."""
@@ -219,8 +218,8 @@ class Schedule:
                 if is_alike and (isinstance(a.detail.monoid, str) or a.operands == b.operands):
                     return Folds(self._dev_ctx, [*host.results, *guest.results], self._stored)
             elif isinstance(host, Sweep) and not isinstance(guest, Scatter):
-                for part in self._parts_beside(host, guest):
-                    loop = Sweep(self._dev_ctx, [*host.parts, part], self._stored)
+                for parts in self._loops_with(host, guest):
+                    loop = Sweep(self._dev_ctx, parts, self._stored)
                     if loop.suits() and loop.accesses() <= host.accesses() | guest.accesses():
                         return loop
         except (Spill, NotLinear):
