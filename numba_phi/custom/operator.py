@@ -40,6 +40,31 @@ def _checked(role: str, function: Any, keywords: list[set[str]]) -> FunctionType
     return function
 
 
+def _kind(op: str, x: Any, found: dict[object, list[Any]], is_member: bool = False) -> Kind:
+    """Return an argument's kind, and append its array or its numbers to those of their kind."""
+    if type(x) not in adapters.by_type or is_member:
+        x = x.item() if isinstance(x, np.generic) else x
+        if is_size(x):
+            found[cls := class_of(x)].append(x)
+            return cls
+        if isinstance(x, tuple) or type(x).__name__ == "Size":  # Paddle's shapes are lists
+            cls = type(x) if hasattr(x, "_fields") else tuple
+            return cls, *[_kind(op, each, found, True) for each in x]
+        if is_number(x) or is_flag(x):
+            is_dtype = isinstance(x, type) or type(x).__name__ in ("dtype", "DataType")
+            x = as_dtype(x) if is_dtype else concrete(x)
+            return Flag(x, repr(x))
+        is_array = isinstance(x, list) or adapters.find(x) or hasattr(x, "__array__")
+        if is_member or type(x) is Lazy or not is_array:
+            raise TypeError(
+                f"{op}: takes arrays, numbers, strings, dtypes, None and tuples of those that "
+                f"are no arrays, got a {type(x).__name__}"
+            )
+        x = adapters.as_array(op, checked_array(op, x))
+    found[ARRAY].append(x)
+    return ARRAY
+
+
 class Operator(UserKernel):
     """Turn any launches into an operator, which allocates its results and works in each framework.
 
@@ -95,37 +120,17 @@ class Operator(UserKernel):
     def _arguments(
         self, args: Args, named: dict[str, Array], out: Array, options: Hashable
     ) -> Arguments:
-        op, arrays, numbers = self._name, list[Array](), {int: list[Any](), float: list[Any]()}
-
-        def kind_of(x: Any, is_member: bool = False) -> Kind:
-            x = x.item() if isinstance(x, np.generic) else x
-            if is_number(x) and is_size(x):
-                numbers[class_of(x)].append(x)
-                return class_of(x)
-            if isinstance(x, tuple) or type(x).__name__ == "Size":  # Paddle's shapes are lists
-                cls = type(x) if hasattr(x, "_fields") else tuple
-                return cls, *[kind_of(each, True) for each in x]
-            if is_number(x) or is_flag(x):
-                is_dtype = isinstance(x, type) or type(x).__name__ in ("dtype", "DataType")
-                x = as_dtype(x) if is_dtype else concrete(x)
-                return Flag(x, repr(x))
-            is_array = isinstance(x, list) or adapters.find(x) or hasattr(x, "__array__")
-            if is_member or type(x) is Lazy or not is_array:
-                raise TypeError(
-                    f"{op}: takes arrays, numbers, strings, dtypes, None and tuples of those "
-                    f"that are no arrays, got a {type(x).__name__}"
-                )
-            arrays.append(adapters.as_array(op, checked_array(op, x)))
-            return ARRAY
-
-        signature = Signature([kind_of(x) for x in self._in_order(args, named)])
-        if not arrays:
-            raise TypeError(f"{op}: needs an array, whose library and device its results take")
-        return Arguments(arrays, signature, (*numbers[int], *numbers[float]), ())
+        found: dict[object, list[Any]] = {ARRAY: [], int: [], float: []}
+        signature = Signature([_kind(self._name, x, found) for x in self._in_order(args, named)])
+        if not found[ARRAY]:
+            raise TypeError(f"{self._name}: needs an array, whose library its results take")
+        return Arguments(found[ARRAY], signature, (*found[int], *found[float]), ())
 
     def _in_order(self, args: Args, named: dict[str, object]) -> Args:
         """All three functions get every argument by position, with the body's defaults."""
-        if not named and len(args) == self._function.__code__.co_argcount > 0:
+        code = self._function.__code__
+        is_open = code.co_flags & inspect.CO_VARARGS and not hasattr(self._function, "__wrapped__")
+        if not named and (len(args) == code.co_argcount or (is_open and args[code.co_argcount :])):
             return args
         try:
             bound = inspect.signature(self._function).bind(*args, **named, out=None)

@@ -39,6 +39,11 @@ def _is_librarys(item: Named) -> bool:
     return bool(is_known) or any(str(x).partition(".")[0] in _LIBRARIES for x in names)
 
 
+def _is_ours(item: Named) -> bool:
+    name = item.__name__ if isinstance(item, ModuleType) else getattr(item, "__module__", "")
+    return str(name).partition(".")[0] == "numba_phi"
+
+
 class _Held:
     """A kernel that a function names, as it was in the snapshot. It is made at its first use."""
 
@@ -62,14 +67,19 @@ class _Held:
 
 
 def _at_version(cls: type[UserKernel], version: Version) -> UserKernel:
-    kernel, own = object.__new__(cls), version.kernel
+    """Make a kernel that never changes. It shares its compiled code with the version."""
+    kernel = object.__new__(cls)
+    twin = type(version)(version.function, version.options, {**version._bodies})
+    twin.tests.clear()
     kernel._bind(version.function, version.options)
-    kernel._take(version)
-    version.kernel, kernel._present = own, lambda: version  # type: ignore[method-assign]
+    kernel._take(twin)
+    kernel._present = lambda: twin  # type: ignore[method-assign]
     return kernel
 
 
 class HostScope(Scope):
+    is_live = False  # whether it names a library's function, which may read what we cannot watch
+
     def __init__(self, function: FunctionType, *args: Any) -> None:
         super().__init__(function, *args)
         self.may_draw = False
@@ -85,6 +95,7 @@ class HostScope(Scope):
         if isinstance(item, MethodType) and isinstance(item.__self__, UserKernel | Kernel):
             return getattr(self._adopt(item.__self__, attributes, narrows), item.__name__)
         if isinstance(item, Kernel | Configured) or _is_librarys(item):
+            self.is_live |= not (snapshot.is_known(item) or _is_ours(item))
             self._note(item.__name__ if isinstance(item, ModuleType) else self._describe(item))
             return item
         if adapters.find(item) not in (None, adapters.NUMPY):

@@ -4,6 +4,8 @@ Its sizes are the call's ints and then its floats. A plan allocates the results,
 body in Python, so the body's own calls find their plans as any others do.
 """
 
+import dis
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -28,30 +30,34 @@ from ..user.promotion import ArrayKind, as_dtype
 from ..user.signature import SYMBOLIC, Kind, Signature
 from ..user.version import Bodies, Version
 from .scope import HostScope
-from .views import Frame, View, zeroed
+from .views import Frame, View, clear
 
 INEXACT = FLOATS + COMPLEXES
 _Form = tuple[bool, tuple[tuple[int, np.dtype], ...]]  # whether a tuple, and each rank and dtype
 
 
-def _leaves(kinds: Sequence[Kind]) -> Iterator[Kind]:
-    for kind in kinds:
-        yield from _leaves(kind[1:]) if type(kind) is tuple else [kind]
+def _count_ints(kinds: Sequence[Kind]) -> int:
+    return sum([_count_ints(x[1:]) if type(x) is tuple else x is int for x in kinds])
+
+
+def _value(kind: Kind, arrays: Iterator[Any], ints: Iterator[Any], floats: Iterator[Any]) -> Any:
+    if type(kind) is tuple:
+        return tuple.__new__(kind[0], [_value(x, arrays, ints, floats) for x in kind[1:]])
+    if type(kind) is Flag:
+        return kind.value
+    return next(ints if kind is int else floats if kind is float else arrays)
 
 
 def arguments_of(signature: Signature, arrays: Sequence[Any], sizes: Sequence[Any]) -> list[Any]:
     """Return a call's arguments as the user gave them, with these items for the arrays."""
-    count = sum(kind is int for kind in _leaves(signature.own))
-    items, ints, floats = iter(arrays), iter(sizes[:count]), iter(sizes[count:])
+    count = _count_ints(signature.own)
+    sources = iter(arrays), iter(sizes[:count]), iter(sizes[count:])
+    return [_value(kind, *sources) for kind in signature.own]
 
-    def value(kind: Kind) -> Any:
-        if type(kind) is tuple:
-            return tuple.__new__(kind[0], list(map(value, kind[1:])))
-        if type(kind) is Flag:
-            return kind.value
-        return next(ints if kind is int else floats if kind is float else items)
 
-    return list(map(value, signature.own))
+def _rebinds_out(body: FunctionType) -> bool:
+    steps = dis.get_instructions(body)
+    return any(x.opname.startswith("STORE_") and "out" in as_list(x.argval) for x in steps)
 
 
 def _layout(x: DenseTensor) -> tuple[Any, ...]:
@@ -115,6 +121,20 @@ class Launches(Version):
         )
         return results if is_tuple else results[0]
 
+    @functools.cached_property
+    def _is_rule_live(self) -> bool:
+        return self.snapshots()[1].is_live  # type: ignore[attr-defined]
+
+    def _check_rule(self, signature: Signature, sizes: Shape, inputs: Args, outputs: Args) -> None:
+        """Refuse a plan that a setting of a framework, such as its default dtype, has outdated."""
+        shapes, _, dtypes, _ = zip(*inputs, strict=True)
+        (_, forms), lengths = self._results(signature, dtypes, shapes, sizes)
+        if list(zip(lengths, (x[1] for x in forms), strict=True)) != [x[:3:2] for x in outputs]:
+            raise ValueError(
+                f"{self.name}: its shape rule has changed its results for the same arguments: "
+                "pass it what it reads from a library"
+            )
+
     # ---- The body ----
 
     def _kernel(
@@ -150,11 +170,13 @@ class Launches(Version):
         outputs: Args,
         is_tuple: bool,
     ) -> None:
+        if self._is_rule_live:
+            self._check_rule(signature, sizes, inputs, outputs)
         frame = Frame(self.name, target, stream, allocate)
         args = arguments_of(signature, [frame.view(*x) for x in inputs], sizes)
         outs = [frame.fresh(shape, dtype, address) for shape, _, dtype, address in outputs]
         for x in outs if self.options["zeroed"] else ():
-            zeroed(x)
+            clear(x)
         tokens = chosen.set(target), running_operator.set(self.name)
         try:
             returned = body(*args, out=tuple(outs) if is_tuple else outs[0])
@@ -166,7 +188,8 @@ class Launches(Version):
             if not (isinstance(x, View) and any(x.block is own.block for own in outs)):
                 raise TypeError(f"{self.name}: its body must write to out, but returns {x!r}")
         for k, x in enumerate(outs):
-            if x.size and not x.block.is_written:
+            is_missing = x.size and not x.block.is_written
+            if is_missing and (not self.options["zeroed"] or _rebinds_out(body)):
                 name = f"out[{k}]" if is_tuple else "out"
                 raise RuntimeError(
                     f"{self.name}: no launch wrote to {name}: pass it to a kernel, or assign to "

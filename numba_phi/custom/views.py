@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from ..backends.gpu.target import Gpu
@@ -123,17 +122,20 @@ class View:
         return replace(self, shape=shape, strides=strides, address=address)
 
     def transpose(self, *axes: Any) -> "View":
-        order = normalize_axis_tuple(_listed(axes) or range(self.ndim)[::-1], self.ndim)
-        if len(order) != self.ndim:
-            raise ValueError(f"{self.frame.op}: transpose needs {self.ndim} axes, got {order}")
-        shape, strides = (tuple(each[k] for k in order) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+        order, rank = _listed(axes) or range(len(self.shape))[::-1], len(self.shape)
+        if sorted([k + rank if k < 0 else k for k in order]) != list(range(rank)):
+            raise ValueError(f"{self.frame.op}: transpose needs each of {rank} axes, got {order}")
+        shape, strides = [self.shape[k] for k in order], [self.strides[k] for k in order]
+        return self._laid_out(tuple(shape), tuple(strides))
+
+    def _laid_out(self, shape: Shape, strides: Shape) -> "View":
+        return View(self.frame, shape, strides, self.dtype, self.address, self.block, self.writable)
 
     def reshape(self, *shape: Any) -> "View":
         """An argument that is not row-major is copied."""
         new = np.broadcast_to(False, self.shape).reshape(_listed(shape)).shape
         if _is_dense(self):
-            return replace(self, shape=new, strides=contiguous_strides(new, self.itemsize))
+            return self._laid_out(new, contiguous_strides(new, self.itemsize))
         if self.writable:
             raise ValueError(
                 f"{self.frame.op}: reshape would copy this array, and writes to the copy would be "
@@ -207,10 +209,9 @@ def _vector(x: View) -> DenseTensor:
     return vector_at(x.address, x.size, x.dtype, x)
 
 
-def zeroed(x: View) -> View:
-    """Clear a new array."""
+def clear(x: View) -> View:
+    """Zero a new array."""
     x.frame.context().clear(_vector(x))
-    x.block.is_written = True
     return x
 
 
@@ -230,7 +231,7 @@ def _full_like(x: View, fill_value: Array, *args: Any, **named: Any) -> View:
 
 _ROUTINES: dict[object, Callable[..., Any]] = {
     np.empty_like: _empty_like,
-    np.zeros_like: lambda *args, **named: zeroed(_empty_like(*args, **named)),
+    np.zeros_like: lambda *args, **named: clear(_empty_like(*args, **named)),
     np.ones_like: lambda x, *args, **named: _full_like(x, 1, *args, **named),
     np.full_like: _full_like,
     np.shape: lambda x: x.shape,
@@ -280,7 +281,7 @@ class _ViewAdapter(Adapter):
 
     def view(self, op: str, x: View, rule: ViewRule) -> View | None:
         layout = rule(x.shape, x.strides or (x.itemsize,))
-        return layout and replace(x, shape=layout[0], strides=layout[1])
+        return layout and x._laid_out(*layout)
 
     def values(self, x: View) -> Array:
         return self.host_view(x) if x.frame.binding and x.frame.is_open else x

@@ -27,6 +27,7 @@ Pair = tuple[int, int]
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 _FAR = np.float32(1e37)  # an infinite box still has a finite extent
 _TOGETHER = 8  # channels of a thread
+_MAX_RATIO = 4096
 _WORD = 64  # boxes in one word of a mask
 _NO_BOX = 2**32 - 1  # both ends of each bin's taps, for a box that holds a NaN
 
@@ -34,7 +35,7 @@ _NO_BOX = 2**32 - 1  # both ends of each bin's taps, for a box that holds a NaN
 
 
 def _check(name: str, x: Meta, dtypes: Sequence[str], rank: int, shape: str) -> None:
-    if x.size and x.dtype.name not in dtypes:  # an empty list has no integer dtype
+    if x.dtype.name not in dtypes:
         choice = ", ".join(dtypes)
         raise TypeError(f"roi_align: the dtype of {name} must be one of {choice}, got {x.dtype}")
     if x.ndim != rank or (name == "boxes" and x.shape[1] != 4):
@@ -353,9 +354,14 @@ def roi_align(
     if boxes_num is None:
         boxes_num = (boxes.shape[0] if hasattr(boxes, "shape") else len(boxes),)
     elif isinstance(boxes_num, list | tuple | np.ndarray):
-        boxes_num = tuple([_integer("each of boxes_num", count) for count in boxes_num])
+        listed = boxes_num.tolist() if isinstance(boxes_num, np.ndarray) else boxes_num
+        boxes_num = tuple([_integer("each of boxes_num", count) for count in listed])
+    elif isinstance(boxes_num, numbers.Number):
+        raise TypeError(f"roi_align: boxes_num must have a count for each image, got {boxes_num}")
     elif hasattr(boxes_num, "to") and hasattr(x, "to"):  # a tensor, perhaps on the host
         boxes_num = boxes_num.to(x.device)
     size = _integer("output_size", sizes[0]), _integer("output_size", sizes[1])
-    options = spatial_scale, _integer("sampling_ratio", sampling_ratio), bool(aligned)
+    if _integer("sampling_ratio", sampling_ratio) > _MAX_RATIO:
+        raise ValueError(f"roi_align: sampling_ratio must be at most {_MAX_RATIO}")
+    options = spatial_scale, max(sampling_ratio, 0), bool(aligned)
     return _ROI_ALIGN(x, boxes, boxes_num, size, *options, out=out)

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import pickle
 import random
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -187,6 +189,27 @@ GENERATOR = phi.Generator(0)
 def test_a_body_that_would_give_a_wrong_result_is_refused(body, error, text):
     with pytest.raises(error, match=text):
         like_x(body)(np.ones((2, 2)))
+
+
+def test_a_body_that_only_rebinds_a_zeroed_out_is_refused():
+    def body(x, *, out):
+        out = add(x, 1)  # noqa: F841
+
+    assert like_x(lambda x, *, out: None, zeroed=True)([1]) == 0
+    with pytest.raises(RuntimeError, match="no launch wrote to out"):
+        like_x(body, zeroed=True)([1])
+
+
+def test_a_call_frees_its_arrays_with_the_collector_off():
+    x = sample((2, 3))
+    top(x)
+    gc.disable()
+    try:
+        held = [weakref.ref(each) for each in (x, *top(x))]
+        del x
+        assert [each() for each in held] == [None] * 3
+    finally:
+        gc.enable()
 
 
 def test_bad_definitions_and_calls():

@@ -129,6 +129,40 @@ def test_a_compiled_graph_sees_each_change(fw):
         assert x.grad.tolist() == [slope] * 2
 
 
+@only("torch")
+def test_a_gradient_keeps_a_kernel_that_the_graph_follows(fw):
+    factor = [2.0]
+    scale = phi.ElementwiseKernel(lambda x: x * factor[0])
+    scaled = phi.Operator(lambda x: x)(lambda x, *, out: scale(x, out=out))
+    scaled.gradient(lambda x, *, out_grad: scale(out_grad))
+    compiled = fw.compile(lambda x: 0 * scale(x) + scaled(x))
+    for _ in range(3):
+        y = compiled(x := fw.put(np.ones(())).requires_grad_())
+        factor[0] += 1
+        y.backward()
+        assert y.item() == x.grad.item() == factor[0] - 1
+
+
+@only("torch")
+def test_a_first_call_may_be_exported_and_a_rule_cannot_go_stale(fw):
+    torch, floor = fw.xp, phi.ElementwiseKernel(lambda x: max(x, 0.5))
+    rule = phi.Operator(lambda x: x.astype(torch.get_default_dtype()))
+    floored = rule(lambda x, *, out: out.fill(floor(x)))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return floored(x)
+
+    x = fw.put(np.arange(2.0))
+    assert torch.export.export(Model(), (x,)).module()(x).tolist() == [0.5, 1]
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(ValueError, match="its shape rule has changed"):
+            floored(x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @phi.Operator(lambda x, y, n: (x, y))
 def both(x, y, n, *, out):
     out[0][...], out[1][...] = x, y

@@ -394,6 +394,8 @@ class Snapshot:
         for name in sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"}):
             value = self._global(function.__globals__, name, attributes, narrows)
             inherited = vars(builtins).get(name)
+            if value is _MISSING:  # `torch.export` wraps `max` and `min` while it traces
+                value = getattr(inherited, "keywords", {}).get("real_callable", value)
             if value is _MISSING and not (callable(inherited) and is_known(inherited)):
                 value = self._global(vars(builtins), name, attributes, narrows)
             if value is not _MISSING:
