@@ -29,6 +29,16 @@ def _needs_gradient(x: Array) -> bool:
     return isinstance(x, Tensor) and not x.stop_gradient and paddle.is_grad_enabled()
 
 
+def _unshared(found: Args, others: Args) -> list[Any]:
+    """Copy each gradient that shares its memory, since Paddle adds to one in place."""
+    seen, own = [x for x in others if x is not None], []
+    for x in found:
+        is_shared = x is not None and any(x._is_shared_buffer_with(y) for y in seen)
+        own.append(x.clone() if is_shared else x)
+        seen += [x] * (x is not None)
+    return own
+
+
 class _Once:
     """A hook that refuses a second backward pass, in which a `PyLayer` of Paddle 3.3.1 crashes."""
 
@@ -75,6 +85,8 @@ class _Layer(paddle.autograd.PyLayer):
             inputs = kept[: len(ctx.wanted)]
             kept = [*inputs, *ctx.op.kept_results(ctx.shapes, ctx.call(inputs))]
         found = ctx.op.gradients(grads, Residuals(kept, ctx.shapes), ctx.wanted, _xp)
+        if ctx.op.owner:
+            found = _unshared(found, [*grads, *kept])
         return tuple(
             None if not is_wanted else paddle.zeros(shape, dtype, device=device) if x is None else x
             for x, is_wanted, (shape, dtype, device) in zip(

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..backends.simulator.session import Session, for_this_call
 from ..compiler.body.entry import Absent
 from ..compiler.faults import KernelError
 from ..core.backend import backend, has_cuda, is_simulated, using
-from ..core.dtypes import FLOATS
+from ..core.dtypes import BFLOAT16, FLOATS
 from ..core.tensor import Array
 from ..custom.operator import Operator
 from ..custom.version import INEXACT, Launches, arguments_of
@@ -22,9 +23,10 @@ from ..custom.views import Inspection, View, inspection, on_host
 from ..ops.definition import Args, Result, as_list
 from ..ops.op import Op
 from ..ops.transfer import to_numpy
+from ..ops.transforms import packed
 from ..user.for_range import Loop
 from ..user.plain_kernel import Kernel
-from ..user.promotion import ArrayKind
+from ..user.promotion import ArrayKind, library_of
 from ..user.signature import Arguments, scalar_dtype
 from .copies import compare, copied, finding_faults
 
@@ -32,6 +34,7 @@ Job = Callable[[], object]
 
 _STEPS = 1e-6, 1e-3, 1e-8, 1e-4, 1e-2  # relative to each element, until one agrees
 _DIRECTIONS = 2
+_FILLERS = 0xFF, 0x7F, 0xFE  # for new memory: NaN, a huge number and a huge negative one
 
 
 class _Inspector:
@@ -98,23 +101,44 @@ def _inspecting(filler: int, inspector: _Inspector | None = None) -> Iterator[No
         inspection.reset(token)
 
 
-def _check_written(name: str, first: Sequence[Array], second: Sequence[Array]) -> None:
-    """Compare the results of two runs, whose new memory held all zeros and all ones."""
+def _check_written(name: str, first: Args, second: Args, filler: int, is_exact: bool) -> None:
+    """Compare the results of two runs, whose new memory held zeros and the filler."""
     for k, (a, b) in enumerate(zip(first, second, strict=True)):
         if a is None:
             continue
         a, b = (np.array(x, order="C", ndmin=1) for x in (a, b))
         bits = [x.view(np.uint8).reshape(*x.shape, x.itemsize) for x in (a, b)]
-        is_bad = (bits[0] == 0).all(-1) & (bits[1] == 0xFF).all(-1)
+        is_bad = (bits[0] == 0).all(-1) & (bits[1] == filler).all(-1)
         problem = "was never written"
-        if not is_bad.any():  # sums by atomics may differ, but not so
-            is_bad = np.isnan(b) & ~np.isnan(a) if a.dtype in INEXACT else a != b
-            problem = "depends on memory that was never written, or on the order of threads"
+        if is_exact and not is_bad.any():
+            is_bad, problem = a != b, "depends on memory that was never written"
+            if a.dtype in INEXACT:  # sums by atomics may differ, but by far less
+                floor = np.nan_to_num(abs(_wide(a)), posinf=0).max(initial=0) / 100
+                with np.errstate(all="ignore"):
+                    is_bad = ~np.isclose(_wide(b), _wide(a), 0, floor, equal_nan=True)
         if is_bad.any():
             raise KernelError(
                 f"{name}: element {np.argwhere(is_bad)[0].tolist()} of result {k} {problem} "
                 f"({is_bad.sum()} of {is_bad.size} are so): write all of it, or start from zeros"
             )
+
+
+@contextlib.contextmanager
+def _copying_to(library: str) -> Iterator[Callable[[np.ndarray], Array]]:
+    """Yield what copies an array to a framework, on the host, since a gradient may call that."""
+    xp = sys.modules.get(library)
+    if xp is None:
+        yield np.array
+    elif library == "jax":
+        with xp.enable_x64(), xp.default_device(xp.devices("cpu")[0]):
+            yield xp.numpy.array
+    else:
+        make = xp.from_numpy if library == "torch" else functools.partial(xp.to_tensor, place="cpu")
+        yield (
+            lambda x: (
+                make(x.astype("f4")).to(xp.bfloat16) if x.dtype == BFLOAT16 else make(np.array(x))
+            )
+        )
 
 
 def check_operator(
@@ -131,20 +155,26 @@ def check_operator(
         """Run with every check, and then on the other backend."""
         with finding_faults(session), _inspecting(0, inspector):
             expected = as_list(run())
-        with _inspecting(0xFF, inspector), finding_faults(session):
-            _check_written(name, expected, as_list(run()))
+        for filler in _FILLERS:
+            with finding_faults(session), _inspecting(filler, inspector):
+                _check_written(name, expected, as_list(run()), filler, ulps < math.inf)
         if has_cuda():
             with backend("cuda"):
                 found = as_list(run())
             for k, pair in enumerate(zip(found, expected, strict=True)):
                 message = f"{name}: array {k} differs between the {other} and the cpu"
                 if pair[1] is not None:
-                    compare(np.asarray(pair[0]), np.asarray(pair[1]), 0.0, ulps, message)
+                    compare(pair[0], pair[1], 0.0, ulps, message)
         return expected
 
     def backward(arrays: Args, out: Result, grads: Args) -> list[Array]:
-        out_grad = tuple(grads) if isinstance(out, tuple) else grads[0]
-        return version.pull_back(arguments_of(call.signature, arrays, call.sizes), out, out_grad)
+        with _copying_to(library_of(type(call.arrays[0]))) as put:
+            own, *results = (
+                [x if x is None else put(x) for x in each] for each in (arrays, as_list(out), grads)
+            )
+            args = arguments_of(call.signature, own, call.sizes)
+            found = version.pull_back(args, *(packed(each, out) for each in results))
+        return [x if x is None else np.array(to_numpy(x)) for x in found]
 
     other = "simulator" if is_simulated() else "gpu"
     report = {"cpu": "passed", other: "passed", "compile": "passed"}

@@ -251,6 +251,9 @@ def racing(x, out):
     out[0] = x[cuda.threadIdx.x]
 
 
+larger = phi.ElementwiseKernel(lambda x, y: max(x + 9, y))
+
+
 def _from_scratch(x, *, out):
     add(x, np.empty_like(x), out=out)
 
@@ -259,6 +262,7 @@ def _from_scratch(x, *, out):
     ("body", "text"),
     [
         (lambda x, *, out: move(3, x, out, 1, 0), r"element \[3\] of result 0 was never written"),
+        (lambda x, *, out: larger(x, out, out=out), "depends on memory that was never written"),
         (_from_scratch, "depends on memory that was never written"),
         (lambda x, *, out: move(4, x, out, 1, 1), "out of bounds"),
         (lambda x, *, out: move(4, x, out, 0, 0), "a race"),

@@ -179,6 +179,20 @@ def test_an_unused_result_has_zeros_for_its_gradient(fw):
     assert [x.tolist() for x in got] == [[3] * 2, [5] * 3]
 
 
+def test_one_array_may_be_the_gradient_of_two_arguments(fw):
+    f = with_gradient(lambda a, b: (a, a, None))
+    got = gradients(fw, lambda x, y: 5 * x + 2 * y + f(x, y), np.ones(2), np.ones(2))
+    assert [x.tolist() for x in got] == [[6] * 2, [3] * 2]
+
+
+def test_a_check_gives_the_gradient_the_callers_arrays(fw, monkeypatch):
+    monkeypatch.setattr("numba_phi.testing.operators.with_gpu_compiler", lambda job: None)
+    xp, sine = getattr(fw, "xp", None) or fw.jax.numpy, phi.ElementwiseKernel(lambda x: np.sin(x))
+    operator = phi.Operator(lambda x: x)(lambda x, *, out: sine(x, out=out))
+    operator.gradient(lambda x, *, out_grad: xp.cos(x) * out_grad)
+    assert phi.testing.check(operator, fw.put(sample(5)))["gradient"] == "passed"
+
+
 @pytest.mark.parametrize(
     ("function", "text"),
     [
