@@ -66,5 +66,6 @@ WORKLOADS = {
         "_huge_2_samples": (100, (500, 700), 2),
         "_overlapping": (8, (90, 110), -1),
         "_small_overlapping": (8, (2, 16), -1),
+        "_padding": (0, (0, 0), 2),
     }.items()
 }

@@ -238,6 +238,7 @@ def _by_line(
     lines: Array,
     weights: Array,
     masks: Array,
+    ends: Array,
     bins: Array,
     shares: Array,
     down: int,
@@ -245,22 +246,66 @@ def _by_line(
 ) -> None:
     """Note the taps of one bin under their lines.
 
-    Box r taps a line if its bit in `masks[axis, line]` is set, with the bins from
-    `~bins[axis, r, line, 0]` up to `bins[axis, r, line, 1]`. The first is inverted to start from 0.
+    Box r taps a line if its bit in `masks[axis, line]` is set. `ends[axis, r]` is the range of
+    those lines, and `bins[axis, r, line]` that of the bins which tap one.
     """
     r, p = divmod(i, down + across)
     axis, p = (0, p) if p < down else (1, p - down)
     for slot in range(spans[axis, r, p, 0], spans[axis, r, p, 1]):
-        line = np.int64(lines[axis, r, slot])
+        line = lines[axis, r, slot]
         shares[axis, r, line + 2 * p] = weights[axis, r, slot]
         cuda.atomic.or_(masks, (axis, line, r // _WORD), 1 << r % _WORD)
-        cuda.atomic.max(bins, (axis, r, line, 0), ~np.uint32(p))
-        cuda.atomic.max(bins, (axis, r, line, 1), p + 1)
+        _widen(ends[axis, r], line)
+        _widen(bins[axis, r, line], p)
+
+
+def _widen(pair: Array, k: int) -> None:
+    """Make `range(~pair[0], pair[1])` hold k. The start is inverted, so that zeros are empty."""
+    cuda.atomic.max(pair, 0, ~np.uint32(k))
+    cuda.atomic.max(pair, 1, k + 1)
+
+
+def _add_box(sums: Array, grad: Array, bins: Array, shares: Array, at: Sequence[Any]) -> None:
+    """Add what box r gives to the pixel (y, x)."""
+    r, y, x, lane = at
+    p = ~bins[0, r, y, 0]
+    while p < bins[0, r, y, 1]:
+        q, share = ~bins[1, r, x, 0], shares[0, r, np.uint32(y + 2 * p)]
+        while q < bins[1, r, x, 1]:
+            _add(sums, share * shares[1, r, np.uint32(x + 2 * q)], grad[r, p, q], lane)
+            q = np.uint32(q + 1)
+        p = np.uint32(p + 1)
+
+
+def _corner(ends: Array, r: int, grad: Array) -> tuple[Any, Any, bool]:
+    """Return a box's first row and column, and whether it has no more of those than bins."""
+    top, left = ~ends[0, r, 0], ~ends[1, r, 0]
+    fits = ends[0, r, 1] - top <= grad.shape[1], ends[1, r, 1] - left <= grad.shape[2]
+    return top, left, fits[0] & fits[1]
+
+
+@ForRange
+def _sum_small(i: int, grad: Array, ends: Array, bins: Array, shares: Array, out: Array) -> None:
+    """Sum each small box by itself, or one thread would add all the bins of a pile of them."""
+    r, j, k, lane = _place(i, out)
+    top, left, is_small = _corner(ends, r, grad)
+    if is_small and top + j < ends[0, r, 1] and left + k < ends[1, r, 1]:
+        sums = cuda.local.array(_TOGETHER, shares.dtype)
+        _add_box(sums, grad, bins, shares, (r, top + j, left + k, lane))
+        _write(sums, False, out[r, j, k], lane)
 
 
 @ForRange
 def _gather(
-    i: int, grad: Array, starts: Array, masks: Array, bins: Array, shares: Array, out: Array
+    i: int,
+    grad: Array,
+    small: Array,
+    starts: Array,
+    masks: Array,
+    ends: Array,
+    bins: Array,
+    shares: Array,
+    out: Array,
 ) -> None:
     n, y, x, lane = _place(i, out)
     sums = cuda.local.array(_TOGETHER, shares.dtype)
@@ -272,13 +317,12 @@ def _gather(
             bit = math.frexp(np.float32(tapping & -tapping))[1] - 1  # the lowest that is set
             r, tapping = np.uint32(word * _WORD + bit), tapping & (tapping - 1)
             if first <= r < last:  # a word may hold boxes of other images
-                p = ~bins[0, r, y, 0]
-                while p < bins[0, r, y, 1]:
-                    q, share = ~bins[1, r, x, 0], shares[0, r, np.uint32(y + 2 * p)]
-                    while q < bins[1, r, x, 1]:
-                        _add(sums, share * shares[1, r, np.uint32(x + 2 * q)], grad[r, p, q], lane)
-                        q = np.uint32(q + 1)
-                    p = np.uint32(p + 1)
+                top, left, is_small = _corner(ends, r, grad)
+                if is_small:
+                    pixel = small[r, np.uint32(y - top), np.uint32(x - left)]
+                    _add(sums, np.float32(1), pixel, lane)
+                else:
+                    _add_box(sums, grad, bins, shares, (r, y, x, lane))
         word = np.uint32(word + 1)
     _write(sums, first < 0, out[n, y, x], lane)
 
@@ -287,11 +331,16 @@ def _backward(grad: Array, shape: Sequence[int], boxes: Array, *args: Any, out: 
     starts, spans, lines, weights = _taps(out, boxes, *args)
     (total, _, *size), length = grad.shape, max(shape[2:])
     masks = np.zeros_like(out, np.int64, shape=(2, length, (total + _WORD - 1) // _WORD))
-    bins = np.zeros_like(out, np.uint32, shape=(2, total, length, 2))
-    tables = masks, bins, np.zeros_like(weights)
-    _by_line(total * sum(size), spans, lines, weights, *tables, *size)
-    sums = np.empty_like(out.transpose(0, 2, 3, 1))
-    _gather(_threads(sums), grad.transpose(0, 2, 3, 1).copy(), starts, *tables, sums)
+    tables = (
+        np.zeros_like(out, np.uint32, shape=(2, total, 2)),
+        np.zeros_like(out, np.uint32, shape=(2, total, length, 2)),
+        np.zeros_like(weights),
+    )
+    _by_line(total * sum(size), spans, lines, weights, masks, *tables, *size)
+    grad, sums = grad.transpose(0, 2, 3, 1).copy(), np.empty_like(out.transpose(0, 2, 3, 1))
+    small = np.empty_like(grad, weights.dtype)
+    _sum_small(_threads(small), grad, *tables, small)
+    _gather(_threads(sums), grad, small, starts, masks, *tables, sums)
     out[...] = sums.transpose(0, 3, 1, 2)
 
 
