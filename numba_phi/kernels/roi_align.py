@@ -183,7 +183,7 @@ def _place(i: int, out: Array) -> tuple[Any, ...]:
     return first, row, column, lane
 
 
-def _add(sums: Array, weight: float, pixel: Array, lane: int) -> None:
+def _add(sums: Array, weight: Any, pixel: Array, lane: int) -> None:
     """A thread that runs out of channels reads the last one again."""
     for k in range(_TOGETHER):
         channel: Any = min(np.int64(lane) + k * _lanes(len(pixel)), len(pixel) - 1)
@@ -277,7 +277,7 @@ def _add_box(sums: Array, grad: Array, bins: Array, shares: Array, at: Sequence[
         p = np.uint32(p + 1)
 
 
-def _corner(ends: Array, r: int, grad: Array) -> tuple[Any, Any, bool]:
+def _corner(ends: Array, r: Any, grad: Array) -> tuple[Any, Any, bool]:
     """Return a box's first row and column, and whether it has no more of those than bins."""
     top, left = ~ends[0, r, 0], ~ends[1, r, 0]
     fits = ends[0, r, 1] - top <= grad.shape[1], ends[1, r, 1] - left <= grad.shape[2]

@@ -147,6 +147,7 @@ def check_operator(
     version: Launches = kernel._present()
     call, inspector = kernel._arguments(args, named, None, None), _Inspector(session)
     arrays = copied([to_numpy(x) for x in call.arrays])
+    library = next(map(library_of, map(type, call.arrays)))
 
     def forward(arrays: Args) -> Result:
         return version.op(arrays, *call[1:])
@@ -168,7 +169,7 @@ def check_operator(
         return expected
 
     def backward(arrays: Args, out: Result, grads: Args) -> list[Array]:
-        with _copying_to(library_of(type(call.arrays[0]))) as put:
+        with _copying_to(library) as put:
             own, *results = (
                 [x if x is None else put(x) for x in each] for each in (arrays, as_list(out), grads)
             )
