@@ -5,7 +5,6 @@ body in Python, so the body's own calls find their plans as any others do.
 """
 
 import dis
-import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -79,6 +78,12 @@ class Launches(Version):
     def _functions(self) -> dict[str, FunctionType]:
         return {"infer_meta": self.options["infer_meta"]}
 
+    def _scope(self, function: FunctionType) -> Any:
+        """Return a function's snapshot. Only the first use takes the compiler's lock."""
+        if len(self._bodies) < 2:
+            self.snapshots()
+        return self._bodies[function].snapshot
+
     # ---- The results ----
 
     def _results(
@@ -86,7 +91,9 @@ class Launches(Version):
     ) -> tuple[_Form, tuple[Shape, ...]]:
         """Apply the user's shape rule, and check what it returns."""
         op, metas = self.name, list(map(Meta, shapes, dtypes))
-        found = self.snapshots()[1].root.clone(*arguments_of(signature, metas, sizes))
+        found = self._scope(self.options["infer_meta"]).root.clone(
+            *arguments_of(signature, metas, sizes)
+        )
         if not (results := as_list(found)) or not all(isinstance(x, Meta) for x in results):
             raise TypeError(
                 f"{op}: its shape rule must return a phi.Meta or a tuple of them, got {found!r}"
@@ -111,7 +118,7 @@ class Launches(Version):
     ) -> Meta | tuple[Meta, ...]:
         """The user's rule sees plain numbers, and a recording depends only on the results' form."""
         dtypes, shapes = tuple(x.dtype for x in arrays), tuple(tuple(x.shape) for x in arrays)
-        found: Any = unguarded(self._results)(signature, dtypes, shapes, tuple(sizes))
+        found: Any = _results_of(self, signature, dtypes, shapes, tuple(sizes))
         is_tuple, forms = form = value_of(found)[0]
         if type(found) is Symbol:
             found.tape.guard("==", operator.eq, found[0], form)
@@ -120,10 +127,6 @@ class Launches(Version):
             for k, (rank, dtype) in enumerate(forms)
         )
         return results if is_tuple else results[0]
-
-    @functools.cached_property
-    def _is_rule_live(self) -> bool:
-        return self.snapshots()[1].is_live  # type: ignore[attr-defined]
 
     def _check_rule(self, signature: Signature, sizes: Shape, inputs: Args, outputs: Args) -> None:
         """Refuse a plan that a setting of a framework, such as its default dtype, has outdated."""
@@ -152,7 +155,7 @@ class Launches(Version):
         dense = [x if x.is_contiguous() else dev_ctx.empty(x.shape, x.dtype) for x in outs]
         place = dev_ctx.target, dev_ctx.stream, dev_ctx.allocator()
         layouts = [list(map(_layout, each)) for each in (tensors, dense)]
-        body = self.snapshots()[0].root.clone
+        body = self._scope(self.function).root.clone
         dev_ctx.call(self._run, body, *place, signature, sizes, *layouts, isinstance(out, tuple))
         for written, given in zip(dense, outs, strict=True):
             if written is not given:
@@ -170,7 +173,7 @@ class Launches(Version):
         outputs: Args,
         is_tuple: bool,
     ) -> None:
-        if self._is_rule_live:
+        if self._scope(self.options["infer_meta"]).is_live:
             self._check_rule(signature, sizes, inputs, outputs)
         frame = Frame(self.name, target, stream, allocate)
         args = arguments_of(signature, [frame.view(*x) for x in inputs], sizes)
@@ -213,7 +216,7 @@ class Launches(Version):
     def pull_back(self, args: Args, out: Result, out_grad: Result) -> list[Array]:
         """Call the user's gradient, and check its entry for each argument."""
         op = f"{self.name}.gradient"
-        if not (gradient := self.snapshots()[0].root.gradient):
+        if not (gradient := self._scope(self.function).root.gradient):
             raise TypeError(
                 f"{self.name}: has no gradient: give it one with @{op}, or stop the gradient "
                 "before it"
@@ -277,3 +280,6 @@ class Launches(Version):
                 )
             found.append(own if own is None or own.dtype == x.dtype else xp.astype(own, x.dtype))
         return [found]
+
+
+_results_of = unguarded(Launches._results)

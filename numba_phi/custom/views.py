@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -21,6 +22,7 @@ from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, Allocator, Place, S
 from ..core.backend import chosen
 from ..core.context import DeviceContext
 from ..core.dispatch import Binding, Redispatch
+from ..core.dtypes import native
 from ..core.tensor import Array, DenseTensor, Meta, Shape, contiguous_strides, vector_at
 from ..funcs.copy import convert, copy
 from ..ops.op import Op
@@ -56,8 +58,8 @@ class Frame:
 
     def fresh(self, shape: Shape, dtype: np.dtype, address: int, owner: object = None) -> "View":
         """View new memory as a row-major array."""
-        strides, block = contiguous_strides(shape, dtype.itemsize), SimpleNamespace(owner=owner)
-        block.is_written = False
+        strides = contiguous_strides(shape, dtype.itemsize)
+        block = SimpleNamespace(owner=owner, is_written=False)
         if self.inspection and 0 not in shape:
             ctypes.memset(address, self.inspection.filler, math.prod(shape) * dtype.itemsize)
         return View(self, shape, strides, dtype, address, block, True)
@@ -215,13 +217,17 @@ def clear(x: View) -> View:
     return x
 
 
-def _empty_like(x: View, dtype: DTypeLike | None = None, *, shape: Any = None) -> View:
+def _empty_like(x: View, dtype: Any = None, *, shape: Any = None) -> View:
     lengths = x.shape if shape is None else tuple(map(operator.index, _listed([shape])))
     if min(lengths, default=0) < 0:
         raise ValueError(f"{x.frame.op}: a length must not be negative, got {lengths}")
-    own = x.dtype if dtype is None else as_dtype(dtype)
-    adapters.check_array(x.frame.op, lengths, own)
-    return x.frame.empty(lengths, own)
+    return x.frame.empty(lengths, x.dtype if dtype is None else _known_dtype(x.frame.op, dtype))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _known_dtype(op: str, dtype: Any) -> np.dtype:
+    adapters.check_array(op, (), own := native(as_dtype(dtype)))
+    return own
 
 
 def _full_like(x: View, fill_value: Array, *args: Any, **named: Any) -> View:

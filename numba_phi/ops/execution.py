@@ -18,7 +18,7 @@ from ..backends.simulator.target import SIMULATOR
 from ..compiler.binding import array_at
 from ..compiler.launch import Target
 from ..core import checks
-from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, ArrayInfo, Place
+from ..core.adapters import HOST, SIMULATED_DEVICE, Adapter, Allocator, ArrayInfo, Place
 from ..core.backend import host_target, using
 from ..core.context import DeviceContext
 from ..core.dtypes import UINT8, native
@@ -378,10 +378,15 @@ def share_memory(first: tuple[Any, ...], second: tuple[Any, ...], distance: int)
         return True
 
 
+@functools.lru_cache(maxsize=256)
+def _allocator_of_bytes(adapter: Adapter, place: Place, size: int) -> Allocator:
+    return adapter.allocator(place, (size,), (1,), UINT8)
+
+
 def _allocate_beside(
     adapter: Adapter, place: Place, beside: Array, device: Device | None, stream: int, size: int
 ) -> tuple[Array, int]:
-    memory = adapter.allocator(place, (size,), (1,), UINT8)(beside)
+    memory = _allocator_of_bytes(adapter, place, size)(beside)
     if device and not adapter.pool_knows_graphs:
         device.keep_for_graph(stream, memory[0])
     return memory
