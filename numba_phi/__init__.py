@@ -49,7 +49,7 @@ from .user.scan_kernel import ScanKernel
 if _TYPE_CHECKING:
     from . import distributed, nn, optim, testing  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ElementwiseKernel",

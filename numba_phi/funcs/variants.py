@@ -2,6 +2,16 @@
 
 A thread handles `unroll` vectors of `lanes` adjacent output elements. The rules choose those
 numbers, how a vector finds its elements, and the order in which threads take vectors.
+
+- Usually a thread takes 16 bytes of the output, with one access for each aligned operand.
+- For ragged or misaligned rows, stores stay 16 bytes wide, and loads go an element at a time.
+- Narrow elements in tiny planes, or with gaps between them, get 4 or 8 lanes, which need fewer
+  divisions or touch fewer cache lines.
+- With scattered outputs or many gathered inputs, neighbouring threads take neighbouring elements.
+- For a transposed input, threads go down a tile's rows in the input's order, so both sides move in
+  whole sectors. If its elements are narrow and its rows ragged, all threads of a warp read the same
+  few columns at once, and then rotate their lanes into place.
+- With a fast path, only a vector where the short formula is not exact takes the long one.
 """
 
 import enum

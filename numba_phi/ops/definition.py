@@ -87,7 +87,20 @@ class Definition:
 
     `infer_meta(name, *args)` checks the arguments and returns the results' `Meta`. Its annotations
     declare the parameters: arrays first, then attributes, and last any `PerCall` or `Generator`.
-    `kernel(dev_ctx, *args, out)` then fills the results. docs/architecture.md has the other rules.
+    `kernel(dev_ctx, *args, out)` then fills the results.
+
+    `vjp` returns the gradients of the first array parameters, from other operators. The names of
+    its parameters select what it receives: `grad`, any parameter, `x_shape` for only the shape of
+    `x`, `wanted` for which arrays need a gradient, `result` with `keeps_result`, and `xp` for the
+    framework's array functions. Only the arrays that it names are saved.
+
+    `batch` takes the batch's size and the arguments, each array with the batch in front, and
+    returns the arguments of one call for all of them. The result is reshaped to fit. With no rule,
+    or None, the samples run one by one.
+
+    `chunks` takes `Blocks` and the arguments with Dask arrays, and returns the lazy result, or None
+    for `pointwise` to apply. `steps` takes the rank and the arguments, and xarray's labels follow
+    what it returns. `in_place` lets `out` be an input without a copy.
     """
 
     name: str

@@ -3,6 +3,9 @@
 One position of each key gets into a small hash table and becomes its owner, and the others join
 its group. A GPU serves about one write every 2 ns to a line of memory, and a hot key may come
 hundreds of thousands of times. So its positions avoid writing to one place.
+
+There is one race on purpose, where any of several writes may win. It is in global memory, which
+racecheck does not watch.
 """
 
 from collections.abc import Callable, Sequence
