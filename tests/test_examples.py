@@ -3,6 +3,8 @@
 import doctest
 import importlib.util
 import inspect
+import re
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,12 @@ import pytest
 import numba_phi as phi
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS = {
     ">>> import torch": "torch",
     ">>> import math, torch": "torch",
     ">>> import jax": "jax",
+    ">>> import paddle": "paddle",
     ">>> import dask": "dask",
     " in count.ptx": "numba_cuda",
     ").ptx(": "numba_cuda",
@@ -47,9 +51,13 @@ def texts():
                 method = getattr(item, member) if is_public else None
                 if inspect.isroutine(method) and is_ours(method):
                     yield method.__qualname__, method.__doc__
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        if ">>>" in (text := page.read_text(encoding="utf-8")):
-            yield page.name, text.replace("```", "")
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8").replace("```", "")
+        if page.name == "libraries.md":  # each framework's example runs without the others
+            start, *sections = text.split("\n## ")
+            yield from ((f"{page.name}-{x.split()[0]}", start + x) for x in sections if ">>>" in x)
+        elif ">>>" in text:
+            yield page.name, text
 
 
 TEXTS = dict(texts())
@@ -62,8 +70,24 @@ def test_example(device, name, tmp_path, monkeypatch):
     for sign, library in NEEDS.items():
         if sign in TEXTS[name] and not importlib.util.find_spec(library):
             pytest.skip(f"needs {library}")
+    if ">>> import paddle" in TEXTS[name]:
+        with warnings.catch_warnings(action="ignore"):  # it warns of a missing ccache
+            importlib.import_module("paddle")
     monkeypatch.chdir(tmp_path)
     test = doctest.DocTestParser().get_doctest(TEXTS[name], {"np": np, "phi": phi}, name, name, 0)
-    failed, attempted = doctest.DocTestRunner().run(test)
+    is_compiled = "= torch.compile(" in TEXTS[name]  # which later removes its own globals
+    failed, attempted = doctest.DocTestRunner().run(test, clear_globs=not is_compiled)
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
+            assert anchor in anchors, path

@@ -28,6 +28,12 @@ def simulate(
     for a fault that a GPU would run past. `allow` waives the races on lines such as
     `"kernels.py:12"`, and `gpu="sm_86"` stands for that card and not for an H100.
 
+    With `check`, an index out of bounds reaches the element at that address if it is in the same
+    array, and else reads zero and writes nothing. Without `check` it raises, as it always does in a
+    `ForRange`. As on a GPU, a kernel with one declared signature takes an array's bytes as the
+    declared dtype. Device arrays work only inside the block. `skipped`, an attribute of the list,
+    tells what was left out.
+
     >>> from numba import cuda
     >>> with phi.testing.simulate(check=True) as findings:
     ...     @cuda.jit
