@@ -181,7 +181,7 @@ class Schedule:
                 for folded, axes in {
                     (x.operands[0], x.detail.axes): 0 for x, _ in loop.lowering.folds
                 }:
-                    if folded.shape == node.shape:
+                    if folded.shape == node.shape and node.size == count * host.length:
                         yield Placed.along(result, node.shape, axes)
         part = _as_sum_across_rows(result)
         if part and not loop.is_map and part.pattern() == host.pattern():
