@@ -21,7 +21,7 @@ from ..user import promotion
 from ..user.promotion import STRONG, WEAK, ArrayKind, real_of
 from .functions import Convert, Ufunc, rehearsed
 from .graph import ArrayGraph, Node, TableData
-from .variables import class_of, is_number, term_of, variable
+from .variables import class_of, concrete, is_number, term_of, variable
 
 ROUTINES: dict[Any, Callable[..., Any]] = {}  # NumPy's functions, which `routines` defines
 _FOLDS = {np.add: "sum", np.multiply: "prod", np.maximum: "max", np.minimum: "min"}
@@ -63,7 +63,7 @@ class Tracer:
             return np.stack(x)  # type: ignore[return-value]
         if adapters.find(x) not in (None, adapters.NUMPY):
             raise TypeError(f"it reads a {type(x).__name__}, which has to be one of its arguments")
-        values = np.array(adapters.as_array(self.op, x), order="C")
+        values = np.array(adapters.as_array(self.op, concrete(x)), order="C")
         checks.dtype(self.op, "a constant", dtypes.native(values.dtype), dtypes.ALL)
         values = values.astype(dtypes.native(values.dtype), copy=False)
         dtype = compute_dtype(values.dtype)
@@ -252,7 +252,10 @@ class GraphArray(NDArrayOperatorsMixin):
         is_scalar = type(out) is GraphArray and not out.ndim  # which `+=` replaces, as in NumPy
         return result if out is None or is_scalar else assigned(out, result)
 
-    __array__ = _refused("its arrays have no values yet, which this function of NumPy's needs")
+    __array__ = _refused(
+        "its arrays have no values yet, which this function of NumPy's needs. "
+        "To index a constant with one, use np.take"
+    )
     __bool__ = _refused(f"an `if` cannot depend on an array's values: {_SCALAR_ADVICE}")
     __float__ = __int__ = __index__ = __complex__ = item = tolist = _refused(
         f"an array has no value as a Python number: {_SCALAR_ADVICE}"

@@ -44,14 +44,43 @@ def _ones(shape: Any, dtype: Any = None) -> Any:
     return _full(shape, 1.0 if dtype is None else 1, dtype)
 
 
+def _is_traced(x: Any) -> bool:
+    return any(map(_is_traced, x)) if type(x) in (tuple, list) else hasattr(type(x), "tracer")
+
+
+def _take(a: Any, indices: Any, *args: Any, **named: Any) -> Any:
+    a = body_tracer.get().tracer.array(a) if _is_traced(indices) else _asarray(a)
+    return np.take(np.asarray(a) if type(a) is Table else a, indices, *args, **named)
+
+
+class Table(np.ndarray):
+    """A constant array, which a body may index with the arrays that are being traced."""
+
+    take = _take
+
+    def __getitem__(self, index: Any) -> Any:
+        if _is_traced(index):
+            return body_tracer.get().tracer.array(self)[index]
+        return super().__getitem__(index)
+
+    def __array_wrap__(self, array: Any, *args: Any) -> Any:
+        return array.view(Table) if array.ndim else array[()]
+
+
+def _array(object: Any, *args: Any, **named: Any) -> Table:
+    return np.array(concrete(object), *args, **named).view(Table)
+
+
 def _asarray(a: Any, dtype: Any = None) -> Any:
-    x = body_tracer.get().tracer.array(a) if hasattr(type(a), "tracer") else np.asarray(a, dtype)
+    if not _is_traced(a):
+        return np.asarray(concrete(a), dtype).view(Table)
+    x = body_tracer.get().tracer.array(a)
     return x if dtype is None else x.astype(dtype, copy=False)
 
 
 # NumPy makes these with no array to dispatch on. Ours take symbolic sizes, and no memory.
 _MAKERS: dict[Any, Any] = {np.arange: _arange, np.full: _full, np.ones: _ones, np.asarray: _asarray}
-_MAKERS |= {np.zeros: _zeros, np.empty: _zeros}
+_MAKERS |= {np.zeros: _zeros, np.empty: _zeros, np.array: _array, np.take: _take}
 
 
 class Pinned:
@@ -234,7 +263,7 @@ class Scope(Snapshot):
         self.tests.append(snapshot.watch_array(array, content := array.tobytes()))
         self._note(array.shape, array.dtype)
         self._hash.update(content)
-        (own := array.copy()).flags.writeable = False
+        (own := array.copy().view(Table)).flags.writeable = False
         return own
 
     def _module(self, module: ModuleType, attributes: list[str], narrows: bool) -> object:

@@ -15,7 +15,7 @@ from .arrays import ROUTINES, GraphArray, assigned, held
 from .functions import Convert, Literal
 from .graph import Node, ancestors
 from .ranges import value_range
-from .routines import axes_of, axis_of, is_listed, routine, tracer_of
+from .routines import axis_of, is_listed, routine, tracer_of
 from .transposes import transposed
 from .variables import class_of, concrete, term_of, variable
 
@@ -71,6 +71,7 @@ def _sliced(x: GraphArray, axis: int, part: slice) -> GraphArray:
 def _subscript(x: GraphArray, index: Any) -> GraphArray:
     op, items = x.tracer.op, list(index) if type(index) is tuple else [index]
     dots = [k for k, each in enumerate(items) if each is ...] or [len(items)]
+    has_dots = dots[0] < len(items)
     left = x.ndim - sum(each is not None and each is not ... for each in items)
     if any(
         np.result_type(each).kind == "b" for each in items if isinstance(each, np.ndarray | bool)
@@ -78,7 +79,7 @@ def _subscript(x: GraphArray, index: Any) -> GraphArray:
         raise TypeError("a shape cannot depend on a mask's values: use np.where")
     if left < 0 or len(dots) > 1:
         raise IndexError(f"{op}: too many indices for an array of shape {list(x.shape)}")
-    is_array = [isinstance(each, np.ndarray | list | tuple) for each in items]
+    is_array = [isinstance(each, np.ndarray | list | tuple | range) for each in items]
     places = [
         k for k, each in enumerate(items) if is_array[k] or isinstance(each, int | np.integer)
     ]
@@ -90,7 +91,7 @@ def _subscript(x: GraphArray, index: Any) -> GraphArray:
         elif isinstance(each, slice):
             result = _sliced(result, axis, each)
         elif any(is_array):
-            taken[axis] = x.tracer.array(each)
+            taken[axis] = _indices(x, each)
         else:
             k, n = _integer(x, "an index", each), result.shape[axis]
             if not -n <= k < n:
@@ -98,11 +99,17 @@ def _subscript(x: GraphArray, index: Any) -> GraphArray:
             result, axis = _window(result, axis, k + n if k < 0 else k, 1).squeeze(axis), axis - 1
         axis += 1
     if not taken:
-        return x.viewed(result.node)
+        return x.viewed(result.node) if result.ndim or has_dots else result  # a scalar is a copy
     return _gathered(result, taken, min(taken) if places[-1] - places[0] < len(places) else 0)
 
 
 # ---- Gathers and scatters ----
+
+
+def _indices(x: GraphArray, given: Any) -> GraphArray:
+    """Return a copy, so that no view of it keeps the body from changing its own array."""
+    is_empty = isinstance(given, list | tuple | range) and not given
+    return x.tracer.array(np.zeros(0, INT64) if is_empty else given).copy()
 
 
 def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | None]) -> Any:
@@ -157,10 +164,15 @@ def _counted_axis(index: Node) -> Any:
 
 
 @routine(np.take)
-def _take(a: Any, indices: Any, axis: Any = None) -> GraphArray:
+def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> GraphArray:
     a = tracer_of(a, indices).array(a)
     a, k = (a.flatten(), 0) if axis is None else (a, axis_of(a, axis))
-    return _gathered(a, {k: a.tracer.array(indices)}, k)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"{a.tracer.op}: mode must be raise, wrap or clip, got {mode!r}")
+    index: Any = _indices(a, indices)
+    if mode != "raise" and (n := a.shape[k]) > 0:
+        index = index % n if mode == "wrap" else np.clip(index, 0, n - 1)
+    return _gathered(a, {k: index}, k)
 
 
 @routine(np.take_along_axis)
@@ -177,15 +189,14 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> GraphArray:
     return _taken(arr, [_broadcast_to(indices.copy(), shape)], axes)
 
 
-@routine((np.add, "at"))
-def _add_at(a: Any, indices: Any, b: Any) -> None:
+def _add_at(name: str, a: Any, indices: Any, b: Any) -> None:
     """Read an array of integers at the indices, and send the terms back the way that they came."""
     tracer = tracer_of(a, b, *(indices if type(indices) is tuple else [indices]))
     graph, target = tracer.graph, tracer.array(a)
     start = graph.input(None, target.node.shape, INT64)
     read = _subscript(GraphArray(tracer, start, INT64), indices)
     own = _broadcast_to(np.zeros_like(target, shape=()), read.shape)
-    terms = tracer.mapped("add", own, b)
+    terms = tracer.mapped(name, own, b)
     checks.shape(tracer.op, "the terms, once they are broadcast,", terms.shape, read.shape)
     wide = INT64 if terms.dtype == BOOL else terms.node.dtype
     node, values = read.node, graph.convert(terms.node, wide)
@@ -203,7 +214,8 @@ def _is_zeroing(x: Node) -> bool:
     return isinstance(x.detail, Convert) or (isinstance(x.detail, Literal) and x.detail.value == 0)
 
 
-ROUTINES[np.subtract, "at"] = lambda a, indices, b: _add_at(a, indices, -b)
+for _ufunc in np.add, np.subtract:
+    ROUTINES[_ufunc, "at"] = functools.partial(_add_at, _ufunc.__name__)
 
 
 # ---- Shifts, which are made of windows ----
@@ -264,7 +276,10 @@ def _roll(a: GraphArray, shift: Any, axis: Any = None) -> GraphArray:
 
 
 def _pairs(a: GraphArray, name: str, given: Any) -> list[tuple[Any, Any]]:
-    """Return what `np.pad` takes as a number, a pair, or a pair for each axis."""
+    """Return what `np.pad` takes as a number, a pair, or a pair for each axis or for some."""
+    if isinstance(given, dict):
+        named = {axis_of(a, k): x if is_listed(x) else [x] for k, x in given.items()}
+        given = [named.get(k, [0]) for k in range(a.ndim)]
     rows = given if is_listed(given) and len(given) and is_listed(given[0]) else [given]
     rows = [list(x) if is_listed(x) else [x] for x in rows]
     if len(rows) not in (1, a.ndim) or any(len(x) not in (1, 2) for x in rows):
@@ -315,6 +330,17 @@ def _periodic(x: GraphArray, k: int, low: int, high: int, is_reflected: bool) ->
     return _concatenate(parts, k)
 
 
-ROUTINES[np.diff] = lambda a, n=1, axis=-1: functools.reduce(
-    lambda x, k: _sliced(x, k, slice(1, None)) - _sliced(x, k, slice(-1)), axes_of(a, axis) * n, a
-)
+@routine(np.diff)
+def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    a = tracer_of(a, prepend, append).array(a)
+    if (n := _integer(a, "n", n)) < 0:
+        raise ValueError(f"{a.tracer.op}: the order of a difference cannot be negative, got {n}")
+    k = axis_of(a, axis)
+    parts = [a.tracer.array(x) for x in (prepend, a, append) if x is not None]
+    if n > 0 and len(parts) > 1:
+        end = *a.shape[:k], 1, *a.shape[k + 1 :]
+        a = _concatenate([x if x.ndim else _broadcast_to(x.copy(), end) for x in parts], k)
+    difference = np.not_equal if a.dtype == BOOL else np.subtract
+    for _ in range(n):
+        a = difference(_sliced(a, k, slice(1, None)), _sliced(a, k, slice(-1)))
+    return a

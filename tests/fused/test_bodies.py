@@ -46,6 +46,16 @@ def loops(x):
     )
 
 
+def hops(x):
+    at = x.argmax(0)
+    y = x[at]
+    at += 1
+    y += y[0, 0]
+    np.subtract.at(y, at, at.astype("u8"))
+    np.subtract.at(y, [1, 1], [1, 2, 3, 4])
+    return y
+
+
 BODIES = {
     "folds": lambda x: (x.prod(0), x.std(ddof=1), x.argmin(), (x > 0).any(1), np.all(x < 2)),
     "counts": lambda x: ((x > 0).sum(0), (x > 0).mean(), np.linalg.norm(x, axis=1)),
@@ -74,6 +84,23 @@ BODIES = {
         x[1, IDS],
         x[IDS, None, 0],
     ),
+    "look-ups in constants": lambda x: (
+        TABLE[x.argmax(1)] * TABLE.sum(),
+        np.cos(TABLE)[np.arange(x.shape[0])],
+        np.array([[1, 2], [3, x.shape[0]]])[:, (x > 0) * 1],
+        np.take(np.eye(4), x.argmin(1), 0) + TABLE.take([0, 0, 1, 2]) * TABLE.take(x.argmin(0)),
+    ),
+    "other indices": lambda x: (
+        x[range(3), [0, x.shape[1] - 1, 1]],
+        x[[]],
+        *(np.take(x, x.argmax(0) * 7 - 6, 1, mode=mode) for mode in ("wrap", "clip")),
+    ),
+    "differences": lambda x: (
+        np.diff(x > 0),
+        np.diff(x, 2, 0, prepend=0, append=x[:2]),
+        np.diff(x, 0, prepend=1),
+    ),
+    "changes after a gather": hops,
     "integers": lambda x: (
         ((x * 9).astype("i4") // 2) ** 2 % 5,
         abs(x.argmax(0) - 5) ** x.argmin(0),

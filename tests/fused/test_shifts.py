@@ -25,6 +25,19 @@ def test_a_shift_moves_the_bits(device, dtype, width):
             assert_same_bits(got, want)
 
 
+def test_a_dictionary_names_the_axes_to_pad():
+    x = sample((2, 3, 2))
+    found = phi.FusedKernel(lambda x: np.pad(x, {0: (1, 2), -1: 3}))(x)
+    assert_same_bits(found, np.pad(x, [(1, 2), (0, 0), (3, 3)]))
+
+
+def test_the_gradient_of_one_row_that_is_broadcast(device):
+    x, y, grad = sample((3, 4)), sample((5, 4), seed=1), sample((5, 4), seed=2)
+    found = device.call(phi.FusedKernel(lambda x, y: y * x[0]).grad, x, y, out_grad=grad)
+    np.testing.assert_allclose(found[0], np.pad([(y * grad).sum(0)], [(0, 2), (0, 0)]), 1e-5)
+    assert_same_bits(found[1], grad * x[0])
+
+
 PROGRAMS = {
     rope: lambda n: [(2, 3, 2, n), (3, 1, n), (3, 1, n)],
     stencil: lambda n: [(3, n)],
