@@ -39,6 +39,8 @@ def _tensor(x: Meta) -> DenseTensor:
 
 def _argument(op: str, x: Any) -> DenseTensor:
     """Describe an array by its own layout, unless it is lazy or a tracer."""
+    if isinstance(x, DenseTensor):
+        return x
     x = adapters.as_array(op, x)
     if isinstance(adapters.find(x), adapters.RedispatchAdapter):
         return _tensor(adapters.meta_of(op, x))

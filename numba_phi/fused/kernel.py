@@ -235,6 +235,15 @@ class FusedKernel(UserKernel):
         version, call = self._present(), self._arguments(args, named, None, None)
         return self._settled(call, True, lambda call: explained(version, call), args)[1]
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """Show Jupyter the launches too, once a call has told what the arrays are like."""
+        version = self._present()
+        printer.text(repr(self))
+        if call := version.planned:
+            arrays = ", ".join(f"{x.dtype}{list(x.shape)}" for x in call.arrays)
+            launches = self._settled(call, True, lambda call: explained(version, call))[1]
+            printer.text(f"\nOn a GPU, for an earlier call's {arrays}:\n{launches}")
+
 
 def _with_operand(call: Arguments, x: Lazy) -> Arguments:
     signature = call.signature

@@ -83,6 +83,7 @@ class Fused(Version):
         self._tapes = functools.lru_cache(maxsize=16, typed=True)(_tape)
         self._traces = functools.lru_cache(maxsize=16)(lambda *key: [])
         self._labels = functools.lru_cache(maxsize=16)(chunks.labels)
+        self.planned: Arguments | None = None  # the latest call that made a plan, with no memory
 
     def traced(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> Traced:
         """Trace a call, or find it again if it has the same numbers, or the very same symbols."""
@@ -144,6 +145,9 @@ class Fused(Version):
         with self.explaining():
             schedule = Schedule(dev_ctx, results, tensors, as_list(out), scalars)
             schedule.launch(self.symbol + suffix)
+        if not signature.stages:
+            own = [DenseTensor(value_of(x.shape), x.dtype, value_of(x.strides)) for x in tensors]
+            self.planned = Arguments(own, signature, value_of(sizes), ()).with_options(results=None)
 
     def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
         """Tell whether the host has to wait for a GPU."""

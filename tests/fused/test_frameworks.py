@@ -1,5 +1,7 @@
 """A `FusedKernel` in PyTorch, JAX, Paddle and Dask, and under their transforms."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -188,3 +190,19 @@ def test_paddle_trains_with_no_pytorch_imported():
     assert "[0.25, -0.25]" in run_python(
         code + "phi.softmax(x)[0].backward(); print(x.grad.tolist())"
     )
+
+
+def test_jupyter_shows_the_launches_of_a_call_and_keeps_no_array():
+    pretty = pytest.importorskip("IPython.lib.pretty").pretty
+    kernel = phi.FusedKernel(lambda x, w, shift: (x - x.mean(-1, keepdims=True)) * w + shift)
+    assert pretty(kernel) == repr(kernel)
+    x, w = np.ones((6, 40), "f4"), np.ones(40, "f4")
+    with phi.backend("cpu"):
+        kernel(x, w, 0.5)
+        kernel.grad(x, w, 0.5, out_grad=x)
+    want, alive = kernel.explain(x, w, 0.5), weakref.ref(x)
+    del x
+    assert alive() is None
+    first, arrays, launches = pretty(kernel).split("\n", 2)
+    assert (first, launches) == (repr(kernel), want)
+    assert "float32[6, 40], float32[40]" in arrays
