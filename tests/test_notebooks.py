@@ -23,6 +23,7 @@ def test_notebook(path):
         """,
         str(path),
         NUMBA_ENABLE_CUDASIM=0,
+        OMP_NUM_THREADS=1,  # PyTorch's threads spin, which takes minutes on a busy machine
     )
     assert "image/" in printed
     assert "Warning" not in printed
