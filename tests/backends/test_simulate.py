@@ -343,3 +343,21 @@ def test_beside_a_real_gpu_each_array_stays_on_its_side():
             kernel[1, 1](real)
     kernel[1, 1](real)
     assert x[0] == real.copy_to_host()[0] == 1
+
+
+def test_only_a_launch_that_is_slow_throughout_is_stopped(monkeypatch):
+    monkeypatch.setattr("numba_phi.backends.simulator.scheduler._TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr("numba_phi.backends.simulator.scheduler._MOST_SECONDS", 2)
+
+    def count(visits, busy):
+        for _ in range(90 if cuda.blockIdx.x < busy else 0):
+            cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            visits[cuda.blockIdx.x % len(visits)] += 1
+
+    with phi.testing.simulate():
+        kernel, visits = cuda.jit(count), np.zeros(1000, np.int32)
+        kernel[1000, 32](visits, 30)
+        assert (visits == 1).all()
+        with pytest.raises(ValueError, match="count: the simulator has no time for so large"):
+            kernel[10**6, 32](visits, 10**6)

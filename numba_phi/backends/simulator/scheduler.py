@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import operator
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -23,6 +24,7 @@ from .threads import WARP_SIZE, Steps, Thread, Thrown, Wait, describe, joined, p
 _TURNS = 100  # of its loops, after which a thread lets the others run
 _MEETINGS = 100  # of its threads, after which a block does
 _ROUNDS_BETWEEN_STATES = 64  # since it is slow to look for a state that came before
+_TRIAL_SECONDS, _MOST_SECONDS = 5, 3600  # after the first, a launch's whole time is estimated
 _ROUNDS_ON_GARBAGE = (
     1000  # after which a launch that has read a value that means nothing is stopped
 )
@@ -263,16 +265,25 @@ class ThreadGrid:
                 self.checker.finish()
 
     def _run(self, start: Callable[[], Steps]) -> None:
-        numbers, states = iter(range(math.prod(self.grid_dim))[:: self.direction]), set()
+        order = range(math.prod(self.grid_dim))[:: self.direction]
+        numbers, left, states = iter(order), len(order), set()
         blocks: list[Block] = []
-        ended, rounds = None, 0
-        while blocks or operator.length_hint(numbers):
-            blocks += [Block(self, k, start) for k in itertools.islice(numbers, 1)]
+        ended, rounds, began, is_tried = None, 0, time.thread_time(), False
+        while blocks or left:
+            if not is_tried and left and (spent := time.thread_time() - began) > _TRIAL_SECONDS:
+                estimate = spent / max(len(order) - left, 1) * left
+                if is_tried := estimate > _MOST_SECONDS:
+                    blocks.append(late := Block(self, order[-1 - left // 8], start))
+                    self._refuse_if_slow(late, left, estimate)
+                    numbers, left = filter(late.number.__ne__, numbers), left - 1
+            if left:
+                blocks.append(Block(self, next(numbers), start))
+                left -= 1
             for block in blocks:
                 block.advance()
             ended = ended or next((block for block in blocks if not block.live()), None)
             blocks = [block for block in blocks if block.live()]
-            if not blocks or operator.length_hint(numbers):
+            if not blocks or left:
                 continue
             live = [each for block in blocks for each in block.live()]
             if all(each.wait and each.wait.scope == "grid" for each in live):
@@ -287,6 +298,16 @@ class ThreadGrid:
                 if is_lost and rounds > _ROUNDS_ON_GARBAGE:
                     reason = "the kernel was stopped, since it loops on after a bad access"
                     raise KernelError(f"{reason}\n{_doing(live[0])}")
+
+    def _refuse_if_slow(self, late: Block, left: int, estimate: float) -> None:
+        """Time a late block too, since the first ones may be the only ones with work to do."""
+        began = time.thread_time()
+        late.advance()
+        if (seconds := min((time.thread_time() - began) * left, estimate)) > _MOST_SECONDS:
+            raise ValueError(
+                f"{self.name}: the simulator has no time for so large a launch: it would take "
+                f"{seconds / 3600:.1f} hours or more, and the limit is one. Use smaller arrays"
+            )
 
     def _state(self, blocks: Sequence[Block]) -> Iterator[object]:
         """Yield all that decides what happens next. If it ever comes again, nothing will end."""
