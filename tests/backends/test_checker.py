@@ -17,7 +17,7 @@ from numba import cuda, float32, from_dtype, int32, literal_unroll
 import gallery
 import numba_phi as phi
 from gallery_faults import FAULTS, GLOBAL, MISSED, SHARED, UNWRITTEN, planted, symbol
-from numba_phi.backends.gpu import compiled
+from numba_phi.backends.gpu import offline
 from numba_phi.backends.simulator.races import MemoryAccess
 from numba_phi.testing import KernelError, check
 from support import SCRIPTS
@@ -31,7 +31,7 @@ needs_compiler = pytest.mark.skipif(
 def verdict(function, config, *args, **options):
     """Return what `check` finds in a function, or "", without the seconds of its last step."""
     kernel = function if isinstance(function, phi.Kernel) else phi.Kernel(cuda.jit(function))
-    with mock.patch.object(compiled, "ptx"):
+    with mock.patch.object(offline, "with_gpu_compiler"):
         try:
             check(kernel[config], *args, **options)
         except KernelError as error:
@@ -158,7 +158,7 @@ def test_another_card_has_its_own_limits_and_target():
         verdict(kernel, (1, 1, 0, 100 << 10), x, gpu="sm_86")
     with pytest.raises(ValueError, match="gpu must be one of sm_75"):
         verdict(kernel, (1, 1), x, gpu="A100")
-    with mock.patch.object(compiled.offline, "with_gpu_compiler") as compiler:
+    with mock.patch.object(offline, "with_gpu_compiler") as compiler:
         check(kernel[1, 1], x, gpu="sm_86")
     assert (8, 6) in compiler.call_args.args[0]._job
 
