@@ -61,6 +61,18 @@ def _(x, *, out_grad):
     return upside_down(out_grad)
 
 
+@phi.FusedKernel
+def looked_up(x, w, ids):
+    total = np.zeros_like(x, shape=(4, x.shape[1]))
+    np.add.at(total, ids, x)
+    return total[ids] * w[ids][:, None]
+
+
+def plain_looked_up(x, w):
+    ids = labels(x)
+    return x.new_zeros(4, 4).index_add(0, ids, x)[ids] * w[ids][:, None]
+
+
 def labels(x):
     found = torch.arange(len(x), device=x.device) % 4
     return spread(found, x.device_mesh, Shard(0)) if isinstance(x, DTensor) else found
@@ -95,6 +107,7 @@ CASES = {  # each takes a matrix and a row: on DTensors, and then the reference
         lambda x, w: phi.cross_entropy(x, labels(x), reduction="none"),
         lambda x, w: F.cross_entropy(x, labels(x), reduction="none"),
     ),
+    "indexed": (lambda x, w: looked_up(x, w, labels(x)), plain_looked_up),
     "tril": (lambda x, w: phi.tril(x.clone(), -1), lambda x, w: x.tril(-1)),
     "flip": (lambda x, w: phi.flip(x, 0), lambda x, w: x.flip(0)),
     "operator": (lambda x, w: upside_down(x), lambda x, w: x.flip(0)),
