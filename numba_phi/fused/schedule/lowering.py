@@ -40,6 +40,7 @@ from .forms import Form, NotLinear, Taken, combined, reach, reshaped
 
 _MOST_VISITS = 9  # at which one node is computed, before it is stored instead
 _MOST_INPUTS = 48
+_MOST_FOLDS = 8  # of earlier passes, through which a chain of maps is computed again
 
 
 class Spill(Exception):
@@ -100,6 +101,8 @@ class Lowering:
         self._steps: dict[FormulaStep, int] = {}
         self._indices: dict[int, int] = {}  # for a step that widens an index, the one that reads it
         self._known: dict[Hashable, int] = {}
+        self.reads: set[Node] = set()
+        self._finished: set[Node] = set()  # the maps that could be stored
         self._windowed: set[Node] = set()  # the stored nodes that are read beyond their ends
         self._gathers: list[int] = []  # the steps that give their offsets
 
@@ -132,6 +135,7 @@ class Lowering:
         if key not in self._known:
             self._known[key] = self._step(Read(len(self.sources)))
             self.sources.append(LoopInput(stored, make))
+            self.reads.update([stored] if stored else ())
         return self._known[key]
 
     def _index(self, form: Form) -> Index:
@@ -260,11 +264,21 @@ class Lowering:
             return self._load(node, at)
         if (key := (node.number, at.name())) not in self._known:
             self._known[key] = yield from self._lowered(node, at)
-            is_inner = node not in self._roots and node.kind == "apply" and bool(node.operands)
-            is_much = self.computed[node] > _MOST_VISITS or len(self.sources) > _MOST_INPUTS
-            if is_inner and is_much:
-                raise Spill(node)
+            if node not in self._roots and node.kind == "apply" and node.operands:
+                folds = sum(x.kind == "fold" for x in self.reads)
+                if len(self.sources) > _MOST_INPUTS or folds > _MOST_FOLDS:
+                    raise Spill(node)
+                if self.computed[node] > _MOST_VISITS:
+                    raise Spill(self._highest_above(node))
+                self._finished.add(node)
         return self._known[key]
+
+    def _highest_above(self, node: Node) -> Node:
+        """Return the last node that needs this one, and that was finished within the limits."""
+        above = {node}
+        for x in sorted(self.computed, key=lambda x: x.number):
+            above.update([x] * (not above.isdisjoint(x.operands)))
+        return max(above & self._finished, key=lambda x: x.number, default=node)
 
     def _lowered(self, node: Node, at: Coordinates) -> Lowered:
         self.computed[node] += 1

@@ -108,7 +108,7 @@ class GraphPass:
         return Counter(x.stored for x in self.lowering.sources if x.stored)
 
     def reads(self) -> set[Node]:
-        return set(self.accesses())
+        return self.lowering.reads
 
     def launch(
         self,

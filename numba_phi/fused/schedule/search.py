@@ -4,10 +4,11 @@ A node is computed wherever it is used, until a pass asks for it to be stored. I
 of an earlier pass, and the search starts again. Results that have the same rows share a pass.
 """
 
+import functools
 import graphlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from .lowering import Coordinates, Lowering, Spill
 from .passes import Folds, GraphPass, Output, Placed, Scatter, Sweep, lowered
 
 _MOST_JOINED = 16  # results in one pass
+_MOST_TRIED = 4  # passes that a result may join: those with which it shares most
+_LONG = 100  # functions of scalars
 _LARGE = 1 << 20  # elements, from which another launch costs less than repeated arithmetic
 _HEAVY = 6  # functions of scalars
 
@@ -48,8 +51,18 @@ def _peeled(node: Node, array: DenseTensor) -> tuple[Node, DenseTensor]:
 def _is_between(first: GraphPass, then: GraphPass) -> bool:
     """Tell whether a pass can never share a loop with a later one."""
     if isinstance(first, Sweep) and isinstance(then, Sweep) and not (first.is_map or then.is_map):
-        return first.parts[0].length != then.parts[0].length
+        a, b = (
+            {(x.operands[0].ndim, x.detail.axes) for x, _ in y.lowering.folds}
+            for y in (first, then)
+        )
+        is_across = a.isdisjoint(b) and {rank for rank, _ in a} == {rank for rank, _ in b}
+        return is_across or first.parts[0].length != then.parts[0].length
     return not isinstance(first, Sweep)
+
+
+def _shared(a: GraphPass, b: GraphPass) -> int:
+    """Count the nodes that two passes both read or compute."""
+    return len(a.reads() & b.reads()) + len(a.lowering.computed.keys() & b.lowering.computed.keys())
 
 
 def _as_sum_across_rows(result: Output) -> Placed | None:
@@ -82,12 +95,23 @@ class Schedule:
         self._spill(
             [x for x in nodes if x.size == 0 and x not in self._stored and x.kind != "call"]
         )
+        # A long chain is cut from its start on, so that no search has to go down all of it.
+        for x in [x for x in nodes if x.kind == "apply" and x.operands and x.size != 0][
+            _LONG::_LONG
+        ]:
+            self._retried(functools.partial(self._cut_below, x))
+        self.passes = self._retried(lambda: self._ordered(self._grouped()))
+
+    def _retried(self, search: Callable[[], Any]) -> Any:
         while True:
             try:
-                self.passes = self._ordered(self._grouped())
-                break
+                return search()
             except Spill as spill:
                 self._spill(spill.args)
+
+    def _cut_below(self, node: Node) -> None:
+        if node not in self._stored:
+            Sweep(self._dev_ctx, [self._part(Output(node, 0, _layout_of(node)))], self._stored)
 
     def _spill(self, nodes: Sequence[Node]) -> None:
         for key in [
@@ -200,12 +224,8 @@ class Schedule:
                 ]
 
     def _joined(self, host: GraphPass, guest: GraphPass) -> GraphPass | None:
-        """Return one pass that does the work of two, if they read something alike and that pays."""
-        is_related = (
-            host.reads() & guest.reads()
-            or host.lowering.computed.keys() & guest.lowering.computed.keys()
-        )
-        if len(host.results) >= _MOST_JOINED or not is_related:
+        """Return one pass that does the work of two, if that pays."""
+        if len(host.results) >= _MOST_JOINED:
             return None
         try:
             if isinstance(host, Folds):
@@ -265,12 +285,14 @@ class Schedule:
     def _far_apart(self, passes: Sequence[GraphPass]) -> dict[GraphPass, set[Node]]:
         """Find the results that each pass cannot join, since another fold's pass lies between."""
         makers = {x.results[0].stored: x for x in passes if x.results[0].place is None}
-        earlier, far = dict[GraphPass, set[GraphPass]](), {x: set[Node]() for x in passes}
+        earlier, beyond = dict[GraphPass, set[GraphPass]](), dict[GraphPass, set[GraphPass]]()
+        far = {x: set[Node]() for x in passes}
         for each in self._ordered(passes):
             read = [makers[x] for x in each.reads() if x in makers]
             earlier[each] = set(read).union(*(earlier[x] for x in read))
-            between = (earlier[x] for x in read if _is_between(x, each))
-            for other in set[GraphPass]().union(*between):
+            sets = ((earlier if _is_between(x, each) else beyond)[x] for x in read)
+            beyond[each] = set[GraphPass]().union(*sets)
+            for other in beyond[each]:
                 far[each].add(other.results[0].stored)
                 far[other].add(each.results[0].stored)
         return far
@@ -290,10 +312,14 @@ class Schedule:
         far = self._far_apart(waiting)
         while waiting:
             guest = waiting.pop(0)
-            for k, host in enumerate(groups):
-                if any(x.stored in far[guest] for x in host.results):
-                    continue
-                joined = self._joined(host, guest)
+            near = (
+                k
+                for k, x in enumerate(groups)
+                if all(y.stored not in far[guest] for y in x.results)
+            )
+            shares = {k: n for k in near if (n := _shared(groups[k], guest))}
+            for k in sorted(sorted(shares, key=lambda k: -shares[k])[:_MOST_TRIED]):
+                joined = self._joined(groups[k], guest)
                 if joined and self._ordered([*groups[:k], joined, *groups[k + 1 :], *waiting]):
                     groups[k] = joined
                     break
