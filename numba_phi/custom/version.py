@@ -209,7 +209,10 @@ class Launches(Version):
         return args
 
     def for_tangents(self, args: Args) -> Args:
-        return args
+        raise TypeError(
+            f"{self.name}: an Operator has no forward mode, since nothing proves its gradient "
+            "linear: use reverse mode, as jacrev does"
+        )
 
     # ---- The gradient ----
 

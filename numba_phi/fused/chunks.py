@@ -40,7 +40,7 @@ def _links(x: Node) -> Iterator[tuple[Axis, Axis | None]]:
             yield from (((x, j), WHOLE) for j in range(x.ndim) if j not in (*pairs.values(), *new))
 
 
-def labels(results: Sequence[Node]) -> dict[Node, list[Hashable]]:
+def labels(results: Sequence[Node], marks_whole: bool = True) -> dict[Node, list[Hashable]]:
     """Give each axis of each node a label."""
     parents: dict[Any, Any] = {}
 
@@ -51,7 +51,7 @@ def labels(results: Sequence[Node]) -> dict[Node, list[Hashable]]:
         return axis
 
     def join(a: Any, b: Any) -> None:
-        if (a := root(a)) != (b := root(b)):
+        if (marks_whole or b is not WHOLE) and (a := root(a)) != (b := root(b)):
             parents.update({b: a} if a is WHOLE else {a: b})
 
     nodes = ancestors(results)

@@ -167,11 +167,11 @@ class Fused(Version):
     # ---- Chunks and shards ----
 
     def labels(
-        self, arrays: Sequence[Meta], signature: Signature, sizes: Shape
+        self, arrays: Sequence[Meta], signature: Signature, sizes: Shape, marks_whole: bool = True
     ) -> tuple[Args, Args]:
         """Label the axes of the inputs, where an unread one has None, and of the own results."""
         results = self.traced(arrays, signature, sizes).results
-        found = self._labels(tuple(results))
+        found = self._labels(tuple(results), marks_whole)
         own = {x.detail: found[x] for x in found if x.kind == "input"}
         inputs = [own.get(k) for k in range(len(arrays))]
         return inputs, [found[x] for x in results[: first_saved(signature)]]

@@ -9,7 +9,8 @@ import xarray as xr
 
 from ..core import adapters
 from ..core.adapters import Adapter, RedispatchAdapter, ViewRule
-from ..core.tensor import Array, Meta
+from ..core.tensor import Array, Meta, Shape
+from ..fused.version import Fused
 from ..ops.definition import Args, Result, as_list
 from ..ops.op import Op
 from ..ops.transforms import packed
@@ -62,6 +63,23 @@ def _check_positions(op: Op, arrays: Sequence[Array]) -> None:
                 )
 
 
+def _check_meetings(op: Op, arrays: Sequence[Array], signature: Any, sizes: Shape, _: Any) -> None:
+    """Refuse a fused body that lines a dimension up with another one than its namesake."""
+    metas = [adapters.meta_of(op.name, adapters.as_array(op.name, x)) for x in arrays]
+    each = zip(arrays, op.owner.labels(metas, signature, sizes, False)[0], strict=True)
+    named = [
+        dict(zip(x.dims, own, strict=True))
+        for x, own in each
+        if own and isinstance(x, xr.DataArray)
+    ]
+    for x, y in itertools.permutations(named, 2):
+        for dim in (dim for dim in y if dim in x and x[dim] != y[dim] and y[dim] in x.values()):
+            raise ValueError(
+                f"{op.name}: goes by position, and would line {dim!r} up with another of the "
+                f"dimensions {tuple(x)}: add an axis in the body, or pass x.data"
+            )
+
+
 class _XarrayAdapter(RedispatchAdapter):
     def binding(self, op: Op, args: Args, out: Array) -> Result:  # type: ignore[override]
         if op.key in ("sums", "back"):
@@ -74,6 +92,8 @@ class _XarrayAdapter(RedispatchAdapter):
         )
         if not arrays and not op.writes:  # a loop's body does its own indexing
             _check_positions(op, [*given, *as_list(out)])
+        if isinstance(op.owner, Fused):
+            _check_meetings(op, *args)
         dims = list(
             dict.fromkeys(dim for x in sorted(arrays, key=lambda x: -x.ndim) for dim in x.dims)
         )

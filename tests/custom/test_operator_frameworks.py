@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
-from frameworks import FRAMEWORKS, along
+from frameworks import FRAMEWORKS
 from support import HAS_GPU, sample
 from top_k import reference, top
 
@@ -70,10 +70,8 @@ def test_batches_forward_mode_and_a_second_derivative(fw):
     def first(x):
         return fw.vjp(fw.vmap(cubes, 0), [x], [fw.put(np.ones((3, 2, 2)))])
 
-    [tangent] = fw.get(fw.jvp(cubes, [fw.put(x)], [fw.put(direction)]))
-    np.testing.assert_allclose(
-        tangent, *along(lambda x: reference(x)[0] ** 3, [x], [direction]), 1e-6
-    )
+    with pytest.raises(TypeError, match="no forward mode"):
+        fw.jvp(cubes, [fw.put(x)], [fw.put(direction)])
     is_top = x >= reference(x)[0][..., -1:]
     [second] = fw.get(fw.vjp(first, [fw.put(x)], [fw.put(weights)]))
     np.testing.assert_allclose(second, 6 * x * weights * is_top, 1e-12)

@@ -74,3 +74,14 @@ def test_an_operator_that_goes_by_position_refuses_labels_that_it_would_mix_up()
             phi.partial_sum([x, x], out=other.copy())
     joined = phi.partial_concat([x, x.assign_coords(feature=["c", "d"])])
     np.testing.assert_array_equal(joined, np.hstack([x, x]))
+
+
+def test_a_fused_body_may_not_add_along_another_dimension_than_the_named_one():
+    x = xr.DataArray(sample((3, 3)), dims=("a", "b"))
+    along_a, along_b = x.isel(b=0), x.isel(a=0)
+    rows = phi.FusedKernel(lambda x, y: x - x.mean(-1, keepdims=True) + y)
+    with pytest.raises(ValueError, match="would line 'a' up with another"):
+        rows(x, along_a)
+    np.testing.assert_allclose(rows(x, along_b), x - x.mean("b") + along_b, 0, 1e-6)
+    columns = phi.FusedKernel(lambda x, y: x + y[:, None])
+    np.testing.assert_allclose(columns(x, along_a), x + along_a)

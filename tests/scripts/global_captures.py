@@ -6,6 +6,7 @@ They need a process in which JAX has not used the GPU. See `support.capturing`.
 import contextlib
 import gc
 import math
+import weakref
 
 import cupy
 import numpy as np
@@ -102,3 +103,15 @@ def test_pytorch_captures_a_first_pull_and_a_backward_pass_on_its_own_thread():
     assert rows[:, 0].tolist() == [1] * 8
     want = torch.autograd.grad(torch.sin(x * a).logsumexp((0, 1)), a)[0]
     torch.testing.assert_close(for_a, want)
+
+
+def test_a_captured_pull_keeps_its_table():
+    table, ids = phi.SparseTable(4), torch.arange(1, 9, device="cuda")
+    phi.push_box_sparse(table, ids, torch.ones(8, 4, device="cuda"), batch_size=1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        rows = phi.pull_box_sparse(table, ids)
+    table = weakref.ref(table)
+    gc.collect()
+    assert table() is not None
+    graph.replay()
+    assert rows[:, 0].tolist() == [1] * 8

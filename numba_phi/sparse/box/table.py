@@ -139,6 +139,7 @@ class SparseTable(Table):
             driver.refuse_capture("pull_box_sparse", stream, "rows move between the tiers")
             self._promote(dev_ctx, lambda: look_up(dev_ctx, slots, store.index))
         if driver.is_capturing(stream):
+            dev_ctx.keep_for_graph(self)
             args = dev_ctx, slots, store.descriptor, store.width, size, out
             self._order.run(stream, pull_latest, *args, is_captured=True)
         else:
