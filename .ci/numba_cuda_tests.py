@@ -18,7 +18,12 @@ os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 
 FOLDERS = "cudapy", "cudadrv", "doc_examples", "nrt"
 IN_PROCESS = "not multiprocess and not ipc"  # the others wait for children that have no GPU
-SECONDS = 15  # of simulating, after which a test is too large for an interpreter
+SECONDS = 20  # of simulating, after which a test is cut short
+# Why the tests that are cut short take long. The first kind passed when each ran to its end.
+LONG = {
+    r"matrix_row|test_transpose$|test_1d(_async)?$|ex_laplace|ex_montecarlo": "passes in minutes",
+    r"test_laplace_small": "a thousand launches of some seconds each",
+}
 PASSED, DRIVER = "passed", "needs a driver"
 # Tests that do not pass for a reason that their message does not give. Each was read.
 KNOWN = {
@@ -88,15 +93,15 @@ class Judge:
         for pattern, verdict in KNOWN.items():
             if re.search(pattern, name):
                 return verdict
-        verdicts = {_reason(text) for text in self._failures}
+        verdicts = {_reason(name, text) for text in self._failures}
         return None if has_findings or None in verdicts else min(verdicts)
 
 
-def _reason(text):
+def _reason(name, text):
     if "which needs a driver" in text:
         return DRIVER
     if "TooLarge" in text:
-        return "too large"
+        return "cut short: " + next((x for k, x in LONG.items() if re.search(k, name)), "too large")
     refusal = re.search(r"the simulator has no (.+?)(, such as|:|$)", text, re.MULTILINE)
     return refusal and f"refused: {refusal[1]}"
 
