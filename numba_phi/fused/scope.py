@@ -200,6 +200,9 @@ class Scope(Snapshot):
             return self._clone(item, narrows).clone
         if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
             return functools.partial(*adopted([item.__func__, item.__self__]))
+        if isinstance(item, BuiltinFunctionType) and isinstance(item.__self__, np.ufunc):
+            self._note(item.__self__.__name__, item.__name__)  # such as `np.add.at`
+            return item
         if isinstance(item, functools.partial):
             self._note("partial", len(item.args))
             return functools.partial(

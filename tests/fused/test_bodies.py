@@ -100,6 +100,7 @@ BODIES = {
         np.diff(x, 2, 0, prepend=0, append=x[:2]),
         np.diff(x, 0, prepend=1),
     ),
+    "a ufunc's method by another name": lambda x, running=np.maximum.accumulate: running(x),
     "changes after a gather": hops,
     "integers": lambda x: (
         ((x * 9).astype("i4") // 2) ** 2 % 5,
