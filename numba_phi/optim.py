@@ -25,6 +25,7 @@ __all__ = ["SGD", "Adagrad", "Adam", "TableStep"]
 Group: TypeAlias = dict[str, Any]
 Model: TypeAlias = torch.nn.Module | Iterable[torch.nn.Module | Tensor | Group]
 Step: TypeAlias = Callable[[], None]  # which has been checked, and has yet to be taken
+_ONLY_PYTORCH = "momentum", "amsgrad", "maximize"  # settings that code may put in a group later
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -183,6 +184,8 @@ class _Optimizer(torch.optim.Optimizer):
                 loss = closure()
         tables, others = [], []
         for group in self.param_groups:
+            for name in filter(group.get, _ONLY_PYTORCH):
+                raise ValueError(f"step: {type(self).__name__} has no setting {name!r}")
             for x in group["params"]:
                 if not self._is_own(x):
                     continue

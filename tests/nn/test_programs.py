@@ -334,6 +334,13 @@ def weight_decay_for_all(model, optim):
     steps(model, optim.SGD([{"params": model.parameters(), "weight_decay": 0.1}], lr=0.1))
 
 
+@program("no setting 'momentum'")
+def momentum_that_is_set_later(model, optim):
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    optimizer.param_groups[0]["momentum"] = 0.9
+    steps(model, optimizer)
+
+
 @program("every id's row")
 def an_offset_for_each_gradient(model, optim):
     optimizer = optim.SGD(model.parameters(), lr=0.1)
