@@ -7,7 +7,7 @@ import pytest
 
 import numba_phi as phi
 from frameworks import Torch
-from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, sample
+from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, launches, sample
 
 
 def added(x, terms, *index):
@@ -152,3 +152,18 @@ def test_a_scatter_that_numpy_would_not_do_is_refused(error, reason, body):
 
 def test_the_sort_has_no_race():
     phi.testing.check(SEGMENT_SUM, sample((40, 2)), RNG.integers(30, size=40), 30)
+
+
+def test_a_cpu_computes_the_factor_of_a_row_once_beside_a_gather():
+    def scaled(x, table, ids):
+        picked = table[ids][:, None]
+        return x * np.log1p(np.exp(np.sin(picked) * np.cos(picked) + 1))
+
+    x, table, ids = sample((40, 512), "f8"), sample(7, "f8", 1), np.arange(40) % 7
+    kernel = phi.FusedKernel(scaled)
+    with phi.backend("cpu"):
+        with launches() as made:
+            np.testing.assert_allclose(kernel(x, table, ids), scaled(x, table, ids), 1e-13)
+        assert len(made) == 2
+        with pytest.raises(IndexError):
+            kernel(x, table, ids + 1)

@@ -25,6 +25,7 @@ _MOST_JOINED = 16  # results in one pass
 _MOST_TRIED = 4  # passes that a result may join: those with which it shares most
 _LONG = 100  # functions of scalars
 _LARGE = 1 << 20  # elements, from which another launch costs less than repeated arithmetic
+_LARGE_ON_CPU = 1 << 14
 _HEAVY = 6  # functions of scalars
 
 
@@ -154,8 +155,10 @@ class Schedule:
 
     def _spill_repeated(self, lowering: Lowering, has_rows: bool) -> None:
         """Store a small node that is long to compute, and that a large map broadcasts."""
-        size = math.prod(lowering.lengths)
-        if has_rows or size < _LARGE or lowering.moving():  # whose lanes share such a node
+        size, is_cuda = math.prod(lowering.lengths), self._dev_ctx.target.is_cuda
+        if has_rows or size < (_LARGE if is_cuda else _LARGE_ON_CPU):
+            return
+        if is_cuda and lowering.moving():  # whose lanes share such a node
             return
         for x in (y.operands[0] for y in lowering.computed if y.kind == "arrange"):
             if x.kind == "apply" and x not in self._stored and 16 * x.size <= size:
