@@ -16,13 +16,12 @@ import numpy as np
 from ..backends.simulator.target import SIMULATOR
 from ..compiler.aliases import Number, Ptr
 from ..compiler.binding import from_words
-from ..compiler.jit import jitable
 from ..compiler.launch import Constant, Grid, Launch, PointerType, Target, Tree, leaves, map_leaves
 from ..compiler.primitives.memory import load
 from ..compiler.tracing import branch, call, loop, smaller
 from ..core.context import DeviceContext, flatten
 from ..core.dtypes import INT64
-from .indexing import ceil_div
+from .indexing import ceil_div, segment_of
 
 MAX_LOOPS = 8  # that one kernel holds, which bounds its time to compile
 _HEAD = 3
@@ -58,19 +57,10 @@ class HoldingContext(DeviceContext):
         self.held = Held(launch._replace(args=types), grid, values)
 
 
-@jitable
-def _launch_of(table: Ptr, guide: int, block: int) -> int:
-    """Find a block's launch, which is from the one at `guide` to the one after that."""
-    low, high = table[guide], table[guide + 1]
-    while low < high:
-        middle = (low + high + 1) >> 1
-        low, high = (middle, high) if table[middle] <= block else (low, middle - 1)
-    return low
-
-
 def _run(i: int, table: Ptr, count: int, width: int, shift: int, bits: int, loops: Tree) -> None:
     block = i >> bits
-    k = call(_launch_of, table, count * (1 + width) + (block >> shift), block)
+    guide = count * (1 + width) + (block >> shift)
+    k = call(segment_of, table, load(table, guide), load(table, guide + 1) + 1, block)
     row = count + k * width
     which, size, repeats = (load(table, row + j) for j in range(_HEAD))
     first = ((block - load(table, k)) * repeats << bits) + (i & (1 << bits) - 1)

@@ -68,9 +68,9 @@ def unravel(index: int, by: tuple[Divisor, ...]) -> tuple[int, ...]:
 
 
 @jitable
-def segment_of(starts: Ptr, count: int, position: int) -> int:
-    """Find the last of `count` segments that starts at or before a position."""
-    low, high = 0, count
+def segment_of(starts: Ptr, first: int, stop: int, position: int) -> int:
+    """Find the last segment in `range(first, stop)` that starts at or before a position."""
+    low, high = first, stop
     while high - low > 1:
         middle = (low + high) >> 1
         if starts[middle] <= position:

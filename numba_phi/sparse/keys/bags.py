@@ -47,7 +47,7 @@ def bags_at(form: Tree, places: Tree) -> tuple[int, Bags]:
 def bag_of(bags: Bags, i: int) -> int:
     if bags.length != RAGGED:
         return i if bags.length == 1 else i // bags.length
-    return segment_of(bags.offsets, bags.size, i)
+    return segment_of(bags.offsets, 0, bags.size, i)
 
 
 @jitable

@@ -57,7 +57,7 @@ def matrix_axes(rows: int, columns: int) -> tuple[Divisor, ...]:
 
 @jitable
 def slot_of(slots: Slots, position: int) -> int:
-    return segment_of(slots.table, slots.length, position)
+    return segment_of(slots.table, 0, slots.length, position)
 
 
 @jitable
