@@ -15,6 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..compiler.rules.rules import RULES
 from ..core import adapters, checks, dtypes
+from ..core.backend import chosen
 from ..core.dtypes import BOOL, FLOAT64, INT64, UINT64, compute_dtype
 from ..core.tensor import Shape
 from ..user import promotion
@@ -44,6 +45,7 @@ class Tracer:
     def __init__(self, graph: ArrayGraph, op: str, kind: ArrayKind) -> None:
         self.graph, self.op, self.kind = graph, op, kind
         self.means: set[Node] = set()
+        self.backend = chosen.get()  # of the call
 
     def array(self, x: Any, like: np.dtype | None = None) -> "GraphArray":
         """Make an array of a number or a constant. A number is rounded for the dtype `like`."""

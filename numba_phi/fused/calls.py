@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core import adapters, checks
 from ..core.adapters import RedispatchAdapter, ViewRule
+from ..core.backend import using
 from ..core.dtypes import BOOL, INT64, compute_dtype
 from ..core.tensor import Argument, Array, Meta, Shape, contiguous_strides
 from ..funcs.operands import Index
@@ -148,9 +149,10 @@ def _folded(version: Any, values: Any, terms: list[GraphArray], how: Any) -> lis
 def _of_kernel(tracer: Tracer, version: Any, call: Arguments, on_host: bool = False) -> Result:
     if not isinstance(version, Map | Reduction | Scan):
         raise TypeError(f"it cannot call {version.name}, which writes to arrays")
-    values, found = _called(tracer, version, call, on_host)
-    if not isinstance(version, Map):
-        found = _folded(version, values, found, call.signature.options)
+    with using(tracer.backend):
+        values, found = _called(tracer, version, call, on_host)
+        if not isinstance(version, Map):
+            found = _folded(version, values, found, call.signature.options)
     if "out_dtypes" in version.options:
         found = list(map(GraphArray.astype, found, version.stored_dtypes([x.dtype for x in found])))
     found = [x.like(_as_held(x)) for x in found]

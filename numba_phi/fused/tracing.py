@@ -11,6 +11,7 @@ import numpy as np
 from ..compiler.body.composed import Linear, Stage
 from ..compiler.compile_errors import place
 from ..core import checks
+from ..core.backend import using
 from ..core.dispatch import body_tracer
 from ..core.dtypes import FLOAT64, compute_dtype
 from ..core.tensor import Meta, Shape, contiguous_strides
@@ -212,9 +213,10 @@ class Tracing:
         args = run.arguments(inputs, dtypes)
         count, token = len(args) - len(names), body_tracer.set(run)
         try:
-            result = self._scope.root.clone(
-                *args[:count], **dict(zip(names, args[count:], strict=True))
-            )
+            with using("cpu"):  # for calls on constants, as the call's target may only compile
+                result = self._scope.root.clone(
+                    *args[:count], **dict(zip(names, args[count:], strict=True))
+                )
             items = result if isinstance(result, tuple) else (result,)
             if not items or any(
                 x is None or isinstance(x, list | tuple | dict | str) for x in items
@@ -240,7 +242,7 @@ class Tracing:
         if self._once(inputs, dtypes)[0] != traced:
             raise TypeError(
                 f"{self._op}: cannot be traced: two runs on the same arguments compute different "
-                f"things. GraphPass what changes as an argument\n{place(self._scope.root.clone)}"
+                f"things. Pass what changes as an argument\n{place(self._scope.root.clone)}"
             )
         traced = traced._replace(results=without_shifts(self.graph, traced.results, means))
         if (expected := self._signature.options.results) is None:

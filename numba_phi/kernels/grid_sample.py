@@ -51,7 +51,8 @@ def _grid_sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corn
         for row, has_row, u in rows
         for column, has_column, v in columns
     ]
-    return np.moveaxis(sum(terms[1:], terms[0]), -1, 1).astype(x.dtype)
+    dtype = x.sum(-1).dtype  # which is that of x, or float32 under autocast
+    return np.moveaxis(sum(terms[1:], terms[0]), -1, 1).astype(dtype)
 
 
 _grid_sample.__name__ = _OP

@@ -152,6 +152,15 @@ def test_kernels_and_operators_in_a_body(device):
         assert_close(got, want, 64, 1)
 
 
+def test_a_call_on_constants_is_computed_where_the_kernel_is_only_compiled():
+    def body(x):
+        if phi.flip(TABLE, 0).tolist() != [4, 3, 2, 1]:
+            raise ValueError("it has not run")
+        return x * leaky(-TABLE, 0.5)
+
+    assert ".entry" in phi.FusedKernel(body).ptx(X)
+
+
 def test_a_kernels_own_gradient_is_used():
     rounded = phi.ElementwiseKernel(lambda x: np.rint(x), grad=lambda x, g: (3 * g,))
     kernel = phi.FusedKernel(lambda x: (rounded(x) + leaky(x, 0.5) + phi.digamma(x * x)).sum())

@@ -130,6 +130,7 @@ def test_a_result_has_the_dtype_of_the_input_or_float32_under_autocast():
     x, w = f.put(x.astype("f4")).bfloat16(), f.put(w)
     with f.xp.autocast("cuda" if HAS_GPU else "cpu", f.xp.bfloat16):
         found = phi.softmax(x), phi.layer_norm(x, 4, w), phi.cross_entropy(x, f.put([0, 1]))
+        found += (phi.grid_sample(x[None, None], x.reshape(1, 2, 2, 2)),)
     assert {y.dtype for y in found} == {f.xp.float32}
 
 
