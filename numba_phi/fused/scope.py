@@ -50,10 +50,10 @@ def _is_traced(x: Any) -> bool:
 
 def _take(a: Any, indices: Any, *args: Any, **named: Any) -> Any:
     a = body_tracer.get().tracer.array(a) if _is_traced(indices) else _asarray(a)
-    return np.take(np.asarray(a) if type(a) is Table else a, indices, *args, **named)
+    return np.take(np.asarray(a) if type(a) is _Table else a, indices, *args, **named)
 
 
-class Table(np.ndarray):
+class _Table(np.ndarray):
     """A constant array, which a body may index with the arrays that are being traced."""
 
     take = _take
@@ -64,16 +64,16 @@ class Table(np.ndarray):
         return super().__getitem__(index)
 
     def __array_wrap__(self, array: Any, *args: Any) -> Any:
-        return array.view(Table) if array.ndim else array[()]
+        return array.view(_Table) if array.ndim else array[()]
 
 
-def _array(object: Any, *args: Any, **named: Any) -> Table:
-    return np.array(concrete(object), *args, **named).view(Table)
+def _array(object: Any, *args: Any, **named: Any) -> _Table:
+    return np.array(concrete(object), *args, **named).view(_Table)
 
 
 def _asarray(a: Any, dtype: Any = None) -> Any:
     if not _is_traced(a):
-        return np.asarray(concrete(a), dtype).view(Table)
+        return np.asarray(concrete(a), dtype).view(_Table)
     x = body_tracer.get().tracer.array(a)
     return x if dtype is None else x.astype(dtype, copy=False)
 
@@ -266,7 +266,7 @@ class Scope(Snapshot):
         self.tests.append(snapshot.watch_array(array, content := array.tobytes()))
         self._note(array.shape, array.dtype)
         self._hash.update(content)
-        (own := array.copy().view(Table)).flags.writeable = False
+        (own := array.copy().view(_Table)).flags.writeable = False
         return own
 
     def _module(self, module: ModuleType, attributes: list[str], narrows: bool) -> object:

@@ -153,6 +153,8 @@ def test_kernels_and_operators_in_a_body(device):
 
 
 def test_a_call_on_constants_is_computed_where_the_kernel_is_only_compiled():
+    pytest.importorskip("numba_cuda")
+
     def body(x):
         if phi.flip(TABLE, 0).tolist() != [4, 3, 2, 1]:
             raise ValueError("it has not run")
