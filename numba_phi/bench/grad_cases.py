@@ -29,6 +29,12 @@ def _recurrence(a: float, b: float) -> tuple[float, float]:
     return a, b
 
 
+@phi.ScanKernel(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1.0, 0.0))
+def _gated(z: float, h: float) -> tuple[float, float]:
+    gate = 1 / (1 + math.exp(-z))
+    return 1 - gate, gate * h
+
+
 @phi.ReduceKernel("sum")
 def _negbin(k: float, r: float, p: float) -> float:
     return math.lgamma(k + r) - math.lgamma(r) + r * math.log1p(-p / 2) + k * math.log(p / 2)
@@ -97,22 +103,29 @@ def negbin(m: Machine, torch: Any) -> Case:
     return _training(m, _negbin, plain, [counts, *_leaves(m, (8192,), (16384, 8192))], 5)
 
 
-def recurrence(shape: Shape, axis: int, m: Machine) -> Case:
+def recurrence(
+    shape: Shape, axis: int, m: Machine, dtype: Any = np.float32, is_gated: bool = False
+) -> Case:
     """Run `h = a * h + b`. The peer is the form in logarithms that people use without a kernel."""
     if "torch" not in m.peers:
         return _NEEDS_A_GPU
 
     def plain(a: Array, b: Array) -> Array:
+        a, b = (1 - a.sigmoid(), a.sigmoid() * b) if is_gated else (a, b)
         decays = a.log().cumsum(axis)
         return (decays + (b.log() - decays).logcumsumexp(axis)).exp()
 
     def check(got: Sequence[np.ndarray]) -> bool:
         first = [x.detach()[:1].double().requires_grad_() for x in xs]
         pairs = zip(got, library("torch").autograd.grad(plain(*first).sum(), first), strict=True)
-        return all(np.allclose(a[:1], to_host(b), 1e-5, 1e-5) for a, b in pairs)
+        tolerance = 1e-2 if xs[0].itemsize == 2 else 1e-5
+        return all(
+            np.allclose(np.float32(a[:1]), to_host(b), tolerance, tolerance) for a, b in pairs
+        )
 
-    xs = [m.random(shape, np.float32, 0.4, 0.9).requires_grad_() for _ in range(2)]
-    case = _training(m, lambda a, b: _recurrence(a, b, axis=axis)[1], plain, xs, 8)
+    xs = [m.random(shape, dtype, 0.4, 0.9).requires_grad_() for _ in range(2)]
+    kernel = _gated if is_gated else _recurrence
+    case = _training(m, lambda a, b: kernel(a, b, axis=axis)[1], plain, xs, 8)
     return replace(case, check=check)
 
 

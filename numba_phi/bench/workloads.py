@@ -269,6 +269,8 @@ WORKLOADS: dict[str, Workload] = {
     "grad_negbin_sum": grad_cases.negbin,
     "recurrence_last": partial(grad_cases.recurrence, (16, 2048, 4096), -1),
     "recurrence_middle": partial(grad_cases.recurrence, (16, 4096, 2048), 1),
+    "recurrence_gated": partial(grad_cases.recurrence, (16, 2048, 4096), -1, is_gated=True),
+    "recurrence_bf16": partial(grad_cases.recurrence, (16, 2048, 4096), -1, dtype=BFLOAT16),
     "jax_eager": call_cases.jax_eager,
     "jax_jit_small": partial(grad_cases.jax_jit, (32, 32)),
     "jax_jit_large": partial(grad_cases.jax_jit, (1 << 26,)),

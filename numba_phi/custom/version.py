@@ -209,6 +209,8 @@ class Launches(Version):
         return args
 
     def for_tangents(self, args: Args) -> Args:
+        if self._scope(self.function).is_operator:  # one of the library's own
+            return args
         raise TypeError(
             f"{self.name}: an Operator has no forward mode, since nothing proves its gradient "
             "linear: use reverse mode, as jacrev does"

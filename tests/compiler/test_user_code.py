@@ -281,12 +281,12 @@ def test_check_finds_what_only_a_gpus_compiler_refuses():
 
 
 def test_check_finds_backends_that_disagree(monkeypatch):
-    kernel, real = phi.ElementwiseKernel(lambda x: x + 1), phi.testing.checks._on_copies
+    kernel, real = phi.ElementwiseKernel(lambda x: x + 1), phi.testing.checks.on_copies
 
     def off_by_one(function, args, named, name):
         return [x + (name == "cuda") for x in real(function, args, named, name)]
 
-    monkeypatch.setattr(phi.testing.checks, "_on_copies", off_by_one)
+    monkeypatch.setattr(phi.testing.checks, "on_copies", off_by_one)
     with pytest.raises(AssertionError, match=r"differs between the \w+ and the cpu"):
         phi.testing.check(kernel, np.array([2**20]))
 

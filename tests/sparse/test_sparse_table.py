@@ -301,12 +301,12 @@ def test_running_out_of_memory_leaves_the_table_as_it_was(device, allowed):
     push(device, table, np.arange(1, 4), gradients(3, 5))
     before, more = table.export(), (np.arange(120) % 60 + 1, gradients(120, 5))
 
-    def scarce(gpu, size, stream):
+    def scarce(gpu, stream, size):
         if size >= 60 * 8 and (stream is None or size > 60 * 5 * 4):  # and not for the arguments
             large.append(size)
             if len(large) > allowed:
                 raise MemoryError
-        return allocate(gpu, size, stream)
+        return allocate(gpu, stream, size)
 
     with mock.patch.object(context, "_allocate", scarce), pytest.raises(MemoryError):
         push(device, table, *more)

@@ -169,6 +169,11 @@ class Entry(Callee):
         with self.target.typing():
             return program.call(root, args, {})
 
+    @property
+    def calls_functions(self) -> bool:
+        """Whether the body names anything, such as `math.exp`, and so is probably long."""
+        return bool(self.body.snapshot.root.clone.__code__.co_names)
+
     def typed(self) -> TypedFunction:
         return self._call().function
 

@@ -35,6 +35,7 @@ _SKEWS = 5, 6, 7
 _CONFLICTS = 4  # threads in one bank, up to which skipping cells costs more than it saves
 _OVERHEAD = 6  # of a thread, in rows
 _BATCH = 9  # of states that a thread holds in registers
+_SMALL_BATCH = 4  # beside a long body of several inputs, which would leave few blocks resident
 
 
 def scan_elements(
@@ -124,7 +125,14 @@ def _scan_on_gpu(
         Cells.nbytes(accumulator.dtypes, n) for n in (threads, _room(threads * unroll, is_skewed))
     )
     skew = run.reading.indices(bits)[0] if is_skewed else Constant(None)
-    args = identity, board, Constant(is_one_chain), skew
+    is_long = len(source.inputs) > 1 and getattr(source.function, "calls_functions", False)
+    args = (
+        identity,
+        board,
+        Constant(is_one_chain),
+        skew,
+        Constant(_SMALL_BATCH if is_long else _BATCH),
+    )
     run.launch(name, scan_with_threads, extents, cut, (threads, unroll, nbytes), *args)
 
 
@@ -145,10 +153,10 @@ def _stripes(
         yield {k: smaller(first + k * step, rows - 1) for k in batch}
 
 
-def _running_totals(job: FoldJob, read: Callable[[int], State]) -> Iterator[State]:
+def _running_totals(job: FoldJob, size: int, read: Callable[[int], State]) -> Iterator[State]:
     """Yield the totals of a thread's stretch of rows, which it reads a batch at a time."""
     so_far, combine = None, job.monoid.combine
-    for batch in _batches(job.unroll, _BATCH):
+    for batch in _batches(job.unroll, size):
         for total in itertools.accumulate(list(map(read, batch)), combine):
             yield (last := combine(so_far, total) if so_far else total)
         so_far = last
@@ -164,6 +172,7 @@ def scan_with_threads(
     board: Board | None,
     is_one_chain: bool,
     skew: Int | None,
+    batch_size: int,
 ) -> None:
     """Scan a tile in shared memory, a stretch for each thread. An `identity` makes it exclusive."""
     cut, monoid = job.tiling, job.monoid
@@ -180,7 +189,7 @@ def scan_with_threads(
     origin = (tile.outer * cut.extents.rows + tile.row) * cut.extents.columns + column
     vector_at = job.terms.down_from(origin, cut.extents.columns)
     loads = min(len(job.terms.inputs), 3) if job.terms.finishing else len(job.terms.inputs)
-    for batch in _stripes(job, z * height + y, rows, 2 * _BATCH // loads or 1):
+    for batch in _stripes(job, z * height + y, rows, 2 * batch_size // loads or 1):
         states = job.terms.read(monoid, list(map(vector_at, batch.values())))
         for k, [state] in zip(batch, states, strict=True):
             cells.set(thread + k * threads, state)
@@ -188,7 +197,7 @@ def scan_with_threads(
 
     # A chain's last thread reads past its end, but no other thread needs that one's total.
     first = (z * tile.rows + y * job.unroll) * width + x
-    *_, own = _running_totals(job, lambda k: cells.get(first + k * width))
+    *_, own = _running_totals(job, batch_size, lambda k: cells.get(first + k * width))
     totals.set(thread, own)
     barrier()
     team = Threads(monoid, [totals], thread, y, width)
@@ -207,13 +216,13 @@ def scan_with_threads(
 
     again = opaque_min(first, threads * job.unroll)
     previous = choose(has_prefix, prefix, identity) if identity else ()
-    for k, total in enumerate(_running_totals(job, reread)):
+    for k, total in enumerate(_running_totals(job, batch_size, reread)):
         result = choose(has_prefix, monoid.combine(prefix, total), total)
         branch(is_own(k), partial(cells.set, again + k * width, previous or result))
         previous = identity and result
     barrier()
 
-    for batch in _stripes(job, z * height + y, rows, _BATCH, bool(job.terms.finishing)):
+    for batch in _stripes(job, z * height + y, rows, batch_size, bool(job.terms.finishing)):
         if job.terms.finishing:
             reads = [partial(cells.get, row * width + x) for row in batch.values()]
             job.terms.finish(list(map(vector_at, batch.values())), reads)
