@@ -200,7 +200,8 @@ def indexing(index: int, length: int) -> int:
 @routine("checked")
 def _checked(index: GraphArray, length: int, is_float: bool) -> GraphArray:
     """A GPU does not wait for this check where it can give NaN instead."""
-    call = Arguments.of("indexing", [index, index.tracer.array(length)])
+    wide = index.like(index.tracer.graph.convert(index.node, own := held(index.dtype)), own)
+    call = Arguments.of("indexing", [wide, index.tracer.array(length)])  # which wraps a narrow one
     return _of_kernel(index.tracer, indexing._present(), call, is_float)
 
 

@@ -167,3 +167,11 @@ def test_a_cpu_computes_the_factor_of_a_row_once_beside_a_gather():
         assert len(made) == 2
         with pytest.raises(IndexError):
             kernel(x, table, ids + 1)
+
+
+def test_an_index_does_not_wrap_before_it_is_checked(device):
+    kernel, codes = phi.FusedKernel(lambda x, k: x[k + k]), np.uint8([3, 199])
+    for length in 400, 600:  # of which only the first needs a check
+        assert device.call(kernel, np.arange(length), codes).tolist() == [6, 398]
+    with pytest.raises(IndexError, match="out of bounds"):
+        device.call(kernel, np.arange(300), codes)
