@@ -26,6 +26,8 @@ def transposed(graph: ArrayGraph, node: Node, values: Node) -> Node:
 
 def _scattered(graph: ArrayGraph, take: Node, terms: Node) -> Node:
     (x, *indices), axes = take.operands, take.detail
+    if terms.size == 0:  # as for an empty shard of the indices
+        return graph.number(0, terms.dtype, x.shape)
     if not all(j in axes or is_one(n) for j, n in enumerate(take.shape)):
         return graph.make("scatter", [terms, *indices], x.shape, terms.dtype, axes)
     # Each row takes one element, which is found by its position, with no sort.

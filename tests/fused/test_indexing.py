@@ -7,6 +7,8 @@ import pytest
 
 import numba_phi as phi
 from frameworks import Torch
+from numba_phi.backends.simulator.target import SIMULATOR
+from numba_phi.core.backend import using
 from support import BFLOAT16, HAS_GPU, LAYOUTS, assert_same_bits, launches, sample
 
 
@@ -175,3 +177,13 @@ def test_an_index_does_not_wrap_before_it_is_checked(device):
         assert device.call(kernel, np.arange(length), codes).tolist() == [6, 398]
     with pytest.raises(IndexError, match="out of bounds"):
         device.call(kernel, np.arange(300), codes)
+
+
+def test_an_empty_shard_of_the_indices_gives_a_gradient_of_zeros():
+    kernel, x, ids = phi.FusedKernel(lambda x, ids: x[ids]), sample((4, 3)), np.array([1, 2, 0])
+    version, call = kernel._present(), kernel._arguments((x, ids), {}, None, None)
+    signature = version.in_chunks([x, ids], call.signature, [(1, 0)])
+    args, op = ([x, ids[:0]], signature, (3, *call.sizes), call.scalars), version.op
+    with using(SIMULATOR):  # which checks each access
+        found = op.gradients([y := op(*args)], op.residuals(args, y), [True, False], np)
+    assert_same_bits(found[0], np.zeros_like(x))
