@@ -10,7 +10,7 @@ import numpy as np
 from ..compiler.aliases import Int
 from ..compiler.launch import Constant, Target, Tree, constants
 from ..compiler.primitives.memory import VECTOR_BYTES
-from ..core.symbols import minimum
+from ..core.symbols import maximum, minimum
 from ..core.tensor import Argument, DenseTensor, Shape, reach
 from . import variants, vectors, windows
 from .indexing import Divisor, divisor, index_of, merge_axes
@@ -133,6 +133,10 @@ class Planner:
             self._shared.append((name, argument))
         return Constant([*names, name].index(name))
 
+    def _clipped(self, end: int) -> int:
+        """Fit an array's end into an index. The loop itself never comes that far."""
+        return end if self.width == 64 else maximum(-(2**31), minimum(end, 2**31 - 1))
+
     def _moved(self, view: Any, shift: int) -> Any:
         """Return a view whose elements are `shift` places earlier in their rows."""
         moved = replace(view, offset=view.offset - shift * self.axes.strides[view][0])
@@ -163,7 +167,7 @@ class Planner:
         if shift:
             low, high = reach(self.axes.shape, depth.strides)
             holds = depth.offset + low >= 0 and depth.offset + high < limit
-        place = self._share(limit, index_of(limit, self.width))
+        place = self._share(limit, index_of(self._clipped(limit), self.width))
         return windows.Within(self.offsets(depth), place, *constants(shift, lanes, holds))
 
     def _takes_whole(self, x: vectors.Operand, view: DenseTensor, steps: Sequence[int]) -> bool:
@@ -178,6 +182,7 @@ class Planner:
         source = self.operand(view, item.source.dtype)
         tests: Any = tuple(self._within(x, shift) for x in item.conditions)
         low, high = (whole.offset + x for x in reach(whole.shape, whole.strides))
+        low = self._clipped(low)
         phase = low + whole.address_mod_16 // whole.dtype.itemsize
         is_whole = all(x.lanes.value for x in tests) and self._takes_whole(source, view, [phase])
         return windows.WindowedOperand(

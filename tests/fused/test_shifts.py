@@ -5,7 +5,10 @@ import pytest
 
 import numba_phi as phi
 from frameworks import along
+from numba_phi.backends.simulator.target import SIMULATOR
 from numba_phi.bench.gather_cases import causal_conv, rope, stencil
+from numba_phi.core.backend import using
+from numba_phi.funcs import indexing, space
 from support import BFLOAT16, LAYOUTS, assert_same_bits, sample
 
 
@@ -73,3 +76,16 @@ def test_both_passes(device, body, simulated, compiled, layout):
 def test_a_convolution_reads_its_input_once_in_each_pass():
     x, w = np.empty((16, 512, 4096), BFLOAT16), np.empty((512, 4), BFLOAT16)
     assert phi.FusedKernel(causal_conv).explain(x, w).count("reads x") == 2
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_short_window_of_a_huge_array_fits_its_indices(monkeypatch, step):
+    def index_of(value, width):
+        assert -(2 ** (width - 1)) <= value < 2 ** (width - 1)  # or a GPU's launch would fail
+        return indexing.index_of(value, width)
+
+    monkeypatch.setattr(space, "index_of", index_of)
+    x = np.zeros(2**31 + 64, "i1")[::step]  # whose other pages are never touched
+    x[:3] = 1, 2, 3
+    with using(SIMULATOR):
+        assert phi.FusedKernel(lambda x: np.pad(x, 1)[:4])(x).tolist() == [0, 1, 2, 3]
