@@ -1,20 +1,47 @@
 """cross_entropy, as a user would write it. No pass stores the probabilities."""
 
+from typing import Any
+
 import numpy as np
 
-from ..core import checks
-from ..core.dtypes import FLOATS, INTEGERS
-from ..core.tensor import Array
 from ..fused.kernel import FusedKernel
-from .softmax import shifted
 
+Array = Any
+_FLOATS = "float16", "bfloat16", "float32", "float64"
 _OP = "cross_entropy"
+
+
+def _check(name: str, x: Array, shape: tuple[int, ...], is_float: bool = True) -> None:
+    if not (x.dtype.name in _FLOATS if is_float else x.dtype.kind in "iu"):
+        kind = "a float" if is_float else "an integer"
+        raise TypeError(f"{_OP}: the dtype of {name} must be {kind} type, got {x.dtype}")
+    if x.shape != shape:
+        raise ValueError(f"{_OP}: {name} must have shape {list(shape)}, got {list(x.shape)}")
+
+
+def _check_options(rank: int, reduction: str, smoothing: float, **options: Any) -> None:
+    for name in "axis", "ignore_index":
+        if isinstance(x := options[name], bool) or not isinstance(x, int | np.integer):
+            raise TypeError(f"{_OP}: {name} must be an integer, got {x!r}")
+    for name in "soft_label", "use_softmax":
+        if options[name] not in (False, True):
+            raise TypeError(f"{_OP}: {name} must be True or False, got {options[name]!r}")
+    if not -rank <= options["axis"] < rank:
+        raise ValueError(f"{_OP}: axis must be in [{-rank}, {rank}), got {options['axis']}")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"{_OP}: reduction must be mean, sum or none, got {reduction!r}")
+    if not (isinstance(smoothing, int | float) and 0 <= smoothing <= 1):
+        raise ValueError(f"{_OP}: label_smoothing must be from 0 to 1, got {smoothing!r}")
+
+
+def _top(x: Array) -> Array:
+    return x.max(-1, keepdims=True) if x.size else x.sum(-1, keepdims=True)
 
 
 def _logarithms(x: Array, use_softmax: bool) -> Array:
     if not use_softmax:
         return np.log(x)
-    x = x - shifted(_OP, x, -1)[1]
+    x = x - _top(x)
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
@@ -23,7 +50,7 @@ def _hard(x: Array, label: Array, use_softmax: bool) -> Array:
     own = np.take_along_axis(x, label, -1)
     if not use_softmax:
         return -np.log(own)
-    top = shifted(_OP, x, -1)[1]
+    top = _top(x)
     others = np.where(np.arange(x.shape[-1]) == label, -np.inf, x)
     return np.logaddexp(0, np.log(np.exp(others - top).sum(-1, keepdims=True)) + (top - own))
 
@@ -45,16 +72,16 @@ def _cross_entropy(
     use_softmax: bool,
     smoothing: float,
 ) -> Array:
-    checks.dtype(_OP, "input", x.dtype, FLOATS)
-    checks.dtype(_OP, "label", label.dtype, FLOATS if soft_label else INTEGERS)
-    axis = checks.axis(_OP, "axis", int(axis), x.ndim)
+    _check("input", x, x.shape)
+    flags = {"soft_label": soft_label, "use_softmax": use_softmax}
+    _check_options(x.ndim, reduction, smoothing, axis=axis, ignore_index=ignore_index, **flags)
+    axis = int(axis) % x.ndim
     classes, shape = x.shape[axis], (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     has_axis = soft_label or label.ndim == x.ndim
     expected = x.shape if soft_label else shape if has_axis else shape[:axis] + shape[axis + 1 :]
-    checks.shape(_OP, "label", label.shape, expected)
+    _check("label", label, expected, soft_label)
     if weight is not None:
-        checks.dtype(_OP, "weight", weight.dtype, FLOATS)
-        checks.shape(_OP, "weight", weight.shape, [classes])
+        _check("weight", weight, (classes,))
     x, label = (
         np.moveaxis(each, axis, -1) for each in (x, label if has_axis else label.reshape(shape))
     )
@@ -106,20 +133,5 @@ def cross_entropy(
     >>> phi.cross_entropy([[0.0, 0.0], [5.0, 1.0]], [1, -100]).round(4)
     np.float64(0.6931)
     """
-    checks.label(_OP, name)
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{_OP}: reduction must be mean, sum or none, got {reduction!r}")
-    if not 0 <= (smoothing := checks.real(_OP, "label_smoothing", label_smoothing)) <= 1:
-        raise ValueError(f"{_OP}: label_smoothing must be from 0 to 1, got {smoothing}")
-    return _CROSS_ENTROPY(
-        input,
-        label,
-        weight,
-        checks.integer(_OP, "ignore_index", ignore_index),
-        reduction,
-        checks.flag(_OP, "soft_label", soft_label),
-        checks.integer(_OP, "axis", axis),
-        checks.flag(_OP, "use_softmax", use_softmax),
-        smoothing,
-        out=out,
-    )
+    options = ignore_index, reduction, soft_label, axis, use_softmax, label_smoothing
+    return _CROSS_ENTROPY(input, label, weight, *options, out=out)

@@ -1,13 +1,37 @@
 """grid_sample, as a user would write it. Its gradient is a scatter, and repeats bit for bit."""
 
+from typing import Any
+
 import numpy as np
 
-from ..core import checks
-from ..core.dtypes import FLOATS
-from ..core.tensor import Array
 from ..fused.kernel import FusedKernel
 
+Array = Any
+_FLOATS = "float16", "bfloat16", "float32", "float64"
+
 _OP = "grid_sample"
+
+
+def _check(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> None:
+    for name, dtype in ("x", x.dtype), ("grid", grid.dtype):
+        if dtype.name not in _FLOATS:
+            raise TypeError(f"{_OP}: the dtype of {name} must be a float type, got {dtype}")
+    if x.ndim != 4:
+        raise ValueError(f"{_OP}: x must have shape [N, C, H, W], got {list(x.shape)}")
+    if grid.ndim != 4 or grid.shape[::3] != (x.shape[0], 2):
+        raise ValueError(
+            f"{_OP}: grid must have shape [{x.shape[0]}, H, W, 2], got {list(grid.shape)}"
+        )
+    if 0 in x.shape[2:]:
+        raise ValueError(f"{_OP}: x must have a pixel to sample, got the shape {list(x.shape)}")
+    if mode not in ("bilinear", "nearest"):
+        raise ValueError(f"{_OP}: mode must be bilinear or nearest, got {mode!r}")
+    if padding_mode not in ("zeros", "border", "reflection"):
+        raise ValueError(
+            f"{_OP}: padding_mode must be zeros, border or reflection, got {padding_mode!r}"
+        )
+    if align_corners not in (False, True):
+        raise TypeError(f"{_OP}: align_corners must be True or False, got {align_corners!r}")
 
 
 def _pixel(at: Array, size: int, padding_mode: str, align_corners: bool) -> Array:
@@ -33,12 +57,7 @@ def _taps(at: Array, size: int, mode: str) -> list[tuple[Array, Array, Array]]:
 
 
 def _grid_sample(x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool) -> Array:
-    checks.dtype(_OP, "x", x.dtype, FLOATS)
-    checks.dtype(_OP, "grid", grid.dtype, FLOATS)
-    checks.shape(_OP, "x", x.shape, "NCHW")
-    checks.shape(_OP, "grid", grid.shape, (x.shape[0], "H", "W", 2))
-    if 0 in x.shape[2:]:
-        raise ValueError(f"{_OP}: x must have a pixel to sample, got the shape {list(x.shape)}")
+    _check(x, grid, mode, padding_mode, align_corners)
     dtype = np.result_type(x.dtype, grid.dtype) if x.dtype == np.float64 else grid.dtype
     columns, rows = (
         _taps(_pixel(grid[..., k].astype(dtype), size, padding_mode, align_corners), size, mode)
@@ -78,12 +97,4 @@ def grid_sample(
     >>> phi.grid_sample([[[[1.0, 2.0], [3.0, 4.0]]]], [[[[0.0, 0.0], [1.0, -1.0]]]])
     array([[[[2.5, 2. ]]]])
     """
-    checks.label(_OP, name)
-    if mode not in ("bilinear", "nearest"):
-        raise ValueError(f"{_OP}: mode must be bilinear or nearest, got {mode!r}")
-    if padding_mode not in ("zeros", "border", "reflection"):
-        raise ValueError(
-            f"{_OP}: padding_mode must be zeros, border or reflection, got {padding_mode!r}"
-        )
-    is_aligned = checks.flag(_OP, "align_corners", align_corners)
-    return _GRID_SAMPLE(x, grid, mode, padding_mode, is_aligned, out=out)
+    return _GRID_SAMPLE(x, grid, mode, padding_mode, align_corners, out=out)

@@ -2,17 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ..core import checks
-from ..core.dtypes import FLOATS, HALVES
-from ..core.tensor import Array
 from ..fused.kernel import FusedKernel
+
+Array = Any
+_FLOATS = "float16", "bfloat16", "float32", "float64"
+
+
+def _check_dtype(op: str, name: str, x: Array) -> None:
+    if x.dtype.name not in _FLOATS:
+        choice = ", ".join(_FLOATS)
+        raise TypeError(f"{op}: the dtype of {name} must be one of {choice}, got {x.dtype}")
 
 
 def _axes(op: str, x: Array, shape: Sequence[int]) -> tuple[int, ...]:
-    checks.dtype(op, "x", x.dtype, FLOATS)
+    _check_dtype(op, "x", x)
+    if not all(isinstance(n, int | np.integer) for n in shape):
+        raise TypeError(f"{op}: normalized_shape must hold integers, got {list(shape)}")
     if not 0 < len(shape) <= x.ndim or x.shape[-len(shape) :] != shape:
         raise ValueError(
             f"{op}: the shape of x must end in normalized_shape, "
@@ -23,14 +32,17 @@ def _axes(op: str, x: Array, shape: Sequence[int]) -> tuple[int, ...]:
 
 def _parameter(op: str, name: str, given: Array, shape: Sequence[int]) -> Array:
     """Take a weight or a bias that is flat, as Paddle's is, or has the normalized shape."""
-    checks.dtype(op, name, given.dtype, FLOATS)
-    checks.shape(op, name, given.shape, [math.prod(shape)] if given.ndim == 1 else shape)
+    _check_dtype(op, name, given)
+    if given.shape != (wanted := (math.prod(shape),) if given.ndim == 1 else shape):
+        raise ValueError(f"{op}: {name} must have shape {list(wanted)}, got {list(given.shape)}")
     return given.reshape(shape)
 
 
 def _scaled(
     op: str, x: Array, weight: Array, bias: Array, eps: float, shape: Sequence[int]
 ) -> Array:
+    if isinstance(eps, bool) or not isinstance(eps, int | float | np.integer):
+        raise TypeError(f"{op}: epsilon must be a real number, got {eps!r}")
     if not eps >= 0:
         raise ValueError(f"{op}: epsilon must not be negative, got {eps}")
     squares = (x * x).mean(_axes(op, x, shape), keepdims=True)
@@ -42,7 +54,7 @@ def _scaled(
 
 def _layer_norm(x: Array, weight: Array, bias: Array, eps: float, *shape: int) -> Array:
     axes = _axes("layer_norm", x, shape)
-    for _ in range(1 if x.dtype in HALVES else 2):  # the first mean's rounding may matter
+    for _ in range(1 if x.itemsize == 2 else 2):  # the first mean's rounding may matter
         x = x - x.mean(axes, keepdims=True)
     return _scaled("layer_norm", x, weight, bias, eps, shape)
 
@@ -55,9 +67,8 @@ _layer_norm.__name__, _rms_norm.__name__ = "layer_norm", "rms_norm"
 _LAYER_NORM, _RMS_NORM = FusedKernel(_layer_norm), FusedKernel(_rms_norm)
 
 
-def _lengths(op: str, shape: int | Sequence[int]) -> list[int]:
-    each = shape if isinstance(shape, list | tuple) else [shape]
-    return [checks.integer(op, "each of normalized_shape", n) for n in each]
+def _lengths(shape: int | Sequence[int]) -> Sequence[int]:
+    return shape if isinstance(shape, list | tuple) else [shape]
 
 
 def layer_norm(
@@ -77,9 +88,7 @@ def layer_norm(
     >>> phi.layer_norm([[1.0, 3.0]], 2, bias=[0.0, 10.0], epsilon=0.0)
     array([[-1., 11.]])
     """
-    checks.label(op := "layer_norm", name)
-    epsilon = checks.real(op, "epsilon", epsilon)
-    return _LAYER_NORM(x, weight, bias, epsilon, *_lengths(op, normalized_shape), out=out)
+    return _LAYER_NORM(x, weight, bias, epsilon, *_lengths(normalized_shape), out=out)
 
 
 def rms_norm(
@@ -96,6 +105,4 @@ def rms_norm(
     >>> phi.rms_norm([[2.0, -2.0]], 2, [1.0, 3.0], eps=0.0)
     array([[ 1., -3.]])
     """
-    checks.label(op := "rms_norm", name)
-    eps = checks.real(op, "eps", eps)
-    return _RMS_NORM(input, weight, eps, *_lengths(op, normalized_shape), out=out)
+    return _RMS_NORM(input, weight, eps, *_lengths(normalized_shape), out=out)

@@ -8,32 +8,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..core import checks
-from ..core.dtypes import FLOATS
-from ..core.tensor import Array
 from ..fused.kernel import FusedKernel
 
+Array = Any
+_FLOATS = "float16", "bfloat16", "float32", "float64"
 
-def shifted(
-    op: str, x: Array, axis: int, dtype: DTypeLike | None = None
-) -> tuple[Array, Array, int]:
-    """Return `x`, the largest element of each of its rows, and their axis."""
-    x = x if dtype is None else x.astype(dtype)
-    checks.dtype(op, "x", x.dtype, FLOATS)
-    axis = checks.axis(op, "axis", int(axis), max(x.ndim, 1))
-    along: Any = axis if x.ndim else None
-    return x, x.max(along, keepdims=True) if x.size else x.sum(along, keepdims=True), along
+
+def _shifted(op: str, x: Array, axis: int, dtype: DTypeLike | None) -> tuple[Array, Any]:
+    """Return `x` less the largest element of each of its rows, and their axis."""
+    x, rank = x if dtype is None else x.astype(dtype), max(x.ndim, 1)
+    if x.dtype.name not in _FLOATS:
+        raise TypeError(f"{op}: the dtype of x must be one of {', '.join(_FLOATS)}, got {x.dtype}")
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise TypeError(f"{op}: axis must be an integer, got {axis!r}")
+    if not -rank <= axis < rank:
+        raise ValueError(f"{op}: axis must be in [{-rank}, {rank}), got {axis}")
+    along = axis if x.ndim else None
+    return x - x.max(along, keepdims=True) if x.size else x, along
 
 
 def _softmax(x: Array, axis: int, dtype: DTypeLike) -> Array:
-    x, top, axis = shifted("softmax", x, axis, dtype)
-    powers = np.exp(x - top)
+    x, axis = _shifted("softmax", x, axis, dtype)
+    powers = np.exp(x)
     return powers * (1 / powers.sum(axis, keepdims=True))
 
 
 def _log_softmax(x: Array, axis: int, dtype: DTypeLike) -> Array:
-    x, top, axis = shifted("log_softmax", x, axis, dtype)
-    return x - top - np.log(np.exp(x - top).sum(axis, keepdims=True))
+    x, axis = _shifted("log_softmax", x, axis, dtype)
+    return x - np.log(np.exp(x).sum(axis, keepdims=True))
 
 
 _softmax.__name__, _log_softmax.__name__ = "softmax", "log_softmax"
@@ -55,8 +57,7 @@ def softmax(
     >>> phi.softmax([0.0, 0.0, -np.inf])
     array([0.5, 0.5, 0. ])
     """
-    checks.label("softmax", name)
-    return _SOFTMAX(x, checks.integer("softmax", "axis", axis), dtype, out=out)
+    return _SOFTMAX(x, axis, dtype, out=out)
 
 
 def log_softmax(
@@ -72,5 +73,4 @@ def log_softmax(
     >>> phi.log_softmax([0.0, -1000.0])
     array([    0., -1000.])
     """
-    checks.label("log_softmax", name)
-    return _LOG_SOFTMAX(x, checks.integer("log_softmax", "axis", axis), dtype, out=out)
+    return _LOG_SOFTMAX(x, axis, dtype, out=out)

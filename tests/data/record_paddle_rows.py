@@ -37,7 +37,7 @@ def cases():
         if kind == "ignored":
             options["ignore_index"] = int(label[0])
         if "smoothed" in kind:
-            options["label_smoothing"] = 0.2
+            options["label_smoothing"] = 0.625  # whose fifth is exact in Paddle's float32
         weight = {"weight": rng.uniform(0.5, 2, 5)} if has_weight else {}
         yield "cross_entropy", {"input": x, "label": label, **weight}, options
     paddings = ["zeros", "border", "reflection"]

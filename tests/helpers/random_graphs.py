@@ -2,6 +2,8 @@
 
 import numpy as np
 
+import numba_phi as phi
+
 _UNARY = [
     "np.tanh({})",
     "np.sin({})",
@@ -21,6 +23,23 @@ def added(x, index, terms):
     return x
 
 
+@phi.ScanKernel(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (1.0, 0.0))
+def _affine(a, b):
+    return a, b
+
+
+def recurrence(a, b, axis):
+    if hasattr(a, "tracer"):
+        return _affine(a, b, axis=axis)[1]
+    h, found = 0, []
+    for factor, term in zip(np.moveaxis(a, axis, 0), np.moveaxis(b, axis, 0), strict=True):
+        found.append(h := factor * h + term)
+    return np.stack(found, axis)
+
+
+_NAMES = {"np": np, "added": added, "recurrence": recurrence}
+
+
 def _steps(rng, x, shape):
     """Yield the source of operations on an array, with NumPy's meaning."""
     pick, rank = lambda items: items[rng.integers(len(items))], len(shape)
@@ -37,7 +56,8 @@ def _steps(rng, x, shape):
     yield f"{powers} / {powers}.sum({k}, keepdims=True)"
     yield f"{x}.{pick(_FOLDS)}({axes}, keepdims={pick([True, False])})"
     yield f"(1 + np.tanh({x}) / 4).prod({k})"
-    yield f"np.cumsum({x}, {k}) / 3"
+    yield pick([f"np.cumsum({x}, {k}) / 3", f"np.cumprod(1 + np.sin({x}) / 8, {k})"])
+    yield pick([f"np.maximum.accumulate({x}, {k})", f"recurrence(np.sin({x}), {x}, {k})"])
     yield f"{x}.transpose({rng.permutation(rank).tolist()})"
     yield pick([f"np.flip({x}, {k})", f"{x}.reshape(-1, {n})", f"{x}.reshape({n}, -1)"])
     ends = (pick(["", int(rng.integers(-n - 1, n + 2))]) for _ in range(2))
@@ -76,7 +96,7 @@ def random_graph(seed, length=6, largest=7, most=3000):
         ]
         source = steps[rng.integers(len(steps))]
         try:
-            value = np.asarray(eval(source, {"np": np, "added": added}, values))
+            value = np.asarray(eval(source, {**_NAMES}, values))
         except ValueError:  # the shapes do not broadcast
             continue
         if 0 < value.size <= most and value.ndim < 5:
@@ -84,5 +104,5 @@ def random_graph(seed, length=6, largest=7, most=3000):
             lines.append(f"    {name} = {source}")
     results = dict.fromkeys([f"v{length - 1}", f"v{rng.integers(length)}"])
     source = "\n".join(["def body(x, y, w):", *lines, f"    return {', '.join(results)},"])
-    exec(source, scope := {"np": np, "added": added, "__name__": __name__})
+    exec(source, scope := {**_NAMES, "__name__": __name__})
     return scope["body"], source, args

@@ -1,6 +1,9 @@
 """softmax, log_softmax, layer_norm, rms_norm and cross_entropy."""
 
 import json
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ import scipy.special
 
 import numba_phi as phi
 from frameworks import Torch
-from support import BFLOAT16, DATA, HAS_GPU, assert_close, sample
+from support import BFLOAT16, DATA, HAS_GPU, assert_close, assert_same_bits, sample
 
 with np.load(DATA / "paddle_rows.npz") as archive:
     ARRAYS = dict(archive)
@@ -151,3 +154,19 @@ def test_bad_arguments(call, error, text):
     with pytest.raises(error, match=text) as raised:
         call(np.zeros((2, 3)))
     assert "traced" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "args"),
+    [
+        ("softmax", "log_softmax", []),
+        ("norms", "layer_norm", [2]),
+        ("cross_entropy", "cross_entropy", [np.zeros((1, 2, 2), int)]),
+        ("grid_sample", "grid_sample", [sample((1, 2, 2, 2))]),
+    ],
+)
+def test_a_copy_of_the_file_runs_on_public_names(tmp_path, file, name, args):
+    source = (Path(phi.__file__).parent / "kernels" / f"{file}.py").read_text("utf-8")
+    (tmp_path / "mine.py").write_text(re.sub(r"from \.\S+", "from numba_phi", source), "utf-8")
+    mine, x = runpy.run_path(str(tmp_path / "mine.py"))[name], sample((1, 2, 2, 2))
+    assert_same_bits(mine(x, *args), getattr(phi, name)(x, *args))
