@@ -67,7 +67,7 @@ _layer_norm.__name__, _rms_norm.__name__ = "layer_norm", "rms_norm"
 _LAYER_NORM, _RMS_NORM = FusedKernel(_layer_norm), FusedKernel(_rms_norm)
 
 
-def _lengths(shape: int | Sequence[int]) -> Sequence[int]:
+def _lengths(shape: Any) -> Sequence[int]:
     return shape if isinstance(shape, list | tuple) else [shape]
 
 
