@@ -6,16 +6,16 @@ import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
 SHOWN = {
+    "row_rms_norm": "a user's RMS norm, both passes",
+    "row_cross_entropy_128256": "cross_entropy, both passes",
+    "gather_causal_conv": "a user's convolution, both passes",
+    "recurrence_last": "a user's recurrence, both passes",
     "grad_snake": "a user's Snake, both passes",
-    "grad_negbin_sum": "a user's loss, both passes",
-    "reduce_logsumexp": "a user's logsumexp",
     "flip_u8_nhwc_w": "flip, 64 RGB frames",
-    "tril_f32": "tril, 2$^{28}$ float32",
-    "partial_sum_ctr": "partial_sum, 26 slots",
     "polygamma_f32_n2": "polygamma, n = 2",
     "poisson_50": "poisson, rate 50",
     "psroi_rfcn_coco": "psroi_pool, R-FCN",
-    "psroi_grad_rfcn_coco": "psroi_pool_grad",
+    "gather_roi_align": "roi_align, both passes",
     "pull_uniform_11": "pull, 1.7 million keys",
     "push_uniform_11": "push, 1.7 million keys",
 }
@@ -51,7 +51,7 @@ def main() -> None:
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
     legend = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
-    ax.legend(legend.values(), legend, loc=(0.3, 1), ncols=3, frameon=False)
+    ax.legend(legend.values(), legend, loc=(0.27, 1), ncols=3, frameon=False)
     figure.savefig(HERE / "h100.svg", metadata={"Date": None, "Creator": None})
 
 
