@@ -15,9 +15,9 @@ VECTOR_READS = {Access.FLAT, Access.FORWARD, Access.BACKWARD, Access.SPLAT}
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
-@pytest.mark.parametrize("options", ["75 all", "90 all", "90 quick"])
+@pytest.mark.parametrize("options", ["75 all", "90 all", "120 all", "90 quick"])
 def test_every_kernel_compiles_to_lean_ptx(options):
-    capability = int(options[:2])
+    capability = int(options.split()[0])
     script = str(SCRIPTS / "compile_to_ptx.py")
     ptx = json.loads(run_python(None, script, *options.split(), NUMBA_ENABLE_CUDASIM=0))
     assert all(f".target sm_{capability}" in listing for listing in ptx.values())

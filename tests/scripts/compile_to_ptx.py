@@ -9,14 +9,17 @@ import sys
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import numpy as np
+
 import numba_phi as phi
 from fold_table import FOLDS
 from numba_phi.backends.cpu.target import CPU
 from numba_phi.backends.gpu.gpu_compiler import PtxTarget
+from numba_phi.bench import gather_cases, row_cases
 from numba_phi.core.backend import using
 from numba_phi.sparse.storage import table as upkeep
 from operator_table import TABLE
-from support import force, gradients
+from support import BFLOAT16, force, gradients
 from variant_table import VARIANTS
 
 
@@ -64,6 +67,23 @@ def use_a_layer(target):
         optimizer.step()
 
 
+def fused_kernels():
+    """Yield bodies with long and short rows, shifts, gathers, scatters and a scan."""
+    x, w, long = (np.empty(shape, BFLOAT16) for shape in [(64, 768), 768, (16, 1 << 17)])
+    images, grid = np.empty((2, 8, 9, 16), "f4"), np.empty((2, 5, 16, 2), "f4")
+    yield row_cases.layer_norm, [x, w, w]
+    yield row_cases.distillation, [long, long]
+    yield gather_cases.causal_conv, [x[None], x[:, :4]]
+    yield gather_cases.segment_sum, [x, np.zeros(64, int)]
+    yield lambda x, grid: phi.grid_sample(x, grid), [images, grid]
+    yield lambda x: np.cumprod(x, 1), [x]
+
+
+def in_both_passes(body, *arrays):
+    kernel = phi.FusedKernel(body)
+    kernel.grad(*arrays, out_grad=kernel(*arrays))
+
+
 def main(capability, everything):
     target, listings = PtxTarget(divmod(capability, 10)), {}
 
@@ -92,6 +112,8 @@ def main(capability, everything):
     sum_rows, [matrix] = FOLDS["reduce rows"]
     add("reduce rows of float64", sum_rows, [matrix.astype("f8")])
     if everything:
+        for k, (body, arrays) in enumerate(fused_kernels()):
+            add(f"fused {k}", in_both_passes, [body, *arrays])
         use_a_table(both := AlsoOnTheCpu(target.capability))
         if importlib.util.find_spec("torch"):
             use_a_layer(both)
