@@ -68,8 +68,8 @@ FAULTS = {
     ),
     "bfloat16 rounds ties up": (
         "compiler/primitives/conversion",
-        "0x7FFF + ((bits >> 16) & 1)",
-        "0x8000",
+        "_WORD(0x7FFF)), is_odd)",
+        "_WORD(0x7FFF)), _WORD(1))",
         "elementwise",
     ),
     "box corners round ties toward zero": (
@@ -119,6 +119,13 @@ FAULTS = {
         "self.op.in_place and distance == 0",
         "distance == 0",
         "operators",
+    ),
+    "a shift reads beyond its array": ("funcs/windows", "(depth >= 0) & ", "", "shifts"),
+    "a sort moves equal digits to one place": (
+        "funcs/scatter/sorting",
+        "place + turn, word",
+        "place, word",
+        "indexing",
     ),
     "a recording forgets its guards": (
         "core/symbols",

@@ -17,10 +17,12 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 NEEDS = {
     ">>> import torch": "torch",
     ">>> import math, torch": "torch",
+    ">>> import numpy as np, torch": "torch",
     ">>> import jax": "jax",
     ">>> import paddle": "paddle",
     ">>> import dask": "dask",
     " in count.ptx": "numba_cuda",
+    " in softmax.ptx": "numba_cuda",
     ").ptx(": "numba_cuda",
 }
 FOR_PYTORCH = (

@@ -1,5 +1,6 @@
 """The dtypes of arguments and results, and numbers that must not wrap or round on the way."""
 
+import importlib.util
 import itertools
 import math
 import tracemalloc
@@ -65,6 +66,7 @@ def test_int_of_a_uint64_is_signed_however_it_was_computed(device):
         device.call(E(lambda h: int(h)), h)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
 def test_an_error_that_cannot_happen_makes_no_wait():
     table = np.arange(256)
     bodies = [
