@@ -1,5 +1,6 @@
 """The limits of devices and compilers are named, and long work stops on Ctrl-C."""
 
+import gc
 import importlib.util
 import json
 import math
@@ -91,11 +92,12 @@ def test_a_signals_handler_may_call_an_operator_in_the_middle_of_another(
 
     def handler(*_):
         seen.append(phi.flip(x, 0)[0])
-        if len(seen) == 20:
+        signal.setitimer(signal.ITIMER_REAL, 0.002 if len(seen) < 20 else 5)
+        if len(seen) >= 20:  # a lost exception then fails the test, and does not hang it
             raise TimeoutError
-        signal.setitimer(signal.ITIMER_REAL, 0.002)
 
     before = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python drops what a handler raises inside a callback of the collector
     try:
         with phi.backend(backend), pytest.raises(TimeoutError):
             phi.flip(x, 0)
@@ -106,6 +108,7 @@ def test_a_signals_handler_may_call_an_operator_in_the_middle_of_another(
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
+        gc.enable()
     assert seen == [x[-1]] * 20
 
 
