@@ -26,6 +26,7 @@ from ..core.dtypes import native
 from ..core.tensor import Array, DenseTensor, Meta, Shape, contiguous_strides, vector_at
 from ..funcs.copy import convert, copy
 from ..ops.op import Op
+from ..user.plain_arguments import is_row_major
 from ..user.promotion import as_dtype
 
 
@@ -195,8 +196,7 @@ class View:
 
 
 def _is_dense(x: View) -> bool:
-    layout = zip(x.shape, x.strides, contiguous_strides(x.shape, x.itemsize), strict=True)
-    return not x.size or all(n == 1 or got == want for n, got, want in layout)
+    return is_row_major(x.shape, x.strides, x.itemsize)
 
 
 def _is_index(x: object) -> bool:

@@ -13,13 +13,11 @@ import numpy as np
 from ..compiler import compat
 from ..compiler.body import snapshot
 from ..compiler.body.snapshot import Named, Snapshot
-from ..compiler.compile_errors import Refusal
 from ..core import adapters
 from ..core.dispatch import body_tracer
 from ..core.generator import Generator
-from ..user.base import UserKernel
+from ..user.base import Pinned, UserKernel
 from ..user.lazy import Lazy
-from ..user.version import Version
 from . import routines
 from .calls import as_operands
 from .variables import concrete, is_flag
@@ -83,29 +81,11 @@ _MAKERS: dict[Any, Any] = {np.arange: _arange, np.full: _full, np.ones: _ones, n
 _MAKERS |= {np.zeros: _zeros, np.empty: _zeros, np.array: _array, np.take: _take}
 
 
-class Pinned:
-    """A kernel that a body names, at the version that it had in the snapshot."""
-
-    def __init__(self, cls: type[UserKernel], version: Version) -> None:
-        self._cls, self._version = cls, version
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pinned, (self._cls, self._version)
-
-    @functools.cached_property
-    def _kernel(self) -> UserKernel:
-        kernel, version = object.__new__(self._cls), self._version
-        kernel._bind(version.function, version.options)
-        kernel._version, kernel._calls, kernel._present = version, {}, lambda: version  # type: ignore[method-assign]
-        return kernel
-
-    def __call__(self, /, *args: Any, **named: Any) -> Any:
-        options = {
-            name: concrete(named.pop(name)) for name in self._cls._CALL_OPTIONS if name in named
-        }
-        operands = as_operands([*args, *named.values()])
-        named = dict(zip(named, operands[len(args) :], strict=True))
-        return self._kernel(*operands[: len(args)], **named, **options)
+def _call_in_graph(kernel: Pinned, /, *args: Any, **named: Any) -> Any:
+    options = {name: concrete(named.pop(name)) for name in kernel._CALL_OPTIONS if name in named}
+    operands = as_operands([*args, *named.values()])
+    named = dict(zip(named, operands[len(args) :], strict=True))
+    return kernel(*operands[: len(args)], **named, **options)
 
 
 class StandIn(SimpleNamespace):
@@ -149,6 +129,10 @@ def is_stateful(item: Named) -> bool:
     return any(f"{name}.".startswith(f"{x}.") for name in names for x in _STATEFUL)
 
 
+def _is_pythons(item: Named) -> bool:
+    return snapshot.package_of(item) in sys.stdlib_module_names
+
+
 def _is_holder(item: Named, attributes: list[str]) -> bool:
     """Tell whether an object has a state of the user's, which Python must not read in secret."""
     if is_flag(item) or isinstance(
@@ -157,8 +141,7 @@ def _is_holder(item: Named, attributes: list[str]) -> bool:
         return False
     if item is np.s_ or (isinstance(item, type) and issubclass(item, tuple | BaseException)):
         return False
-    module = str(getattr(item, "__module__", None)).partition(".")[0]
-    if isinstance(item, type | BuiltinFunctionType) and module in sys.stdlib_module_names:
+    if isinstance(item, type | BuiltinFunctionType) and _is_pythons(item):
         return False
     is_users = not (snapshot.is_known(item) or adapters.find(item) or compat.unwrap_jitted(item))
     return is_users or snapshot.is_object(item, attributes)
@@ -173,9 +156,9 @@ def _is_operators(function: FunctionType) -> bool:
 
 
 class Scope(Snapshot):
-    def __init__(self, function: FunctionType, *args: Any) -> None:
+    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
         self.is_operator = _is_operators(function)
-        super().__init__(function, *args)
+        super().__init__(function, gradient)
         self.may_draw = bool(_SAMPLERS & {*self._attributes, *self.globals})
 
     def _is_copied(self, function: FunctionType) -> bool:
@@ -189,11 +172,11 @@ class Scope(Snapshot):
 
         if is_stateful(item):
             reason = "it is traced once, so it cannot use a clock or draw: use phi.lazy.uniform()"
-            raise Refusal(reason, self.functions[-1].original)
+            raise self._refusal(reason)
         if isinstance(item, ModuleType):
             return self._module(item, attributes, narrows)
         if isinstance(item, UserKernel):
-            return self._pinned(item)
+            return self._kernel(item)
         if isinstance(item, np.ndarray):
             return self._table(item)
         if isinstance(item, FunctionType) and self._is_copied(item):
@@ -214,41 +197,33 @@ class Scope(Snapshot):
         if isinstance(item, list | set | frozenset | dict):
             return self._container(item, adopted)
         if _is_holder(item, attributes):
-            if (key := (id(item), narrows)) not in self._copies:
-                self._copies[key] = StandIn(_others=dir(item), _class=type(item))
-                self._objects.append((item, self._copies[key], narrows))
-            self._note("object", list(self._copies).index(key))
-            return self._copies[key]
+            return self._object(item, narrows, StandIn(_others=dir(item), _class=type(item)))
         if compat.unwrap_jitted(item):
-            reason = (
+            raise self._refusal(
                 "it cannot call a compiled function on arrays: make an ElementwiseKernel of that"
             )
-            raise Refusal(reason, self.functions[-1].original)
-        self._note(item.__name__ if isinstance(item, np.ufunc) else self._describe(item))
+        self._watch_value(item.__name__ if isinstance(item, np.ufunc) else item)
         return next((own for theirs, own in _MAKERS.items() if theirs is item), item)
 
     def _container(self, item: Any, adopted: Any) -> Any:
-        self.holders[id(item)] = set()
+        self._watch_container(item)
         self._note(type(item).__name__, len(item))
         if not isinstance(item, dict):
-            self.tests.append(snapshot.watch_members(lambda: item))
             return type(item)(adopted(item))
-        self.tests += snapshot.watch_members(item.keys), snapshot.watch_members(item.values)
         found = copy.copy(item)
         adopted(item)
         found.update(zip(item, adopted(item.values()), strict=True))
         return found
 
-    def _pinned(self, kernel: UserKernel) -> object:
+    def _kernel(self, kernel: UserKernel) -> object:
         if kernel.IS_OPERATOR:
-            reason = f"it cannot call the Operator {kernel._name}: call that outside"
-            raise Refusal(reason, self.functions[-1].original)
+            raise self._refusal(f"it cannot call the Operator {kernel._name}: call that outside")
         if kernel.IS_TRACED:  # whose function may be the one that is being copied
             return self._adopt(kernel._function, [], False)
-        return Pinned(type(kernel), self._version_of(kernel))
+        return functools.partial(_call_in_graph, self._pinned(kernel))
 
-    def _version_of(self, kernel: UserKernel) -> Version:
-        """Return a kernel's present version, and watch it."""
+    def _pinned(self, kernel: UserKernel) -> Pinned:
+        """Watch a kernel's present version. All that name it get one, so equal calls merge."""
         version = kernel._present()
         own = version.snapshots()
         self.tests.append(lambda: kernel._present() is not version)
@@ -257,28 +232,22 @@ class Scope(Snapshot):
             self.is_portable &= each.is_portable
             self.globals |= each.globals
             self.holders |= each.holders
-        return version
+        return self._copies.setdefault(version, Pinned.at(type(kernel), version))
 
     def _tuple(self, items: tuple[object, ...], attributes: list[str], narrows: bool) -> object:
         return self._adopt(items, attributes, narrows)
 
     def _table(self, array: np.ndarray) -> object:
-        self.tests.append(snapshot.watch_array(array, content := array.tobytes()))
-        self._note(array.shape, array.dtype)
-        self._hash.update(content)
+        self._watch_table(array)
         (own := array.copy().view(_Table)).flags.writeable = False
         return own
 
     def _module(self, module: ModuleType, attributes: list[str], narrows: bool) -> object:
-        if not (snapshot.is_known(module) or snapshot.is_ours(module)):
+        if module is not np and not snapshot.is_ours(module):
             return super()._module(module, attributes, narrows)
         self._note(module.__name__)
         if module is not np:
-            return (
-                super()._module(module, attributes, narrows)
-                if snapshot.is_known(module)
-                else module
-            )
+            return module
         found = {name: getattr(np, name) for name in attributes if name in dir(np)}
         own = {name: self._adopt(x, attributes, narrows) for name, x in found.items()}
         return StandIn(_others=np.__all__, **own)

@@ -251,6 +251,43 @@ class UserKernel:
         return generated
 
 
+class Pinned:
+    """A kernel that a function names, as it was in the snapshot. It is made at its first use."""
+
+    def __init__(self, recipe: Any = None) -> None:
+        self._recipe = recipe
+
+    @classmethod
+    def at(cls, kind: type[UserKernel], version: Version) -> Self:
+        return cls(functools.partial(_at_version, kind, version))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pinned, (), {"_recipe": self._recipe}
+
+    @functools.cached_property
+    def _kernel(self) -> UserKernel:
+        return vars(self).setdefault("_kernel", self._recipe())  # so that all threads get one
+
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        return self._kernel(*args, **named)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in ("_recipe", "_kernel"):
+            raise AttributeError(name)
+        return getattr(self._kernel, name)
+
+
+def _at_version(cls: type[UserKernel], version: Version) -> UserKernel:
+    """Make a kernel that never changes. It shares its compiled code with the version."""
+    kernel = object.__new__(cls)
+    twin = type(version)(version.function, version.options, {**version._bodies})
+    twin.tests.clear()
+    kernel._bind(version.function, version.options)
+    kernel._take(twin)
+    kernel._present = lambda: twin  # type: ignore[method-assign]
+    return kernel
+
+
 def _unpickled(pickled: bytes) -> UserKernel:
     """Rebuild a kernel. A worker gets it with every task, so keep the one that has the plans."""
     make, function, options = pickles.loads(pickled)

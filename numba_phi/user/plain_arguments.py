@@ -149,7 +149,7 @@ def _byte_strides(x: Meta) -> Sequence[int]:
     return x.strides if isinstance(x, _RecordArray) else [s * x.dtype.itemsize for s in x.strides]
 
 
-def _is_dense(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+def is_row_major(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
     layout = zip(shape, strides, contiguous_strides(shape, itemsize), strict=True)
     return 0 in shape or all(length == 1 or got == want for length, got, want in layout)
 
@@ -162,9 +162,9 @@ def type_of(x: Meta | Argument | int, is_guarded: bool = False) -> ArrayType | S
         return object_type(np.dtype(np.uint64), False, x.dtype)
     strides, size = _byte_strides(x), x.dtype.itemsize
     writable = not is_guarded or getattr(x, "writable", True)
-    if _is_dense(x.shape, strides, size):
+    if is_row_major(x.shape, strides, size):
         return array_type(x.dtype, x.ndim, True, writable)
-    is_fortran = _is_dense(x.shape[::-1], strides[::-1], size)
+    is_fortran = is_row_major(x.shape[::-1], strides[::-1], size)
     return (fortran_type if is_fortran else array_type)(x.dtype, x.ndim, False, writable)
 
 

@@ -64,7 +64,7 @@ class Version:
         with compiling():  # so that all threads get one body
             if function not in self._bodies:
                 gradient = self.gradient if function is self.function else None
-                self._bodies[function] = UserFunction(self.SNAPSHOT(function, gradient, True))
+                self._bodies[function] = UserFunction(self.SNAPSHOT(function, gradient))
                 self._watch()
             return self._bodies[function]
 

@@ -42,7 +42,7 @@ _LONGEST_TUPLE = 256  # a longer list of numbers becomes a table
 _MOST_OBJECTS = 1000
 
 
-def watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
+def _watch_array(array: np.ndarray, content: bytes) -> Callable[[], bool]:
     """Return a test of whether an array has changed since it held this content."""
     shape, dtype = array.shape, array.dtype
     if len(content) > 4096 and array.flags.c_contiguous and dtype.kind in "biufc":
@@ -56,7 +56,7 @@ def _watch_cell(cell: CellType, value: object) -> Callable[[], bool]:
     return lambda: cell.cell_contents is not value
 
 
-def watch_members(members: Callable[[], Collection[object]]) -> Callable[[], bool]:
+def _watch_members(members: Callable[[], Collection[object]]) -> Callable[[], bool]:
     held = list(members())
     return lambda: len(now := members()) != len(held) or not all(map(operator.is_, now, held))
 
@@ -105,14 +105,20 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def package_of(item: object) -> str:
+    """Name the package that defines a module, a function, a class, or an object's class."""
+    scope = vars(item) if isinstance(item, ModuleType) else getattr(item, "__globals__", None)
+    module = getattr(item, "__module__", type(item).__module__)
+    return str(scope.get("__name__") if isinstance(scope, dict) else module).partition(".")[0]
+
+
 def is_known(item: object) -> bool:
     """Tell whether the item is part of Python, NumPy or Numba, and not the user's own."""
-    scope = vars(item) if isinstance(item, ModuleType) else getattr(item, "__globals__", None)
-    name = scope.get("__name__") if scope else getattr(item, "__module__", type(item).__module__)
-    return str(name).partition(".")[0] in _KNOWN
+    return package_of(item) in _KNOWN
 
 
 def is_ours(item: FunctionType | ModuleType) -> bool:
+    """Tell whether it was written in this package, which a clone of a user's function was not."""
     scope = vars(item) if isinstance(item, ModuleType) else item.__globals__
     return str(scope.get("__package__")).partition(".")[0] == "numba_phi"
 
@@ -129,15 +135,12 @@ def _is_double(item: object) -> bool:
 class Snapshot:
     """A function and everything that it names, at one moment. It pickles by value, whole.
 
-    With `stands_in`, lists, dictionaries, objects and partial functions become constants too.
+    Lists, dictionaries, objects and partial functions become constants of compiled code too.
     """
 
     may_draw = False  # whether running the function may advance a generator
 
-    def __init__(
-        self, function: FunctionType, gradient: FunctionType | None = None, stands_in: bool = False
-    ) -> None:
-        self._stands_in = stands_in
+    def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
         self._objects: list[tuple[object, Attributes, bool]] = []  # each with whether it narrows
         self._attributes: set[str] = set()  # that any of the functions names
         self.names_double = False
@@ -158,7 +161,7 @@ class Snapshot:
 
     def again(self) -> Self:
         gradient = self.root.gradient.original if self.root.gradient else None
-        return type(self)(self.root.original, gradient, self._stands_in)
+        return type(self)(self.root.original, gradient)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: x for name, x in vars(self).items() if not name.startswith("_")}
@@ -177,6 +180,30 @@ class Snapshot:
     def _note(self, *facts: object) -> None:
         self._hash.update(repr(facts).encode())
 
+    def _refusal(self, reason: str) -> Refusal:
+        return Refusal(reason, self.functions[-1].original)
+
+    def _watch_container(self, item: Collection[object]) -> None:
+        self.holders[id(item)] = set()
+        parts = (item.keys, item.values) if isinstance(item, Mapping) else (lambda: item,)
+        self.tests += map(_watch_members, parts)
+
+    def _watch_table(self, array: np.ndarray) -> bytes:
+        """Watch an array, add it to the digest, and return its content."""
+        if isinstance(array, np.ma.MaskedArray):
+            raise self._refusal("a masked array would lose its mask: name its filled() or its data")
+        self.tests.append(_watch_array(array, content := array.tobytes()))
+        self._note(array.shape, array.dtype)
+        self._hash.update(content)
+        return content
+
+    def _watch_value(self, item: Named) -> None:
+        """Add to the digest what stands for itself."""
+        if isinstance(item, np.void):  # a record, which may be a view of an array
+            content = item.tobytes()
+            self.tests.append(lambda: item.tobytes() != content)
+        self._note(self._describe(item))
+
     def _global(self, scope: dict[str, object], name: str, *context: object) -> object:
         value = scope.get(name, _MISSING)
         if str(scope.get("__package__")).partition(".")[0] != "numba_phi":
@@ -192,9 +219,6 @@ class Snapshot:
             return self._module(item, attributes, narrows)
         if isinstance(item, tuple):
             return self._tuple(item, attributes, narrows)
-        if isinstance(item, np.ma.MaskedArray):
-            reason = "a masked array would lose its mask: name its filled() or its data"
-            raise Refusal(reason, self.functions[-1].original)
         if isinstance(item, np.ndarray):
             return self._table(item)
         # `functools.wraps` copies attributes, so we ignore those of a user's plain function.
@@ -211,12 +235,9 @@ class Snapshot:
             wrapped, signatures, pinned = jitted
             self._note(signatures, pinned)
             return self._clone(wrapped, False, item, signatures=signatures, pinned=pinned)
-        if self._stands_in and (found := self._stand_in(item, attributes, narrows)) is not None:
+        if (found := self._stand_in(item, attributes, narrows)) is not None:
             return found
-        if isinstance(item, np.void):  # a record, which may be a view of an array
-            record, content = item, item.tobytes()
-            self.tests.append(lambda: record.tobytes() != content)
-        self._note(self._describe(item))
+        self._watch_value(item)
         return item.astype("f4") if type(item) in (FLOAT16.type, BFLOAT16.type) else item
 
     def _is_helper(self, item: Named) -> bool:
@@ -232,14 +253,12 @@ class Snapshot:
             return self._tuple(tuple(items), attributes, narrows)
 
         if isinstance(item, list | set | frozenset):
-            self.tests.append(watch_members(lambda: item))
-            self.holders[id(item)] = set()
+            self._watch_container(item)
             if len(item) > _LONGEST_TUPLE and set(map(type, item)) <= {int, float}:
                 return self._table(_as_table(list(item), self.functions[-1].original))
             return adopted(item)
         if isinstance(item, Mapping):
-            self.tests += watch_members(item.keys), watch_members(item.values)
-            self.holders[id(item)] = set()
+            self._watch_container(item)
             self._note("dictionary")
             pairs = zip(adopted(item), adopted(item.values()), strict=True)
             return Dictionary(dict(pairs), self._hash.hexdigest()[:8])
@@ -247,16 +266,21 @@ class Snapshot:
             item = functools.partial(item.__func__, item.__self__)
         if isinstance(item, functools.partial):
             self._note("partial", list(item.keywords))
-            self.tests += watch_members(item.keywords.keys), watch_members(item.keywords.values)
+            self._watch_container(item.keywords)
             [function], args = adopted([item.func]), adopted(item.args)
             keywords = dict(zip(item.keywords, adopted(item.keywords.values()), strict=True))
             function = function.original if isinstance(function, RuleCall) else function
             return PartialStandIn(function, args, keywords, self._hash.hexdigest()[:8], narrows)
         if not is_object(item, attributes):
             return None
+        name = getattr(item, "__name__", type(item).__name__)
+        return self._object(item, narrows, Attributes(name))
+
+    def _object(self, item: object, narrows: bool, blank: Any) -> object:
+        """Return an object's one stand-in, which gets its `attributes` at the end."""
         if (key := (id(item), narrows)) not in self._copies:
-            self._copies[key] = Attributes(getattr(item, "__name__", type(item).__name__))
-            self._objects.append((item, self._copies[key], narrows))
+            self._copies[key] = blank
+            self._objects.append((item, blank, narrows))
         self._note("object", list(self._copies).index(key))
         return self._copies[key]
 
@@ -315,7 +339,7 @@ class Snapshot:
             return tuple(members)
         cls: Any = type(items)
         names = [x for x in attributes if x not in cls._fields and not hasattr(tuple, x)]
-        if self._stands_in and (names := [x for x in names if hasattr(cls, x)]):
+        if names := [x for x in names if hasattr(cls, x)]:
             key = id(items), narrows
             if key not in self._copies:  # a method leads back to its tuple
                 self._copies[key] = items, {}
@@ -328,11 +352,7 @@ class Snapshot:
 
     def _table(self, array: np.ndarray) -> object:
         if id(array) not in self._copies:
-            content = array.tobytes()
-            self.tests.append(watch_array(array, content))
-            self._note(array.shape, array.dtype)
-            self._hash.update(content)
-            copy = array
+            content, copy = self._watch_table(array), array
             if not array.dtype.hasobject:
                 dtype = (
                     "f4" if array.dtype in (FLOAT16, BFLOAT16) else array.dtype.newbyteorder("=")
