@@ -18,20 +18,19 @@ from ..core import adapters, checks
 from ..core.backend import chosen
 from ..core.context import DeviceContext
 from ..core.dispatch import running_operator
-from ..core.dtypes import COMPLEXES, FLOATS, native
+from ..core.dtypes import FLOATS, native
 from ..core.symbols import Symbol, unguarded, value_of
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.copy import copy
 from ..fused.tracing import Flag
 from ..ops.definition import Args, PerCall, Result, as_list
 from ..ops.op import Op
-from ..user.promotion import ArrayKind, as_dtype
+from ..user.promotion import INEXACT, ArrayKind, as_dtype
 from ..user.signature import SYMBOLIC, Kind, Signature
 from ..user.version import Bodies, Version
 from .scope import HostScope
 from .views import Frame, View, clear
 
-INEXACT = FLOATS + COMPLEXES
 _Form = tuple[bool, tuple[tuple[int, np.dtype], ...]]  # whether a tuple, and each rank and dtype
 
 

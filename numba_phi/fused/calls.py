@@ -97,11 +97,8 @@ def _called(
     strength = min((x.strength for x in given if type(x) is GraphArray), default=WEAK)
     for k, (own, dtype) in enumerate(zip(values.own, version.result_dtypes(values), strict=True)):
         pick = Pick(k, held(own if own.kind in "iu" and dtype.kind in "iu" else dtype))
-        found.append(
-            GraphArray(
-                tracer, graph.make("apply", [called], shape, pick.dtype, pick), dtype, strength
-            )
-        )
+        node = graph.make("apply", [called], shape, pick.dtype, pick)
+        found.append(GraphArray(tracer, node, dtype, strength))
     return values, found
 
 
@@ -125,12 +122,8 @@ def _combined(
 
 
 def _folded(version: Any, values: Any, terms: list[GraphArray], how: Any) -> list[GraphArray]:
-    folded, name, is_scan = (
-        version.folded(values),
-        version.options["combine"],
-        isinstance(version, Scan),
-    )
-    axes = axes_of(terms[0], how.axis)
+    folded, name = version.folded(values), version.options["combine"]
+    axes, is_scan = axes_of(terms[0], how.axis), isinstance(version, Scan)
     if not isinstance(name, str):
         scan = (how.reverse, how.exclusive) if is_scan else None
         nodes = _combined(version, folded, terms, sorted(axes), scan)

@@ -64,14 +64,10 @@ def _lines(
 
     def name(node: Node, place: int | None = None) -> str:
         place = schedule.aliases[node].place if node in schedule.aliases else place
-        if place is not None or node.kind in ("input", "table"):
-            return (
-                outputs[place]
-                if place is not None
-                else inputs[node.detail]
-                if node.kind == "input"
-                else "a constant"
-            )
+        if place is not None:
+            return outputs[place]
+        if node.kind in ("input", "table"):
+            return inputs[node.detail] if node.kind == "input" else "a constant"
         return scratch.setdefault(node, f"temporary {len(scratch) + 1}")
 
     def moved(pairs: Sequence[tuple[str, DenseTensor]]) -> str:
@@ -129,13 +125,9 @@ def explained(version: Fused, call: Arguments) -> Explanation:
         graded = [k for k, flag in enumerate(has_grad) if flag]
         tensors += [_tensor(results[k]) for k in (*range(count, len(results)), *graded)]
         names = [*inputs, *saved, *(f"the gradient of {outputs[k]}" for k in graded)]
+        written = [f"the gradient of {inputs[k]}" for k in targets]
         try:
-            found = _lines(
-                version,
-                (tensors, backward, *call[2:]),
-                names,
-                [f"the gradient of {inputs[k]}" for k in targets],
-            )
+            found = _lines(version, (tensors, backward, *call[2:]), names, written)
         except TypeError as error:
             found = [f"  {error}"]
         lines += f"{op}, backward:", *found

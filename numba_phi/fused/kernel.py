@@ -4,6 +4,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -87,12 +88,8 @@ class FusedKernel(UserKernel):
         if body_tracer.get() and out is None:
             return self._present().body().snapshot.root.clone(*args, **named)
         version = self._present()
-        call, result = self._settled(
-            self._arguments(args, named, out, None),
-            saves,
-            lambda call: version.op(*call, out=out),
-            values,
-        )
+        call = self._arguments(args, named, out, None)
+        call, result = self._settled(call, saves, lambda call: version.op(*call, out=out), values)
         if not call.signature.options.draws and (
             generated := self._generate(version, tuple(map(type, values)), call, key)
         ):
@@ -138,57 +135,35 @@ class FusedKernel(UserKernel):
     def _ordered(
         self, args: Args, named: dict[str, Array], out: Array, options: Hashable
     ) -> Arguments:
-        values = [
-            x.item() if isinstance(x, np.floating | np.bool_) else x
-            for x in (*args, *named.values())
-        ]
-        values = [x if not is_number(x) or is_size(x) else concrete(x) for x in values]
-        are_sizes = [is_number(x) and is_size(x) for x in values]
-        are_plain = [is_own or is_flag(x) for x, is_own in zip(values, are_sizes, strict=True)]
-        for x in (x for x, is_plain in zip(values, are_plain, strict=True) if not is_plain):
-            if (
-                type(x) is not Lazy
-                and not isinstance(x, list)
-                and adapters.find(x) is None
-                and not hasattr(x, "__array__")
-            ):
+        operands, kinds, numbers = list[Any](), list[Any](), {int: [], float: list[Any]()}
+        for x in (*args, *named.values()):
+            x = x.item() if isinstance(x, np.floating | np.bool_) else x
+            x = x if not is_number(x) or is_size(x) else concrete(x)
+            if is_number(x) and is_size(x):
+                kinds.append(class_of(x))
+                numbers[kinds[-1]].append(x)
+            elif is_flag(x):
+                kinds.append(Flag(x, repr(x)))
+            elif isinstance(x, Lazy | list) or adapters.find(x) or hasattr(x, "__array__"):
+                kinds.append(None)  # which `Arguments.of` tells
+            else:
                 raise TypeError(
                     f"{self._name}: takes arrays, numbers, strings, dtypes, None and tuples of "
                     f"those that are no arrays, got a {type(x).__name__}"
                 )
-        call = Arguments.of(
-            self._name,
-            [None if is_plain else x for x, is_plain in zip(values, are_plain, strict=True)],
-            out,
-        )
-        kinds = [
-            class_of(x) if is_own else Flag(x, repr(x)) if is_plain else kind
-            for x, kind, is_own, is_plain in zip(
-                values, call.signature.own, are_sizes, are_plain, strict=True
-            )
-        ]
-        numbers: list[Any] = [
-            x for cls in (int, float) for x, kind in zip(values, kinds, strict=True) if kind is cls
-        ]
-        return Arguments(
-            call.arrays,
-            Signature(kinds, FusedOptions(tuple(named))),
-            (*call.sizes, *numbers),
-            call.scalars,
-        )
+            operands.append(None if kinds[-1] else x)
+        arrays, signature, sizes, scalars = Arguments.of(self._name, operands, out)
+        kinds = [own or other for own, other in zip(kinds, signature.own, strict=True)]
+        signature = Signature(kinds, FusedOptions(tuple(named)))
+        return Arguments(arrays, signature, (*sizes, *numbers[int], *numbers[float]), scalars)
 
     def _numbers(
         self, classes: Sequence[type], signature: Signature
     ) -> tuple[str, str, list[str]] | None:
-        if not all(
-            cls in by_type or cls in (int, float, type(None), *_BY_VALUE) for cls in classes
-        ):
-            return None
-        if any(
-            cls in (int, float) and cls is not kind
-            for cls, kind in zip(classes, signature.own, strict=True)
-        ):
-            return None
+        for cls, kind in zip(classes, signature.own, strict=True):
+            is_symbolic = cls is kind and cls in (int, float)
+            if not (is_symbolic or cls in by_type or cls in (NoneType, *_BY_VALUE)):
+                return None
         ints, floats = (
             [f"x{k}" for k, cls in enumerate(classes) if cls is own] for own in (int, float)
         )
@@ -207,9 +182,8 @@ class FusedKernel(UserKernel):
         version, call = self._present(), self._arguments(args, named, None, None)
         found = self._settled(call, False, lambda call: version.gradients(call, out_grad), args)[1]
         by_name = dict(zip(named, found[len(args) :], strict=True))
-        order = list(inspect.signature(self._function, follow_wrapped=False).parameters)[
-            len(args) :
-        ]
+        parameters = inspect.signature(self._function, follow_wrapped=False).parameters
+        order = list(parameters)[len(args) :]
         order += [name for name in named if name not in order]
         last = max((k for k, name in enumerate(order) if name in named), default=-1)
         return *found[: len(args)], *map(by_name.get, order[: last + 1])

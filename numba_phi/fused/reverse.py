@@ -88,10 +88,8 @@ class _Reverse:
         )
 
     def _of_quotient(self, node: Node, grad: Cotangent, place: int) -> Cotangent:
-        inverse, is_masked = (
-            self._graph.apply(Quick("reciprocal"), node.operands[1]),
-            grad.zeros is Zeros.UNUSED,
-        )
+        inverse = self._graph.apply(Quick("reciprocal"), node.operands[1])
+        is_masked = grad.zeros is Zeros.UNUSED
         if place == 0:
             return Cotangent(self._times(grad, inverse, is_masked), grad.zeros)
         relative = self._times(
@@ -197,10 +195,8 @@ def gradients(
     for x in nodes:
         if (x.dtype.kind in "fc" or x.kind == "call") and not isinstance(x.detail, Stop):
             moving.update([x] * any(each in moving for each in x.operands))
-    grads, picked = (
-        defaultdict[Node, list[Cotangent]](list),
-        defaultdict[Node, dict[int, Node]](dict),
-    )
+    grads = defaultdict[Node, list[Cotangent]](list)
+    picked = defaultdict[Node, dict[int, Node]](dict)
     folds = [x for x in reversed(nodes) if x in moving and adjoints.has_adjoint(x)]
     firsts = {adjoints.fold_of(x): x for x in folds}  # each gathers its fellows' gradients
     for y, grad in seeds:

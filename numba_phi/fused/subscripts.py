@@ -139,10 +139,8 @@ def _taken(x: GraphArray, indices: Sequence[GraphArray], axes: Sequence[int | No
 
 def _gathered(x: GraphArray, indices: dict[int, GraphArray], at: int) -> GraphArray:
     """Index some axes with arrays, whose shape takes the place `at` among the other axes."""
-    arrays, others = (
-        np.broadcast_arrays(*indices.values()),
-        [k for k in range(x.ndim) if k not in indices],
-    )
+    arrays = np.broadcast_arrays(*indices.values())
+    others = [k for k in range(x.ndim) if k not in indices]
     own, after = arrays[0].shape, len(others) - at
     shape = (*(x.shape[k] for k in others[:at]), *own, *(x.shape[k] for k in others[at:]))
     spread = [_broadcast_to(each.reshape((*own, *[1] * after)), shape) for each in arrays]

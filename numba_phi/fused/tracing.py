@@ -108,39 +108,28 @@ class _Run:
         )
 
     def arguments(self, inputs: Sequence[Node], dtypes: Sequence[np.dtype]) -> list[Any]:
-        own, tracer, found, states = (
-            self._signature.own,
-            self.tracer,
-            list[Any](),
-            dict[int, Args](),
-        )
+        own, tracer = self._signature.own, self.tracer
+        found, states = list[Any](), dict[int, Args]()
         count = sum(2 * x.rank + 1 for x in lazy.among(own) if x.rank is not None)
         ints = iter(self._sizes[count:])
-        floats, arrays = (
-            iter(self._sizes[count + own.count(int) :]),
-            zip(inputs, dtypes, strict=True),
-        )
+        floats = iter(self._sizes[count + own.count(int) :])
+        arrays = zip(inputs, dtypes, strict=True)
         for k, kind in enumerate(own):
             if type(kind) is ArrayKind:
                 node, dtype = next(arrays)
                 is_zero_d = kind.library in ("torch", "paddle") and not node.shape
-                found.append(
-                    x := GraphArray(
-                        tracer, node, dtype, kind.strength or (ZERO_D if is_zero_d else STRONG)
-                    )
-                )
+                strength = kind.strength or (ZERO_D if is_zero_d else STRONG)
+                found.append(x := GraphArray(tracer, node, dtype, strength))
                 x.is_shared = True
                 self._arrays.append(x.like(node))
             elif isinstance(kind, LazyType):
                 words = 2 * len(states), 2 * len(states) + 1  # their places among the scalars
                 states[k] = *words, *(next(arrays)[0] for _ in range(2 * kind.is_keyed))
                 found.append(None)
+            elif kind in (int, float):
+                found.append(variable(next(ints if kind is int else floats)))
             else:
-                found.append(
-                    variable(next(ints if kind is int else floats))
-                    if kind in (int, float)
-                    else kind.value
-                )
+                found.append(kind.value)
         given = len(own) - self._signature.options.draws
         self._states = [state for k, state in states.items() if k >= given]
         for k, layout in zip(states, lazy.own_layouts(own, self._sizes), strict=True):
@@ -294,11 +283,8 @@ class Tracing:
         if isinstance(stage, Vmap):
             samples = [graph.input(None, x.shape[1:], x.dtype) for x in inputs]
             traced = self._through(inner, samples, dtypes)
-            return traced._replace(
-                results=batches.batched(
-                    graph, traced.results, dict(zip(samples, inputs, strict=True))
-                )
-            )
+            given = dict(zip(samples, inputs, strict=True))
+            return traced._replace(results=batches.batched(graph, traced.results, given))
         traced = self._through(inner, inputs, dtypes)
 
         def linear(x: Node, operands: list[Node]) -> Node | None:

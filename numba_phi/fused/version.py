@@ -14,7 +14,6 @@ from ..compiler.body.composed import Linear
 from ..core import adapters, checks
 from ..core.backend import current_target
 from ..core.context import DeviceContext
-from ..core.dtypes import FLOATS
 from ..core.symbols import Symbol, Tape, value_of
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..ops.definition import Args, Blocks, PerCall, Result, as_list
@@ -151,10 +150,8 @@ class Fused(Version):
 
     def can_raise(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> bool:
         """Tell whether the host has to wait for a GPU."""
-        nodes, target = (
-            ancestors(self._on_symbols(arrays, signature, sizes)[0].results),
-            current_target(),
-        )
+        nodes = ancestors(self._on_symbols(arrays, signature, sizes)[0].results)
+        target = current_target()
         calls = [x.detail for x in nodes if x.kind == "call" and not x.detail.is_on_host]
         monoids = [x.detail.monoid for x in nodes if x.kind == "fold"]
         entries = [x.entry(target) for x in calls]
@@ -225,22 +222,18 @@ class Fused(Version):
         backward, targets = backward_of(signature, tuple(wanted), len(result), has_grad)
         found: list[Array] = [None] * len(arrays)
         if grads and targets:
-            for k, x in zip(
-                targets, self.op([*arrays, *result, *grads], backward, sizes, scalars), strict=True
-            ):
+            each = self.op([*arrays, *result, *grads], backward, sizes, scalars)
+            for k, x in zip(targets, each, strict=True):
                 found[k] = x
         return [found]
 
     def gradients(self, call: Arguments, grad: Result) -> tuple[Array, ...]:
         """Return a gradient or None for each of a user's arguments."""
-        name, signature = f"{self.name}.grad", call.signature
-        call = call._replace(arrays=[adapters.as_array(name, x) for x in call.arrays])
-        metas = [adapters.meta_of(name, x) for x in call.arrays]
-        grads = checked_gradients(name, grad, self.op.infer_meta(self.name, metas, *call[1:]))
+        signature = call.signature
+        call, grads, wanted = checked_gradients(self.op, call, grad)
         if any(map(is_scalar, grads)):
             pairs = zip(as_list(self.op(*call)), grads, strict=True)
             grads = [_filled(y, x) if is_scalar(x) else x for y, x in pairs]
-        wanted = [x.dtype in FLOATS or x.dtype.kind == "c" for x in metas]
         [found] = self._vjp(grads, wanted, [], *call)
         count = len(signature.own) - signature.options.draws
         return tuple(

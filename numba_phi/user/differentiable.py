@@ -17,14 +17,14 @@ from ..compiler.body.entry import Absent
 from ..compiler.launch import Tree
 from ..core import adapters, checks
 from ..core.context import DeviceContext
-from ..core.dtypes import COMPLEXES, FLOATS, compute_dtype
+from ..core.dtypes import compute_dtype
 from ..core.tensor import Array, DenseTensor, Meta, Shape
 from ..funcs.fold.summing import sum_to
 from ..funcs.operands import Index
 from ..funcs.vectors import Body
 from ..ops.definition import Args, PerCall, Result, as_list
 from ..ops.op import Op
-from .promotion import ARRAY, ZERO_D
+from .promotion import ARRAY, INEXACT, ZERO_D
 from .pullback import Pullback, Tally
 from .scalar_kernel import ScalarVersion
 from .signature import Arguments, Signature
@@ -129,14 +129,11 @@ class Differentiable(ScalarVersion):
 
     def gradients(self, call: Arguments, grad: Result) -> tuple[Array, ...]:
         """Return a gradient or None for each of a user's arguments."""
-        name, signature = f"{self.name}.grad", call.signature
+        signature = call.signature
         if not call.arrays:
             return (None,) * len(signature.own)
-        call = call._replace(arrays=[adapters.as_array(name, x) for x in call.arrays])
-        metas = [adapters.meta_of(name, x) for x in call.arrays]
-        grads = checked_gradients(name, grad, self.op.infer_meta(self.name, metas, *call[1:]))
+        call, grads, wanted = checked_gradients(self.op, call, grad)
         out = self.op(*call) if self.op.keeps_result else None
-        wanted = [x.dtype in FLOATS + COMPLEXES for x in metas]
         xp: Any = None
         found = self.op.gradients(grads, self.op.residuals(call, out), wanted, xp)
         places = iter(signature.places.get(k) for k in range(len(signature.own)))
@@ -179,17 +176,24 @@ def _whole_backward(signature: Signature, arrays: int) -> Signature | None:
     )
 
 
-def checked_gradients(op: str, grad: Result, results: Result) -> list[Array]:
-    """Return the `out_grad` of each result."""
+def checked_gradients(
+    op: Op, call: Arguments, grad: Result
+) -> tuple[Arguments, list[Array], list[bool]]:
+    """Return a call with real arrays, each result's `out_grad`, and which arrays get a gradient."""
+    name = f"{op.name}.grad"
+    call = call._replace(arrays=[adapters.as_array(name, x) for x in call.arrays])
+    metas = [adapters.meta_of(name, x) for x in call.arrays]
+    results = op.infer_meta(op.name, metas, *call[1:])
     grads = as_list(grad) if isinstance(results, tuple) else [grad]
     if len(grads) != len(results := as_list(results)):
-        raise ValueError(f"{op}: out_grad must be a tuple of {len(results)}, like the result")
-    return [_checked(op, *pair) for pair in zip(grads, results, strict=True)]
+        raise ValueError(f"{name}: out_grad must be a tuple of {len(results)}, like the result")
+    grads = [_checked(name, *pair) for pair in zip(grads, results, strict=True)]
+    return call, grads, [x.dtype in INEXACT for x in metas]
 
 
 def _checked(op: str, grad: Array, result: Meta) -> Array:
     """Check the gradient of one result. A result that is not a float has none."""
-    if grad is None or result.dtype not in FLOATS + COMPLEXES:
+    if grad is None or result.dtype not in INEXACT:
         return None
     if not isinstance(grad, int | float | complex | np.generic):
         grad = adapters.as_array(op, grad)

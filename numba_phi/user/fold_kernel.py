@@ -123,21 +123,15 @@ class Fold(Differentiable):
             raise TypeError(
                 f"{op}: {self._name} needs real numbers, and the body gives complex ones"
             )
-        if named.dtype is summed:  # of the values as they are, which no narrow dtype has wrapped
-            pairs = zip(values.own, own, strict=True)
-            own = [
-                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
-            ]
+        if named.dtype is summed:
+            own = list(map(_unwrapped, values.own, own))
         results = tuple(self.stored_dtypes(list(map(named.result, own))))
         if self._out_dtypes and named.second != "position":
             own = list(map(_accumulated, own, results))
         if named.is_ordering and any(x.kind == "c" for x in own):
             raise TypeError(f"{op}: out_dtypes must be real for {self._name}")
-        if named.is_ordering:  # integers are compared before they wrap
-            pairs = zip(values.own, own, strict=True)
-            own = [
-                x if x.kind in "iu" and wrapped.kind in "iu" else wrapped for x, wrapped in pairs
-            ]
+        if named.is_ordering:
+            own = list(map(_unwrapped, values.own, own))
         if values.is_staged:
             results = tuple(map(compute_dtype, results))
         return Folded(sum(map(named.states, own), ()), results, name)
@@ -312,6 +306,11 @@ class FoldKernel(UserKernel):
 
 def _described(count: int, is_tuple: bool) -> str:
     return f"a tuple of {count}" if is_tuple else "one number" if count else "no number"
+
+
+def _unwrapped(computed: np.dtype, result: np.dtype) -> np.dtype:
+    """Integers are summed and compared as they are computed, before a narrow dtype wraps them."""
+    return computed if computed.kind in "iu" and result.kind in "iu" else result
 
 
 def _accumulated(own: np.dtype, stored: np.dtype) -> np.dtype:

@@ -77,15 +77,9 @@ class ListPlan:
     def __init__(self, version: Any, lists: Lists, flat: FlatLists, specs: Sequence[Spec]) -> None:
         self._op, self._version, outs = lists.op, version, len(lists.outs)
         known = [plans.array_of(lists.op, spec) for spec in specs]
-        self._adapter, self._device, self._target = (
-            specs[0][0],
-            known[0].info.device,
-            target_of(known[0].info),
-        )
-        places, plan_item = (
-            places_in(lists, flat),
-            functools.cache(functools.partial(_item, version)),
-        )
+        self._adapter, self._device = specs[0][0], known[0].info.device
+        self._target, places = target_of(known[0].info), places_in(lists, flat)
+        plan_item = functools.cache(functools.partial(_item, version))
         items, count = [], len(specs)
         for args, (arrays, _) in zip(lists.items(), places, strict=True):
             _, signature, sizes, _ = Arguments.of(lists.op, args)
@@ -122,14 +116,8 @@ class ListPlan:
                 own = [
                     {"addresses": places[k][0], "scalars": [*places[k][1], *extras]} for k in chosen
                 ]
-                batches.append(
-                    (
-                        entry,
-                        JoinedLaunch(
-                            self._target, [held for k in chosen if (held := items[k].held)], own
-                        ),
-                    )
-                )
+                launches = [held for k in chosen if (held := items[k].held)]
+                batches.append((entry, JoinedLaunch(self._target, launches, own)))
         return batches
 
     def run(self, lists: Lists, flat: FlatLists, addresses: np.ndarray) -> Result:

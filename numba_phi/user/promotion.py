@@ -15,6 +15,7 @@ from ..core.tensor import Array
 
 # How much an argument counts: an array, a 0-d tensor, and a Python number.
 STRONG, ZERO_D, WEAK = range(3)
+INEXACT = FLOATS + COMPLEXES
 _LIBRARIES = {"torch": "torch", "paddle": "paddle", "jax": "jax", "jaxlib": "jax"}  # by package
 
 
@@ -67,7 +68,7 @@ def under_autocast(arrays: Sequence[Array], library: str) -> bool:
 
 
 def _is_inexact(dtype: np.dtype) -> bool:
-    return dtype in FLOATS or dtype in COMPLEXES
+    return dtype in INEXACT
 
 
 def _category(dtype: np.dtype) -> int:
@@ -98,9 +99,8 @@ def common_dtype(arguments: Iterable[tuple[np.dtype, int]], kind: ArrayKind) -> 
         return dtypes.INT64
     found = dtypes.result_type(strong, [x.type(1).item() for x in weak])
     if kind.library == "jax" and kind.default == FLOAT32 and any(map(_is_inexact, strong)):
-        return {FLOAT64: FLOAT32, COMPLEXES[1]: COMPLEXES[0]}.get(
-            found, found
-        )  # JAX has no doubles
+        singles = {FLOAT64: FLOAT32, COMPLEXES[1]: COMPLEXES[0]}  # JAX has no doubles
+        return singles.get(found, found)
     return found
 
 

@@ -220,12 +220,11 @@ class ScalarVersion(Version):
         each = iter(seen)
         args = [cls if isinstance(cls, Absent) else next(each) for cls in signature.own]
         with self.explaining():
-            stages = (
-                signature.stages,
-                [*each, *more],
-                self._for_stages() if signature.stages else None,
+            second = self._for_stages() if signature.stages else None
+            added = [*each, *more]
+            return Entry(
+                self.body(), target, args, narrows, results, signature.stages, added, second
             )
-            return Entry(self.body(), target, args, narrows, results, *stages)
 
     def _for_stages(self) -> UserFunction | None:
         """Return any second function that a stage may call."""
