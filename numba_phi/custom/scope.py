@@ -8,7 +8,6 @@ import numpy as np
 from ..compiler import compat
 from ..compiler.body import snapshot
 from ..compiler.body.snapshot import Named, package_of
-from ..core import adapters
 from ..core.generator import Generator
 from ..fused.scope import Scope, StandIn, is_stateful
 from ..user.base import Pinned, UserKernel
@@ -52,10 +51,6 @@ class HostScope(Scope):
             self.is_live |= not (snapshot.is_known(item) or package_of(item) == "numba_phi")
             self._note(item.__name__ if isinstance(item, ModuleType) else self._describe(item))
             return item
-        if adapters.find(item) not in (None, adapters.NUMPY):
-            kind = type(item).__name__
-            reason = f"it names a {kind}, whose changes and gradient would be lost: pass that to it"
-            raise self._refusal(reason)
         return super()._adopt(item, attributes, narrows)
 
     def _operator(self, kernel: UserKernel) -> object:

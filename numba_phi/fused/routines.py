@@ -88,7 +88,11 @@ def _round(a: GraphArray, decimals: Any = 0) -> GraphArray:
 
 
 @routine(np.nan_to_num)
-def _nan_to_num(x: GraphArray, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(
+    x: GraphArray, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if not copy:
+        raise TypeError("np.nan_to_num cannot change an array: write x = np.nan_to_num(x)")
     if real_of(x.dtype) is None:
         return x.copy()
     limit = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}.get(x.dtype.name)

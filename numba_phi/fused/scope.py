@@ -4,8 +4,15 @@ import copy
 import enum
 import functools
 import sys
-from collections.abc import Iterator, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Collection, Iterator, Sequence
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +25,7 @@ from ..core.dispatch import body_tracer
 from ..core.generator import Generator
 from ..user.base import Pinned, UserKernel
 from ..user.lazy import Lazy
+from ..user.promotion import library_of
 from . import routines
 from .calls import as_operands
 from .variables import concrete, is_flag
@@ -141,10 +149,13 @@ def _is_holder(item: Named, attributes: list[str]) -> bool:
         return False
     if item is np.s_ or (isinstance(item, type) and issubclass(item, tuple | BaseException)):
         return False
+    if isinstance(item, type) and (hasattr(item, "__array__") or library_of(item)):
+        return False  # as in `isinstance(x, torch.Tensor)`
     if isinstance(item, type | BuiltinFunctionType) and _is_pythons(item):
         return False
-    is_users = not (snapshot.is_known(item) or adapters.find(item) or compat.unwrap_jitted(item))
-    return is_users or snapshot.is_object(item, attributes)
+    is_users = not (snapshot.is_known(item) or compat.unwrap_jitted(item))
+    may_change = isinstance(item, Collection) and not isinstance(item, bytes)
+    return is_users or may_change or snapshot.is_object(item, attributes)
 
 
 def _type(x: Any) -> type:
@@ -179,6 +190,12 @@ class Scope(Snapshot):
             return self._kernel(item)
         if isinstance(item, np.ndarray):
             return self._table(item)
+        if adapters.find(item):
+            kind = type(item).__name__
+            reason = f"it names a {kind}, whose changes and gradient would be lost: pass that to it"
+            raise self._refusal(reason)
+        if isinstance(item, tuple | list | dict | enum.Enum | enum.EnumMeta):
+            self._watch_methods(item if isinstance(item, type) else type(item), narrows)
         if isinstance(item, FunctionType) and self._is_copied(item):
             return self._clone(item, narrows).clone
         if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
@@ -194,7 +211,7 @@ class Scope(Snapshot):
         if isinstance(item, tuple):
             self._note(self._describe(type(item)), len(item))
             return getattr(item, "_make", tuple)(adopted(item))
-        if isinstance(item, list | set | frozenset | dict):
+        if isinstance(item, list | set | frozenset | dict | MappingProxyType):
             return self._container(item, adopted)
         if _is_holder(item, attributes):
             return self._object(item, narrows, StandIn(_others=dir(item), _class=type(item)))
@@ -205,14 +222,30 @@ class Scope(Snapshot):
         self._watch_value(item.__name__ if isinstance(item, np.ufunc) else item)
         return next((own for theirs, own in _MAKERS.items() if theirs is item), item)
 
+    def _watch_methods(self, cls: type, narrows: bool) -> None:
+        """Watch what the named methods read, for a value that keeps its class in the copy."""
+        members = {name: x for base in cls.__mro__[::-1] for name, x in vars(base).items()}
+        own = {}
+        for name, x in members.items():
+            function = x.__func__ if isinstance(x, classmethod | staticmethod) else x
+            function = x.fget if isinstance(x, property) else function
+            if isinstance(function, FunctionType) and not _is_pythons(function):
+                own[name] = function
+        if own:
+            methods = self._copies.setdefault((cls, "methods"), SimpleNamespace(**own))
+            self._object(methods, narrows, StandIn())
+
     def _container(self, item: Any, adopted: Any) -> Any:
         self._watch_container(item)
         self._note(type(item).__name__, len(item))
-        if not isinstance(item, dict):
-            return type(item)(adopted(item))
-        found = copy.copy(item)
-        adopted(item)
-        found.update(zip(item, adopted(item.values()), strict=True))
+        if isinstance(item, dict | MappingProxyType):
+            found = copy.copy(item) if isinstance(item, dict) else {}
+            adopted(item)
+            found.update(zip(item, adopted(item.values()), strict=True))
+        else:
+            found = type(item)(adopted(item))
+        if (own := getattr(item, "__dict__", None)) and own is not item:  # of a subclass
+            vars(found).update(*adopted([own]))
         return found
 
     def _kernel(self, kernel: UserKernel) -> object:
@@ -231,7 +264,8 @@ class Scope(Snapshot):
         for each in own:
             self.is_portable &= each.is_portable
             self.globals |= each.globals
-            self.holders |= each.holders
+            for key, names in each.holders.items():
+                self.holders.setdefault(key, set()).update(names)
         return self._copies.setdefault(version, Pinned.at(type(kernel), version))
 
     def _tuple(self, items: tuple[object, ...], attributes: list[str], narrows: bool) -> object:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..core.symbols import Symbol, Term
+from ..user.promotion import library_of
 from ..user.signature import SYMBOLIC
 
 _SYMBOLIC = "add sub mul truediv floordiv mod pow"
@@ -73,7 +74,8 @@ def is_flag(x: Any) -> bool:
     if isinstance(x, tuple):
         return all(map(is_flag, x))
     if isinstance(x, type):  # which may name a dtype, as `jnp.float32` does
-        return issubclass(x, int | float | complex | np.generic) or hasattr(x, "dtype")
+        cls: type = type(x)
+        return issubclass(x, int | float | complex | np.generic) or library_of(cls) == "jax"
     return isinstance(x, _FLAGS) or type(x).__name__ in ("dtype", "DataType")
 
 

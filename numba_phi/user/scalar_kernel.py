@@ -220,11 +220,9 @@ class ScalarVersion(Version):
         each = iter(seen)
         args = [cls if isinstance(cls, Absent) else next(each) for cls in signature.own]
         with self.explaining():
-            second = self._for_stages() if signature.stages else None
-            added = [*each, *more]
-            return Entry(
-                self.body(), target, args, narrows, results, signature.stages, added, second
-            )
+            stages, added = signature.stages, [*each, *more]
+            second = self._for_stages() if stages else None
+            return Entry(self.body(), target, args, narrows, results, stages, added, second)
 
     def _for_stages(self) -> UserFunction | None:
         """Return any second function that a stage may call."""

@@ -1,10 +1,13 @@
 """What a body may contain, what it means, and what is refused."""
 
 import dataclasses
+import enum
 import functools
 import math
 import pickle
 import random
+import types
+import typing
 
 import numpy as np
 import pytest
@@ -234,6 +237,59 @@ def test_a_call_sees_the_constants_and_the_kernels_of_its_moment():
     shift = 0.5
     assert_close(kernel(X), (X + 0.5 + table) * 3 + 1, 1)
     assert_same_bits(pickle.loads(pickle.dumps(kernel))(X), kernel(X))
+
+
+def test_a_call_sees_a_change_behind_any_kind_of_value():
+    class Config:
+        dtype, scale = np.float32, 1.0
+
+    class Pair(typing.NamedTuple):
+        first: float
+
+        def product(self):
+            return self.first * self.second
+
+        second = property(lambda self: plain["scale"])
+
+    class Mode(enum.Enum):
+        ON = 1
+
+        def scale(self):
+            return plain["scale"]
+
+    class Options(dict):
+        pass
+
+    plain, records, options = {"scale": 1.0}, np.ones(1, [("scale", "f8")]), Options()
+    proxy, record, pair, mode = types.MappingProxyType(plain), records[0], Pair(1.0), Mode.ON
+    bodies = [
+        lambda x: x * Config.scale,
+        lambda x: x * record["scale"],
+        lambda x: x * proxy["scale"],
+        lambda x: x * pair.product(),
+        lambda x: x * mode.scale(),
+        lambda x: x * Mode.ON.scale(),
+        lambda x: x * options.scale,
+    ]
+    kernels = list(map(phi.FusedKernel, bodies))
+    for scale in 2.0, 3.0:
+        Config.scale = plain["scale"] = records["scale"] = options.scale = scale
+        assert [kernel(np.ones(1)).item() for kernel in kernels] == [scale] * len(kernels)
+    with pytest.raises(TypeError, match="takes arrays, numbers"):
+        phi.FusedKernel(lambda x, config: x * config.scale)(X, Config)
+
+
+@pytest.mark.parametrize("value", [np.ma.array([1, 5], mask=[0, 1]), bytearray(2), {0: 1}.values()])
+def test_a_value_that_cannot_be_copied_is_refused(value):
+    with pytest.raises(TypeError, match=r"lose its mask|only the attributes"):
+        phi.FusedKernel(lambda x: x * sum(value))(X)
+
+
+def test_nan_to_num_takes_its_arguments_in_numpys_order():
+    x = np.array([np.nan, np.inf])
+    assert phi.FusedKernel(lambda x: np.nan_to_num(x, True, 5, 7))(x).tolist() == [5, 7]
+    with pytest.raises(TypeError, match="cannot change an array"):
+        phi.FusedKernel(lambda x: np.nan_to_num(x, False))(x)
 
 
 def test_random_operands_have_the_samples_of_other_kernels(device):

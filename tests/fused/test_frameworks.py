@@ -206,3 +206,29 @@ def test_jupyter_shows_the_launches_of_a_call_and_keeps_no_array():
     first, arrays, launches = pretty(kernel).split("\n", 2)
     assert (first, launches) == (repr(kernel), want)
     assert "float32[6, 40], float32[40]" in arrays
+
+
+def test_a_body_may_name_a_frameworks_classes_but_not_its_tensors():
+    torch, jnp = pytest.importorskip("torch"), pytest.importorskip("jax.numpy")
+    cls, scale = torch.Tensor, torch.ones(())
+    cast = phi.FusedKernel(lambda x, dtype: None if isinstance(x, cls) else x.astype(dtype))
+    assert cast(ARGS[0], jnp.float32).dtype == np.float32
+    with pytest.raises(TypeError, match="it names a Tensor"):
+        phi.FusedKernel(lambda x: x * scale.item())(ARGS[0])
+
+
+def test_a_compiled_function_may_change_what_one_of_two_kernels_reads():
+    class Config:
+        scale, shift = 1.0, 0.0
+
+    torch, config = pytest.importorskip("torch"), Config()
+    scaled = phi.ElementwiseKernel(lambda x: x * config.scale)
+    shifted = phi.ElementwiseKernel(lambda x: x + config.shift)
+    kernel = phi.FusedKernel(lambda x: shifted(scaled(x)))
+
+    @torch.compile(backend="aot_eager")
+    def model(x):
+        config.scale = 3.0
+        return kernel(x)
+
+    assert model(torch.ones(1)).item() == 3

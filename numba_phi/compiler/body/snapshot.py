@@ -185,8 +185,10 @@ class Snapshot:
 
     def _watch_container(self, item: Collection[object]) -> None:
         self.holders[id(item)] = set()
-        parts = (item.keys, item.values) if isinstance(item, Mapping) else (lambda: item,)
-        self.tests += map(_watch_members, parts)
+        if isinstance(item, Mapping):
+            self.tests += _watch_members(item.keys), _watch_members(item.values)
+        else:
+            self.tests.append(_watch_members(lambda: item))
 
     def _watch_table(self, array: np.ndarray) -> bytes:
         """Watch an array, add it to the digest, and return its content."""
