@@ -1,6 +1,7 @@
 """`simulate` runs Numba's host code unchanged. The file runs again where Numba has no simulator."""
 
 import asyncio
+import gc
 import importlib.util
 import os
 import subprocess
@@ -133,6 +134,75 @@ def test_a_finding_is_told_once_with_its_test_and_stops_nothing():
     assert str(findings).endswith(
         "3 findings. Of 6 launches, 6 were checked in full and 0 in part."
     )
+
+
+def tally(bins):
+    cuda.atomic.add(bins, cuda.grid(1) % len(bins), 1)
+
+
+def fill(bins, value):
+    bins[cuda.grid(1)] = value
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u8", "f4", "f8"])
+def test_an_atomic_on_a_new_array_is_found(dtype):
+    with simulate(check=True) as findings:
+        bins = cuda.device_array_like(np.zeros((2, 2), dtype)).reshape(4)
+        cuda.jit(fill)[1, 3](bins, 0)
+        gc.collect()
+        cuda.jit(tally)[2, 4](bins)
+        assert bins.copy_to_host()[:3].tolist() == [2, 2, 2]
+    [text] = map(str, findings)
+    assert text.startswith("global memory was never written\nthread 3 of block 0 updates bins[3]")
+
+
+@needs_dispatcher
+def test_an_argument_that_is_only_copied_back_is_a_new_array():
+    with simulate(check=True) as findings:
+        cuda.jit(tally)[1, 1](cuda.InOut(np.zeros(1)))
+        assert not findings
+        cuda.jit(tally)[1, 1](cuda.Out(np.zeros(1)))
+    assert "global memory was never written" in str(findings)
+
+
+def test_a_new_array_may_get_its_values_in_any_way():
+    def by_atomics(bins):
+        cuda.atomic.exch(bins, 0, 0)
+        cuda.atomic.min(bins, 1, 0)
+        cuda.atomic.inc(bins, 2, 0)
+        for bit in range(32):
+            cuda.atomic.and_(bins, 3, ~(1 << bit))
+
+    def unwatched(bins, value):
+        with simulate():
+            cuda.jit(fill)[1, 4](bins, value)
+
+    def copy(x, out):
+        out[cuda.grid(1)] = x[cuda.grid(1)]
+
+    seen = [lambda bins, value: cuda.jit(fill)[1, 4](bins, value), unwatched]
+    by_the_host = [
+        lambda bins, value: bins.copy_to_device(np.full(4, value, "u4")),
+        lambda bins, value: bins.copy_to_device(cuda.to_device(np.full(4, value, "u4"))),
+        lambda bins, value: bins.__setitem__(slice(None), value),
+    ]
+    others = [
+        lambda bins, _: cuda.jit(by_atomics)[1, 1](bins),
+        lambda bins, _: cuda.jit(fill)[1, 16](bins.view("u1"), 0),
+        lambda bins, _: phi.flip(cuda.to_device(np.zeros(4, "u4")), 0, out=bins),
+    ]
+    with simulate(check=True) as findings:
+        mark, kernel = cuda.device_array(1, "u4").copy_to_host()[0], cuda.jit(tally)
+        cases = [(start, np.uint32(0)) for start in seen + by_the_host + others]
+        cases += [(start, mark) for start in seen + by_the_host * (not SIMULATED)]
+        for start, value in cases:
+            start(bins := cuda.device_array(4, "u4"), value)
+            kernel[2, 4](bins)
+            assert bins.copy_to_host().tolist() == [value + 2] * 4
+        kernel[1, 1](cuda.to_device(np.array([mark])))
+        cuda.jit(copy)[1, 4](cuda.device_array(4), cuda.device_array(4))
+        assert cuda.device_array(0).size == 0
+    assert not findings, findings
 
 
 def test_a_waived_race_is_listed_and_without_check_none_is_sought():

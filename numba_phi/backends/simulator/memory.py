@@ -1,5 +1,6 @@
 """Simulated shared and local memory, and the checks on each access of a thread."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ...compiler.faults import KernelError
 from ...compiler.rules.scalars import Interpreted
 from .findings import Findings, Spot
+from .new_arrays import NewArray
 from .races import ATOMIC, STORES, Clock, History, MemoryAccess, elements
 from .threads import Thread, joined, running
 
@@ -62,9 +64,10 @@ class Checker:
         allowance: float,
         is_backwards: bool = False,
         filler: int = FILLER,
+        new: Sequence[NewArray] = (),
     ) -> None:
         self.findings, self.allowance, self.watched = findings, allowance, 0
-        self.is_backwards, self.filler = is_backwards, filler
+        self.is_backwards, self.filler, self._new = is_backwards, filler, new
         # This is a fault if the results change with the bytes that such a shuffle reads.
         self.absent_lane: KernelError | None = None
         self._global = History(RACE_IN.format("global"), findings)
@@ -98,6 +101,7 @@ class Checker:
                 self.findings.add(KernelError(f"{problem}\n{access}"))
             is_last = access.verb in ATOMIC and self._synchronize(thread, address)
             if not region:
+                self._check_new(access, address, element.tobytes())
                 self._global.note(access, address, element.tobytes(), is_last)
                 continue
             own = self._check_written(access, region, address - region.start, element.itemsize)
@@ -114,10 +118,20 @@ class Checker:
         if access.verb in (*STORES, "exchanges"):
             region.is_written[start : start + size] = b"\1" * size
             return access._replace(verb="writes") if access.verb == "keeps" else access
-        if access.spot not in self._unwritten:
-            problem = f"{region.space} memory was never written"
-            self._unwritten[access.spot] = KernelError(f"{problem}\n{access}")
+        self._note_unwritten(region.space, access)
         return access
+
+    def _check_new(self, access: MemoryAccess, start: int, value: bytes) -> None:
+        """Blame only an atomic. A right kernel may copy such memory, or fill it bit by bit."""
+        for new in self._new:
+            if start in new.span and access.verb in (*STORES, *ATOMIC):
+                if access.verb == "updates" and new.is_unwritten(start, value):
+                    self._note_unwritten("global", access)
+                new.note_write(start, start + len(value))
+
+    def _note_unwritten(self, space: str, access: MemoryAccess) -> None:
+        if access.spot not in self._unwritten:
+            self._unwritten[access.spot] = KernelError(f"{space} memory was never written\n{access}")
 
     @property
     def has_read_garbage(self) -> bool:

@@ -16,7 +16,7 @@ from .session import Session, current_session
 # A vector clock: for a thread, or for a group of them, the time before which all its accesses are
 # known to be done. Many threads may share one, so none is ever changed.
 Clock = Mapping[object, int]
-ATOMIC = "updates", "exchanges"
+ATOMIC = "updates", "exchanges", "masks"  # the second sets all bits, and the third some of them
 STORES = "writes", "keeps"  # the second stores the bytes that were already there
 _WORD = 8
 
@@ -49,7 +49,8 @@ class MemoryAccess(NamedTuple):
         return element.partition("[")[0], place
 
     def __str__(self) -> str:
-        return f"{self.by.name} {'writes' if self.verb == 'keeps' else self.verb} {self.label}"
+        verb = {"keeps": "writes", "masks": "updates"}.get(self.verb, self.verb)
+        return f"{self.by.name} {verb} {self.label}"
 
 
 def elements(array: Interpreted, index: Interpreted) -> Iterator[tuple[int, np.ndarray]]:

@@ -29,6 +29,7 @@ from ...compiler.launch import Tree, is_library_function, leaves, map_leaves
 from ...compiler.primitives.conversion import BFLOAT16
 from ..gpu import compiled, offline
 from ..gpu.arguments import Config, Types, bound_argument, check_shared
+from . import new_arrays
 from .functions.arithmetic import BRAIN_FLOAT, converter
 from .host.deferred import can_compile
 from .memory import Checker
@@ -163,7 +164,9 @@ class Simulated:
         if session is None:
             return run(None)
         allowance = session.allowance(self._code, (config, self._kinds))
-        checker = Checker(session.findings, allowance) if allowance else None
+        spans = [np.lib.array_utils.byte_bounds(x) for x in written]
+        new = [x for span in spans for x in new_arrays.among(*span)]
+        checker = Checker(session.findings, allowance, new=new) if allowance else None
         try:
             _check(run, checker, written) if checker else run(None)
         except KernelError as error:
@@ -171,6 +174,8 @@ class Simulated:
                 findings.add(error)
             raise
         finally:
+            for span in spans if not checker or checker.is_spent else ():
+                new_arrays.note_write(*span)
             session.charge(self._code, self.name, allowance, checker.watched if checker else 0)
 
 

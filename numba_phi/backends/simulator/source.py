@@ -376,8 +376,8 @@ class ThreadSource(Source):
             args = [value.func] * isinstance(own, Method) + list(value.args)
             return self._device_call(call, args, value.vararg, value.kws)
         if own and call:
-            verb = "exchanges" if own.name == "cuda.atomic.exch" else "updates"
-            return calling(statements.atomic(call, self._access(verb, updated_array(value), line)))
+            site = functools.partial(self._site, self._access, [updated_array(value)], line)
+            return calling(statements.atomic(own.name.removeprefix("cuda.atomic."), call, site))
         function: Any = getattr(callee, "typing_key", None)
         if function is literal_unroll:  # Numba has unrolled the loop by now
             return calling(unchanged)

@@ -12,8 +12,10 @@ from ...compiler.body.interpreter import Step
 from ...compiler.primitives.conversion import BFLOAT16
 from ...compiler.rules.scalars import Interpreted
 from .functions.arithmetic import converting
-from .functions.intrinsics import numpy_dtype
+from .functions.intrinsics import Site, numpy_dtype
 from .threads import Steps, Thrown, running
+
+_VERBS = {"exch": "exchanges", "and_": "masks", "or_": "masks"}
 
 
 def throw(kind: type[Exception] | None, *args: object) -> None:
@@ -58,17 +60,26 @@ def entering(start: Step, parameters: inspect.Signature, kinds: Sequence[NumbaTy
     return step
 
 
-def atomic(call: TypedCall, access: Step) -> Step:
-    """Return an atomic operation, which tells `access` of the element that it updates."""
+def _absorbing(name: str, dtype: np.dtype) -> int | None:
+    """Return the operand that makes an atomic's result the same for any old value, if one does."""
+    if dtype.kind == "f":
+        return None
+    return {"min": np.iinfo(dtype).min, "max": np.iinfo(dtype).max, "inc": 0, "dec": 0}.get(name)
+
+
+def atomic(name: str, call: TypedCall, site: Site) -> Step:
+    """Return an atomic operation, which tells its site of the element that it updates."""
     parameters = call.parameters
     assert parameters is not None
-    has_index = "idx" in parameters.parameters
+    has_index, absorbing = "idx" in parameters.parameters, _absorbing(name, numpy_dtype(call.result))
+    access, exchange = site(_VERBS.get(name, "updates")), site("exchanges")
 
     def update(*args: Interpreted) -> Interpreted:
         array, index = args[0], args[1] if has_index else 0
         if any(x is None for x in args):
             raise Thrown(TypeError("an atomic operation got None"))
-        old = access(array, index)
+        is_store = absorbing is not None and args[-1] == absorbing
+        old = (exchange if is_store else access)(array, index)
         try:
             return call.interpret(lambda *_: old, *args)
         except (IndexError, OverflowError):  # which the access has reported

@@ -10,6 +10,7 @@ import numpy as np
 
 from ....compiler.compilers import cuda
 from ...gpu import numba_arrays
+from .. import new_arrays
 from .device import MEMORY_BYTES, SimulatedDevice
 from .patches import Patches
 from .streams import event_type, stream_type
@@ -105,7 +106,9 @@ def _assigning(rank: int) -> object:
     """Stand in for the kernel behind `device_array[index] = value`, which is not the user's."""
 
     def assign(target: object, source: object) -> None:
-        numba_arrays.simulated_view(target)[...] = numba_arrays.simulated_view(source)
+        view = numba_arrays.simulated_view(target)
+        view[...] = numba_arrays.simulated_view(source)
+        new_arrays.note_write(*np.lib.array_utils.byte_bounds(view))
 
     return type("Assignment", (), {"forall": staticmethod(lambda *args, **named: assign)})
 
@@ -116,7 +119,8 @@ def replace_the_driver(patches: Patches) -> None:
 
     def copier(target_of: Any, source_of: Any) -> Any:
         def copy(dst: object, src: object, size: int, stream: object = 0) -> None:
-            ctypes.memmove(target_of(dst), source_of(src), size)
+            ctypes.memmove(start := target_of(dst), source_of(src), size)
+            new_arrays.note_write(start, start + size)
 
         return copy
 

@@ -21,6 +21,7 @@ from ....compiler.compilers import SIMULATED, cuda
 from ....compiler.launch import map_leaves
 from ...gpu import numba_arrays
 from ...gpu.arguments import Types, configuration, declared_types, forall_configuration
+from .. import new_arrays
 from ..functions.intrinsics import numpy_dtype
 from ..session import current_session
 from ..simulated import Simulated
@@ -56,7 +57,9 @@ def _copy_of(name: str, host: np.ndarray | np.void, hint: str, later: Later) -> 
             f"{array.shape} with the strides {array.strides}; use np.ascontiguousarray"
         )
     copy = np.zeros_like(array) if hint == "Out" else np.array(array, order="A")
-    if isinstance(host, np.ndarray) and hint != "Out" and not SIMULATED:
+    if hint == "Out":
+        new_arrays.track(copy, copy)
+    elif isinstance(host, np.ndarray) and not SIMULATED:
         copy = numba_arrays.simulated_view(cuda.devicearray.auto_device(copy)[0])  # which may warn
     if hint != "In" and array.flags.writeable:
         later.append(functools.partial(np.copyto, array, copy))
