@@ -14,6 +14,7 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 pytestmark = pytest.mark.unsanitized
 noisy = phi.ElementwiseKernel(lambda x, u: x * u)
+running_sum = phi.ScanKernel("sum")(lambda x: x)
 
 
 @pytest.fixture(params=["own way", "as on a GPU"])
@@ -165,11 +166,32 @@ def test_jit_takes_static_options_and_keeps_the_closure_that_it_traced():
     assert fast(x, axis=1).tolist() == [6, 6]
 
 
-def test_a_result_of_64_bits_is_cut_with_a_warning(eager):
-    x, top = jnp.asarray([[1.0, 5.0, 2.0]]), phi.ReduceKernel("argmax")(lambda x: x)
-    for f in (lambda x: top(x, axis=1)), jax.jit(lambda x: top(x, axis=1)):
-        with pytest.warns(UserWarning, match="int64 is cut to int32"):
-            np.testing.assert_array_equal(f(x), np.int32([1]), strict=True)
+@pytest.mark.filterwarnings("error")
+def test_a_position_or_a_count_comes_in_32_bits(eager):
+    x = jnp.asarray([[1.0, 5.0, 2.0]])
+    top, count = phi.ReduceKernel("argmax")(lambda x: x), phi.ReduceKernel("sum")(lambda x: x > 1)
+    for f in (lambda x: top(x, axis=1)), (lambda x: count(x, axis=1) - 1), jax.vmap(top):
+        for each in f, jax.jit(f):
+            np.testing.assert_array_equal(each(x), np.int32([1]), strict=True)
+
+
+@pytest.mark.parametrize("length", [3, 70_000])
+@pytest.mark.parametrize(
+    ("dtype", "last", "step"), [("i4", 2**31 - 1, 1), ("i4", -(2**31), -1), ("u4", 2**32 - 1, 1)]
+)
+def test_an_integer_result_fits_32_bits_or_is_refused(eager, length, dtype, last, step):
+    x = jnp.zeros(length, dtype).at[-1].set(np.array(last, dtype))
+    for f in running_sum, jax.jit(lambda x: running_sum(x)):
+        np.testing.assert_array_equal(f(x), x, strict=True)
+        with pytest.raises((OverflowError, jax.errors.JaxRuntimeError), match=f"{last + step} does"):
+            f(x.at[0].set(step)).block_until_ready()
+
+
+def test_a_result_of_float64_is_rounded_with_a_warning(eager):
+    third = phi.ElementwiseKernel(lambda x: x / 3, out_dtypes="f8")
+    for f in third, jax.jit(lambda x: third(x)):
+        with pytest.warns(UserWarning, match="float64 is rounded to float32"):
+            np.testing.assert_array_equal(f(jnp.ones(1)), np.float32([1 / 3]), strict=True)
 
 
 def test_a_flattened_array_has_its_own_memory_since_it_may_be_donated():

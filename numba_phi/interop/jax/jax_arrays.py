@@ -24,6 +24,7 @@ from ...ops.transfer import clone
 from .. import dlpack
 from ..foreign_arrays import ALIGNMENT, Borrowed, ForeignAdapter, given_back
 from . import jax_eager
+from .jax_narrowing import check_fits, warn_if_rounded
 
 _RUN_AT_ONCE = "EvalTrace", "JVPTrace", "LinearizeTrace"
 
@@ -62,7 +63,9 @@ def _imported(beside: Array, x: Borrowed) -> Array:
             return copy  # XLA cannot donate a GPU's memory that it does not own
         if x.memory.address % ALIGNMENT:
             return given_back(clone(x))
-        jax_eager.warn_if_narrowed(x.memory.dtype)
+        if (narrow := jax.dtypes.canonicalize_dtype(x.memory.dtype)) != x.memory.dtype:
+            warn_if_rounded(x.memory.dtype)
+            check_fits(x, narrow)
         if on_gpu:
             return jax.device_put(jax.dlpack.from_dlpack(x), device, may_alias=False)
         values = x.memory.as_numpy(True).view(x.memory.dtype)

@@ -4,7 +4,6 @@ XLA calls Python back with the addresses of its buffers and with its stream, so 
 its order, and nothing passes through the host.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +22,8 @@ from ...core.tensor import Array, Meta, Shape, contiguous_strides
 from ...ops.definition import Args, Outputs, as_list
 from ...ops.op import Op
 from ...ops.transforms import Call
-from ...user.elementwise import ElementwiseKernel
 from .. import dlpack
+from .jax_narrowing import check_fits, narrowing
 
 
 @dataclass(slots=True)
@@ -70,11 +69,6 @@ class _BufferAdapter(Adapter):
 _BUFFERS = adapters.by_type[_Buffer] = _BufferAdapter()
 
 
-@functools.cache
-def _narrowing(dtype: np.dtype) -> ElementwiseKernel:
-    return ElementwiseKernel(lambda x: x, out_dtypes=dtype)
-
-
 class Layouts:
     """The buffers of a callback: the inputs, and then results of these shapes and dtypes."""
 
@@ -105,7 +99,8 @@ class Layouts:
             op(*args, out=out)
             return
         for wide, narrow in zip(as_list(op(*args)), out, strict=True):
-            _narrowing(narrow.spec[3])(wide, out=narrow)
+            check_fits(wide, dtype := narrow.spec[3])
+            narrowing(dtype)(wide, out=narrow)
 
 
 def callback(call: Call, metas: Sequence[Meta]) -> Callable[..., list[Array]]:

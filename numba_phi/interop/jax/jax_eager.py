@@ -8,7 +8,6 @@ is handed the call there. The caller waits for that callback, and not for the GP
 import contextvars
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from ...ops.op import Op
 from ...ops.plans import MAX_PLANS
 from ...ops.transforms import Call, packed
 from .jax_buffers import Layouts
+from .jax_narrowing import warn_if_rounded
 
 PLATFORMS = {"gpu"}  # on the CPU, a computation inside one of JAX's own callbacks may deadlock
 _POLL_SECONDS = 0.05
@@ -34,12 +34,6 @@ Forms = tuple[tuple[Shape, np.dtype], ...]
 
 # For the plans of an operator: its results' forms, and the computations of its usual calls.
 _known: weakref.WeakKeyDictionary[object, dict[object, Any]] = weakref.WeakKeyDictionary()
-
-
-def warn_if_narrowed(dtype: np.dtype) -> None:
-    if (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        message = f"a result of {dtype} is cut to {narrow}, since jax_enable_x64 is off"
-        warnings.warn(f"numba_phi: {message}", stacklevel=1)
 
 
 class _Mailbox:
@@ -150,7 +144,7 @@ def run(op: Op, args: Args, operands: Sequence[Array]) -> Result:
     ):
         return None
     for each in metas:
-        warn_if_narrowed(each.dtype)
+        warn_if_rounded(each.dtype)
     computation = _computation(_forms(operands), _forms(metas), jax.config.jax_enable_x64)
     if not computation.layouts.is_narrowed and (key := _key_of(op, args, arrays)):
         _keep(op, key, (computation, like))

@@ -24,7 +24,7 @@ from ...ops.op import Op
 from ...ops.transforms import Call, batched, for_tangents, packed
 from . import jax_buffers
 from .jax_arrays import ADAPTER
-from .jax_eager import warn_if_narrowed
+from .jax_narrowing import warn_if_rounded
 
 _call_p, _tangent_p = Primitive("numba_phi"), Primitive("numba_phi_tangent")
 _call_p.multiple_results = _tangent_p.multiple_results = True
@@ -213,5 +213,5 @@ def traced(op: Op, args: Args, out: Array) -> Result:
     call = Call.of(op, args)
     like = call.infer_meta(_metas(op, arrays))
     for each in as_list(like):
-        warn_if_narrowed(each.dtype)
+        warn_if_rounded(each.dtype)
     return packed(_run(call, arrays), like)
