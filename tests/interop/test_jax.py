@@ -14,7 +14,7 @@ jax = pytest.importorskip("jax")
 jnp = jax.numpy
 pytestmark = pytest.mark.unsanitized
 noisy = phi.ElementwiseKernel(lambda x, u: x * u)
-running_sum = phi.ScanKernel("sum")(lambda x: x)
+running_sums = {x: phi.ScanKernel("sum", out_dtypes=f"{x[0]}8")(lambda x: x) for x in ("i4", "u4")}
 
 
 @pytest.fixture(params=["own way", "as on a GPU"])
@@ -181,9 +181,10 @@ def test_a_position_or_a_count_comes_in_32_bits(eager):
 )
 def test_an_integer_result_fits_32_bits_or_is_refused(eager, length, dtype, last, step):
     x = jnp.zeros(length, dtype).at[-1].set(np.array(last, dtype))
-    for f in running_sum, jax.jit(lambda x: running_sum(x)):
+    for f in running_sums[dtype], jax.jit(lambda x: running_sums[dtype](x)):
         np.testing.assert_array_equal(f(x), x, strict=True)
-        with pytest.raises((OverflowError, jax.errors.JaxRuntimeError), match=f"{last + step} does"):
+        kinds = (jax.errors.JaxRuntimeError, ValueError) if hasattr(f, "lower") else OverflowError
+        with pytest.raises(kinds, match=f"{last + step} does not fit"):
             f(x.at[0].set(step)).block_until_ready()
 
 
