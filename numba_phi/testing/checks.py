@@ -12,7 +12,7 @@ from ..backends.gpu.offline import NoCompilerError
 from ..backends.simulator.cards import card_named
 from ..backends.simulator.findings import Findings, Waiver
 from ..backends.simulator.session import Session, for_this_call
-from ..core.backend import has_cuda, is_simulated
+from ..core.backend import has_cuda
 from ..core.dtypes import COMPLEXES, FLOAT32, FLOAT64, FLOATS, compute_dtype
 from ..core.tensor import Array
 from ..custom.operator import Operator
@@ -23,7 +23,7 @@ from ..user.lazy import Lazy
 from ..user.plain_arguments import flatten
 from ..user.plain_kernel import Configured, Kernel
 from ..user.reduce_kernel import ReduceKernel
-from .copies import compare, finding_faults, on_copies
+from .copies import compare, finding_faults, new_report, on_copies
 from .operators import check_operator
 
 
@@ -67,12 +67,12 @@ def check(
         launch = "kernel[grid, block]" + " of a phi.Kernel" * (not isinstance(kernel, Kernel))
         raise TypeError(f"check: kernel must be {kinds} or {launch}, got {kernel!r}")
     options = {name: named.pop(name) for name in kernel._CALL_OPTIONS if name in named}
-    call, other = functools.partial(kernel, **options), "simulator" if is_simulated() else "gpu"
+    call = functools.partial(kernel, **options)
     with finding_faults(session):
         on_copies(kernel._check_accesses, args, named, "cpu")
         session.findings.raise_all()  # before compiled code can write out of bounds
         expected = on_copies(call, args, named, "cpu")
-    report = {"cpu": "passed", other: "passed", "compile": "passed"}
+    report, other = new_report()
     floors = _rounding_scales(kernel, args, named, expected)
     if kernel.IS_TRACED:
         report["numpy"], floors = _check_on_numpy(kernel, args, named, expected, ulps)
@@ -81,8 +81,6 @@ def check(
             found = zip(on_copies(call, args, named, "cuda"), expected, floors, strict=True)
         for k, each in enumerate(found):
             compare(*each, ulps, f"{kernel!r}: array {k} differs between the {other} and the cpu")
-    else:
-        report[other] = "skipped: there is none; set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
     try:
         with for_this_call(session) if gpu else contextlib.nullcontext():
             kernel.ptx(*args, **options, **named)

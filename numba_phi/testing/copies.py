@@ -9,13 +9,20 @@ import numpy as np
 
 from ..backends.simulator.session import Session, for_this_call
 from ..compiler.faults import KernelError
-from ..core.backend import backend
+from ..core.backend import backend, has_cuda, is_simulated
 from ..core.dtypes import COMPLEXES, FLOATS
 from ..core.tensor import Array
 from ..fused.variables import is_flag
 from ..ops.definition import Result
 from ..ops.transfer import to_numpy
 from ..user.lazy import Lazy
+
+
+def new_report() -> tuple[dict[str, str], str]:
+    """Return the report of a check that passes, and the name of its step beside the CPU's."""
+    other = "simulator" if is_simulated() else "gpu"
+    skipped = "skipped: there is none; set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
+    return {"cpu": "passed", other: "passed" if has_cuda() else skipped, "compile": "passed"}, other
 
 
 @contextlib.contextmanager

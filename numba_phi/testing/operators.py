@@ -14,7 +14,7 @@ from ..backends.gpu.offline import NoCompilerError, with_gpu_compiler
 from ..backends.simulator.session import Session, for_this_call
 from ..compiler.body.entry import Absent
 from ..compiler.faults import KernelError
-from ..core.backend import backend, has_cuda, is_simulated, using
+from ..core.backend import backend, has_cuda, using
 from ..core.dtypes import BFLOAT16, FLOATS
 from ..core.tensor import Array
 from ..custom.operator import Operator
@@ -28,7 +28,7 @@ from ..user.for_range import Loop
 from ..user.plain_kernel import Kernel
 from ..user.promotion import ArrayKind, library_of
 from ..user.signature import Arguments, scalar_dtype
-from .copies import compare, copied, finding_faults
+from .copies import compare, copied, finding_faults, new_report
 
 Job = Callable[[], object]
 
@@ -177,10 +177,7 @@ def check_operator(
             found = version.pull_back(args, *(packed(each, out) for each in results))
         return [x if x is None else np.array(to_numpy(x)) for x in found]
 
-    other = "simulator" if is_simulated() else "gpu"
-    report = {"cpu": "passed", other: "passed", "compile": "passed"}
-    if not has_cuda():
-        report[other] = "skipped: there is none; set NUMBA_ENABLE_CUDASIM=1 to use the simulator"
+    report, other = new_report()
     checked(repr(kernel), lambda: forward(arrays))
     if version.gradient:
         with backend("cpu"):

@@ -131,7 +131,9 @@ class Checker:
 
     def _note_unwritten(self, space: str, access: MemoryAccess) -> None:
         if access.spot not in self._unwritten:
-            self._unwritten[access.spot] = KernelError(f"{space} memory was never written\n{access}")
+            self._unwritten[access.spot] = KernelError(
+                f"{space} memory was never written\n{access}"
+            )
 
     @property
     def has_read_garbage(self) -> bool:

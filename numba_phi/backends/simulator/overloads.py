@@ -15,9 +15,7 @@ Template: TypeAlias = Any  # Numba's record of one extension
 
 _MODULES = "numba.cuda.typing.templates", "numba.core.typing.templates"
 _TARGETS = "cuda", "gpu", "generic"  # from the one that a GPU prefers
-_by_function: dict[int, list[Template]] = defaultdict(
-    list
-)  # by its `id`; a registry keeps it alive
+_by_function: dict[int, list[Template]] = defaultdict(list)  # by `id`; a registry keeps it alive
 _read: dict[str, int] = defaultdict(int)  # how much of each registry is in the above
 
 

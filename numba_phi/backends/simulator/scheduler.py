@@ -25,9 +25,7 @@ _TURNS = 100  # of its loops, after which a thread lets the others run
 _MEETINGS = 100  # of its threads, after which a block does
 _ROUNDS_BETWEEN_STATES = 64  # since it is slow to look for a state that came before
 _TRIAL_SECONDS, _MOST_SECONDS = 5, 3600  # after the first, a launch's whole time is estimated
-_ROUNDS_ON_GARBAGE = (
-    1000  # after which a launch that has read a value that means nothing is stopped
-)
+_ROUNDS_ON_GARBAGE = 1000  # after which a launch that has read a meaningless value is stopped
 
 
 def _advance(thread: Thread, steps: Steps) -> None:

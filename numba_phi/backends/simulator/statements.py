@@ -71,7 +71,10 @@ def atomic(name: str, call: TypedCall, site: Site) -> Step:
     """Return an atomic operation, which tells its site of the element that it updates."""
     parameters = call.parameters
     assert parameters is not None
-    has_index, absorbing = "idx" in parameters.parameters, _absorbing(name, numpy_dtype(call.result))
+    has_index, absorbing = (
+        "idx" in parameters.parameters,
+        _absorbing(name, numpy_dtype(call.result)),
+    )
     access, exchange = site(_VERBS.get(name, "updates")), site("exchanges")
 
     def update(*args: Interpreted) -> Interpreted:

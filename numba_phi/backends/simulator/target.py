@@ -18,6 +18,7 @@ from ...compiler.binding import bind
 from ...compiler.launch import Grid, Launch, Launcher, Tree, map_leaves
 from ...compiler.primitives.memory import CheckedPointer
 from ..cpu.target import CPU
+from .memory import FILLER
 from .pointers import PointerChecker
 from .session import current_session
 
@@ -115,8 +116,7 @@ def _run_blocks(launch: Launch, count: int, threads: int, elements: int, args: T
     allowance = session.allowance(launch.name, threads) if session else 0
     checker = PointerChecker(session.findings, allowance) if session and allowance else None
     for i in reversed(range(count)):  # CUDA promises no order
-        # All ones is NaN as a float, which shows a read of what was never written.
-        memory = np.full(-(-elements * dtype.itemsize // 16) * 16, 0xFF, np.uint8)
+        memory = np.full(-(-elements * dtype.itemsize // 16) * 16, FILLER, np.uint8)
         shared = CheckedPointer(memory.ctypes.data, dtype, 0, elements)
         if checker:
             checker.start_block(i, memory)

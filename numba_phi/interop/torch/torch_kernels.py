@@ -82,8 +82,8 @@ def _args(key: str, arrays: Args, sizes: Args, numbers: Args, states: Args) -> t
     scalars = [
         Drawn(next(drawn), int(kind))
         if kind in "01"
-        else next(given) + _WORDS * (kind == "w")
-        if kind != "n"
+        else next(given) + _WORDS
+        if kind == "w"
         else next(given)
         for kind in kinds
     ]

@@ -19,7 +19,7 @@ from ...core.generator import Generator, default_generator, is_seeded
 from ...core.tensor import Meta, Real, Shape, Size
 from ...ops.definition import Args, Parameter, Result, as_list
 from ...ops.op import Op
-from ...ops.transforms import Call
+from ...ops.transforms import Call, packed
 from . import torch_private
 from .torch_arrays import TO_TORCH, numpy_dtype
 from .torch_autograd import Context, gradients, in_batch, save
@@ -152,19 +152,10 @@ def with_metas(op: Op, args: Args) -> Args:
     return op.map_arrays(meta, _frozen(op, args))
 
 
-def _each(function: Callable[..., Tensor], *results: Result) -> Result:
-    """Apply a function to one result, or to each of a tuple or a list of them."""
-    if isinstance(results[0], tuple | list):
-        return type(results[0])(map(function, *results))
-    return function(*results)
-
-
 def fake(op: Op, *args: object) -> Result:
-    first = op.arrays_in(args)[0]
-    return _each(
-        lambda x: first.new_empty_strided(x.shape, x.dense_strides(), dtype=TO_TORCH[x.dtype]),
-        op.infer_meta(op.name, *with_metas(op, args)),
-    )
+    empty = op.arrays_in(args)[0].new_empty_strided
+    metas = as_list(like := op.infer_meta(op.name, *with_metas(op, args)))
+    return packed([empty(x.shape, x.dense_strides(), dtype=TO_TORCH[x.dtype]) for x in metas], like)
 
 
 # ---- Gradients ----

@@ -7,6 +7,7 @@ from ...core import adapters, checks
 from ...core.tensor import Array
 from ...ops.definition import Args, Result, as_list
 from ...ops.op import Op
+from ...ops.transforms import packed
 
 
 def _written(op: Op, args: Args) -> list[Array]:
@@ -27,13 +28,11 @@ def resolved(op: Op, args: Args, out: Array) -> Result:
     }
     outs = [copies.get(id(x), x) for x in as_list(out)]
     plain = op.map_arrays(lambda _, x: copies.get(id(x), x), args)
-    result = op(*plain, out=type(out)(outs) if isinstance(out, tuple | list) else outs[0])
+    result = op(*plain, out=packed(outs, out))
     for x in (*_written(op, args), *as_list(out)):
         if id(x) in copies:
             x.copy_(copies[id(x)])
-    if out is None:
-        return result
-    return type(result)(as_list(out)) if isinstance(result, tuple | list) else as_list(out)[0]
+    return result if out is None else packed(as_list(out), result)
 
 
 def on_one_device(op: Op, args: Args, out: Array) -> Args:
