@@ -376,8 +376,8 @@ class ThreadSource(Source):
             args = [value.func] * isinstance(own, Method) + list(value.args)
             return self._device_call(call, args, value.vararg, value.kws)
         if own and call:
-            site = functools.partial(self._site, self._access, [updated_array(value)], line)
-            return calling(statements.atomic(own.name.removeprefix("cuda.atomic."), call, site))
+            access = functools.partial(self._site, self._access, [updated_array(value)], line)
+            return calling(statements.atomic(own.name.removeprefix("cuda.atomic."), call, access))
         function: Any = getattr(callee, "typing_key", None)
         if function is literal_unroll:  # Numba has unrolled the loop by now
             return calling(unchanged)
