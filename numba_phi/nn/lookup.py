@@ -92,7 +92,7 @@ class _LookUp(torch.autograd.Function):
             bags = bags._replace(ids=plain(ids, device, torch.int64), weights=weights)
         if ctx.needs_input_grad[0]:
             table = ctx.table  # whose ranks take their mean, as `DistributedDataParallel` does
-            term = merge_on_owners(table, bags, grad.detach(), getattr(table, "_ranks", 1))
+            term = merge_on_owners(table, bags, grad.detach(), table._ranks)
             content = Keyed(table, (term,), look_ups=ctx.look_ups)
             for_table = final(ctx.weight.passed_back(content), grad)
         if kept:

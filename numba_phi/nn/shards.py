@@ -133,9 +133,6 @@ class Sharded(Table):
     def _owns(self, keys: np.ndarray) -> np.ndarray:
         return routing.owners_of(keys, self._ranks) == self._rank
 
-    def _owns_regions(self, regions: np.ndarray) -> np.ndarray:
-        return regions % self._ranks == self._rank
-
     def _write(self, path: Path, write: Callable[[IO[bytes]], None]) -> None:
         self._on_each_shard(lambda: None if self._rank else checkpoints.remove_unused_shards(path))
         with contextlib.ExitStack() as locks:

@@ -22,7 +22,7 @@ from ..files.files import PathLike, Progress, Settings
 from ..keys.slots import SlotList
 from ..storage.live import ALARM
 from ..storage.store import Coefficients, Counters
-from ..storage.table import Table, as_budget, number, refuse_delta, target_for
+from ..storage.table import Table, as_budget, in_range, number, refuse_delta, target_for
 from ..storage.tiers import new_store
 from .optimizers import (
     CLICK,
@@ -73,14 +73,12 @@ class SparseTable(Table):
         max_device_bytes: int | None = None,
     ) -> None:
         op = "SparseTable"
-        size, seed = checks.integer(op, "size", size), checks.word(op, "seed", seed)
-        if not MIN_SIZE <= size <= MAX_SIZE:
-            raise ValueError(f"{op}: size must be from {MIN_SIZE} to {MAX_SIZE}, got {size}")
+        size, seed = in_range(op, "size", size, MIN_SIZE, MAX_SIZE), checks.word(op, "seed", seed)
         if type(optimizer) not in _OPTIMIZERS.values():
             raise TypeError(
                 f"{op}: optimizer must be a SparseAdagrad or a SparseAdam, got {optimizer!r}"
             )
-        self._optimizer = optimizer
+        self._optimizer, self._budget = optimizer, as_budget(op, max_device_bytes)
         nonclk, clk = number(op, "nonclk_coeff", nonclk_coeff), number(op, "clk_coeff", clk_coeff)
         rule = TableRule(
             Constant(optimizer.moments > 0),
@@ -94,9 +92,7 @@ class SparseTable(Table):
             np.uint64(seed),
         )
         columns = size + MOMENTS + optimizer.moments * (size - EMBED_W)
-        super().__init__(
-            new_store(target_for(op, device), columns, 1, as_budget(op, max_device_bytes))
-        )
+        super().__init__(new_store(target_for(op, device), columns, 1, self._budget))
         self._rule, self._packed_rule, self._has_warned = rule, packed(self._target, rule), False
 
     def __repr__(self) -> str:
@@ -110,12 +106,12 @@ class SparseTable(Table):
             )
         object.__setattr__(self, name, value)
 
-    def _empty_copy(self) -> Self:
-        return type(self)(**_arguments(self._settings()), **self._placement())
+    def _arguments(self) -> dict[str, Any]:
+        return {**self._settings(), "optimizer": self._optimizer}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all the rows. A sharded table comes back as a plain one."""
-        return restore, ("table", SparseTable, _arguments(self._settings()), *self._pickled())
+        return restore, ("table", SparseTable, *self._pickled())
 
     @property
     def size(self) -> int:
@@ -206,18 +202,6 @@ class SparseTable(Table):
         """
         return self._guard.run("export", self._export, self.size, only_reads=True)
 
-    def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
-        """Multiply show and click by `decay`, and evict rows that then score below the threshold.
-
-        Returns how many were evicted. Memory is given back if half of the capacity is then unused.
-
-        >>> table = phi.SparseTable(3)
-        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
-        >>> table.shrink(), len(table)
-        (1, 0)
-        """
-        return self._shrink(decay, delete_threshold)
-
     def _counters(self) -> Counters:
         return Counters(SHOW, CLICK, self._rule.coefficients)
 
@@ -279,16 +263,12 @@ class SparseTable(Table):
             _refuse_a_layers_file(op, path, saved)
             refuse_delta(op, path, saved)
             with files.expecting_damage(op, path):
-                settings = _arguments(saved.header.settings)
+                name, values = saved.header.settings["optimizer"]
+                settings = {**saved.header.settings, "optimizer": _OPTIMIZERS[name](**values)}
                 SparseTable(**settings, device="cpu")  # so that bad settings count as damage
             table = cls(**settings, **options)
             table._on_each_shard(fill)
         return table
-
-
-def _arguments(settings: Settings) -> dict[str, Any]:
-    name, values = settings["optimizer"]
-    return {**settings, "optimizer": _OPTIMIZERS[name](**values)}
 
 
 def _refuse_a_layers_file(op: str, path: PathLike, saved: Saved) -> None:

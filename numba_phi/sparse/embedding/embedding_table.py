@@ -29,7 +29,7 @@ from ..keys.lanes import padded
 from ..storage.host_memory import HostContext
 from ..storage.rows import Rows, row_at
 from ..storage.store import Coefficients, Counters, Store
-from ..storage.table import Table, as_budget, number, refuse_delta, target_for, unpickled
+from ..storage.table import Table, as_budget, in_range, number, refuse_delta, target_for, unpickled
 from ..storage.tiers import new_store
 from . import pooling, updates
 from .pooling import FirstRows
@@ -38,12 +38,6 @@ from .updates import SGD, Admission, RowLayout, StepNumbers
 MAX_DIM, MAX_FEATURES = 1 << 16, 1 << 24
 _CELL_BYTES = 8 * admission.CELLS
 _LARGEST = float(np.finfo(np.float32).max)
-
-
-def _in_range(op: str, name: str, value: int, most: int) -> int:
-    if not 1 <= (whole := checks.integer(op, name, value)) <= most:
-        raise ValueError(f"{op}: {name} must be from 1 to {most}, got {whole}")
-    return whole
 
 
 def _first_rows(op: str, seed: int, init_range: float, dim: int) -> FirstRows:
@@ -61,6 +55,7 @@ def _note_assigned(i: int, rows: Rows, numbers: Ptr, columns: int) -> None:
 class EmbeddingTable(Table):
     """The rows of an embedding layer, with their optimizer's moments, under (feature, id) keys."""
 
+    _moments = SGD  # the rule whose moments the rows have room for
     # Whose moments the rows hold, and after how many of its steps. A file of version 2 has neither.
     _moments_name: int | None = None
     _moments_steps: int | None = None
@@ -77,11 +72,10 @@ class EmbeddingTable(Table):
         max_device_bytes: int | None,
         op: str = "Embedding",
     ) -> None:
-        self._dim, self._moments = _in_range(op, "dim", dim, MAX_DIM), SGD
-        self._features = (
-            features if features is None else _in_range(op, "features", features, MAX_FEATURES)
-        )
-        self._min_count = _in_range(op, "min_count", min_count, admission.MAX_COUNT)
+        if features is not None:
+            features = in_range(op, "features", features, 1, MAX_FEATURES)
+        self._dim, self._features = in_range(op, "dim", dim, 1, MAX_DIM), features
+        self._min_count = in_range(op, "min_count", min_count, 1, admission.MAX_COUNT)
         self._first = _first_rows(op, seed, init_range, self._dim)
         self._budget, self._pitch = as_budget(op, max_device_bytes), padded(self._dim)
         store = self._new_store(target_for(op, device), SGD)
@@ -91,20 +85,13 @@ class EmbeddingTable(Table):
     def __repr__(self) -> str:
         return f"<embedding table of dim {self._dim} on {self._target.name}>"
 
-    @property
-    def _max_device_bytes(self) -> int | None:
-        return self._budget
-
     def _arguments(self) -> dict[str, Any]:
         first = {"init_range": float(self._first.init_range), "seed": int(self._first.seed)}
         return {"dim": self._dim, "features": self._features, "min_count": self._min_count, **first}
 
-    def _empty_copy(self) -> Self:
-        return type(self)(**self._arguments(), **self._placement())
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle all the rows. A sharded table comes back as a plain one."""
-        return restore, ("embedding table", self._arguments(), *self._pickled())
+        return restore, ("embedding table", *self._pickled())
 
     # ---- Memory ----
 
@@ -256,13 +243,6 @@ class EmbeddingTable(Table):
                 store.write(store.no_keys, keys[own], chunks, note)
                 self._note_change(0)
 
-    def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
-        """Multiply each key's count by `decay`, evict those below the threshold, and count them.
-
-        A key's count is how often steps have seen it. One that is evicted has its first row again.
-        """
-        return self._shrink(decay, delete_threshold)
-
     def _counters(self) -> Counters:
         return Counters(self._store.columns - 1, -1, Coefficients(1.0, 0.0))
 
@@ -313,11 +293,8 @@ class EmbeddingTable(Table):
         self._moments_steps = settings.get("moments_steps")
         if cells.size:
             (values, places), own = saved.joined("candidates").T, np.zeros(cells.size, np.int64)
-            own[places] = values * self._owns_regions(places // admission.CELLS_IN_REGION)
+            own[places] = values * (places // admission.CELLS_IN_REGION % self._ranks == self._rank)
             self._store.dev_ctx.upload(own, cells)
-
-    def _owns_regions(self, regions: np.ndarray) -> np.ndarray:
-        return np.ones(regions.size, bool)
 
     def _candidates(self) -> np.ndarray:
         cells = self._store.dev_ctx.download(self._admission.cells)

@@ -63,7 +63,7 @@ class SavableTable(LiveTable, abc.ABC):
 
     # ---- What a sharded table does in its own way ----
 
-    _is_collective = False
+    _is_collective, _rank, _ranks = False, 0, 1
 
     def _on_each_shard(self, work: Callable[[], T]) -> list[T]:
         """Do some work on every shard, and return all their results."""

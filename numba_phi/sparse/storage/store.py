@@ -157,6 +157,7 @@ def _put(i: int, rows: Rows, numbers: Ptr, values: Ptr, axes: tuple[Divisor, ...
 
 class Store:
     budget: int | None = None  # the most bytes that it may keep on the device
+    device_bytes = 0  # how much of a budget is in use
 
     def __init__(self, target: Target, columns: int, words: int) -> None:
         self.dev_ctx = dev_ctx = DeviceContext(target, pooled=False)
@@ -181,10 +182,6 @@ class Store:
     @property
     def nbytes(self) -> int:
         return self.rows.hot.nbytes + self.index.entries.nbytes + self.index.keys.nbytes
-
-    @property
-    def device_bytes(self) -> int:
-        return self.nbytes
 
     def count(self) -> int:
         return int(self.dev_ctx.download(self.index.count)[0])

@@ -42,6 +42,12 @@ def number(op: str, name: str, value: float, may_be_infinite: bool = False) -> f
     return number
 
 
+def in_range(op: str, name: str, value: int, least: int, most: int) -> int:
+    if not least <= (whole := checks.integer(op, name, value)) <= most:
+        raise ValueError(f"{op}: {name} must be from {least} to {most}, got {whole}")
+    return whole
+
+
 def as_budget(op: str, max_device_bytes: int | None) -> int | None:
     if max_device_bytes is None:
         return None
@@ -69,29 +75,27 @@ def unpickled(
 
 
 class Table(SavableTable):
+    _budget: int | None  # its `max_device_bytes`
+
     # ---- Copies ----
 
     @abc.abstractmethod
-    def _empty_copy(self) -> Self:
-        """Make a table with the same settings in the same place."""
-
-    @property
-    def _max_device_bytes(self) -> int | None:
-        return self._store.budget
+    def _arguments(self) -> dict[str, Any]:
+        """Return the arguments that make an empty table like this one, but for its place."""
 
     def _placement(self) -> dict[str, Any]:
         """Return the arguments that say where the table lives."""
         device = self._target.name.replace("simulator", "cuda")
-        return {"device": device, "max_device_bytes": self._max_device_bytes}
+        return {"device": device, "max_device_bytes": self._budget}
 
     def _content(self, op: str) -> memoryview:
         return self._guard.run(op, self._to_bytes, only_reads=True)
 
-    def _pickled(self) -> tuple[Settings, bytes]:
-        return Table._placement(self), bytes(self._content("pickle"))
+    def _pickled(self) -> tuple[Settings, Settings, bytes]:
+        return self._arguments(), Table._placement(self), bytes(self._content("pickle"))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        copy = self._empty_copy()
+        copy = type(self)(**self._arguments(), **self._placement())
         copy._guard.run("deepcopy", copy._from_bytes, "deepcopy", self._content("deepcopy"))
         return copy
 
@@ -138,7 +142,18 @@ class Table(SavableTable):
     def _counters(self) -> Counters:
         """Describe the columns that `shrink` decays."""
 
-    def _shrink(self, decay: float, delete_threshold: float) -> int:
+    def shrink(self, *, decay: float = 0.98, delete_threshold: float = 0.8) -> int:
+        """Multiply the counts by `decay`, and evict the rows that then score below the threshold.
+
+        A `SparseTable`'s counts are show and click. In a layer's table, a key's count and score is
+        how often steps have seen it, and an evicted key has its first row again. Returns how many
+        were evicted. Memory is given back if half of the capacity is then unused.
+
+        >>> table = phi.SparseTable(3)
+        >>> phi.push_box_sparse(table, [9], [[1.0, 0, 0]], batch_size=1)
+        >>> table.shrink(), len(table)
+        (1, 0)
+        """
         decay = checks.real("shrink", "decay", decay)
         threshold = number("shrink", "delete_threshold", delete_threshold, may_be_infinite=True)
         if not 0 <= decay <= 1:

@@ -95,7 +95,7 @@ class TieredStore(Store):
 
     def __init__(self, target: Target, columns: int, words: int, budget: int) -> None:
         super().__init__(target, columns, words)
-        self.budget, self._now, self._device_bytes = budget, 0, 0
+        self.budget, self._now = budget, 0
         self._bulk = host_memory.HostContext(target, self.dev_ctx.stream)
         page_bytes = min(max(budget, PAGE_BYTES[0]), PAGE_BYTES[1])
         self._shift = max(page_bytes // (4 * self.width), 1).bit_length() - 1
@@ -106,10 +106,6 @@ class TieredStore(Store):
     def nbytes(self) -> int:
         others = *self._pages.values(), self.rows.pages, self._stamps
         return super().nbytes + sum(each.nbytes for each in others)
-
-    @property
-    def device_bytes(self) -> int:
-        return self._device_bytes
 
     # ---- Capacity ----
 
@@ -163,7 +159,7 @@ class TieredStore(Store):
         self.count()  # which waits, so that the old memory is free to go
         self._publish(index, new)
         self._pages, self._stamps, self.capacity = pages, stamps, capacity
-        self._device_bytes = index_bytes + resident * self._hot_row_bytes
+        self.device_bytes = index_bytes + resident * self._hot_row_bytes
 
     @contextlib.contextmanager
     def _off_the_device(self, spare: dict[int, DenseTensor]) -> Iterator[None]:
@@ -179,7 +175,7 @@ class TieredStore(Store):
     def _resize(self, capacity: int) -> None:
         """Go by way of the host if the old and the new layout would not fit the budget together."""
         index_bytes, resident = self._layout(capacity, self.budget)
-        fits = self._device_bytes + index_bytes + resident * self._hot_row_bytes <= self.budget
+        fits = self.device_bytes + index_bytes + resident * self._hot_row_bytes <= self.budget
         try:
             spare = self._pages_for(capacity, resident, {})
             with contextlib.nullcontext() if fits else self._off_the_device(spare):
