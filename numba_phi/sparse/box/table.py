@@ -5,7 +5,6 @@ import itertools
 import sys
 import traceback
 import warnings
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +21,7 @@ from ..files.files import PathLike, Progress, Settings
 from ..keys.slots import SlotList
 from ..storage.live import ALARM
 from ..storage.store import Coefficients, Counters
-from ..storage.table import Table, as_budget, in_range, number, refuse_delta, target_for
+from ..storage.table import Table, as_budget, in_range, number, target_for
 from ..storage.tiers import new_store
 from .optimizers import (
     CLICK,
@@ -218,14 +217,16 @@ class SparseTable(Table):
             "clk_coeff": rule.coefficients.clk,
         }
 
-    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+    def _columns_in(self, saved: Saved) -> int:
         """Let the table keep its own settings, such as its learning rates."""
-        _refuse_a_layers_file(op, path, saved)
-        with files.expecting_damage(op, path):
+        _refuse_a_layers_file(saved)
+        with saved.expecting_damage():
             both = self._settings(), saved.header.settings
             wanted, got = ((each["size"], each["optimizer"][0]) for each in both)
         if got != wanted:
-            raise ValueError(f"{op}: needs a whole table of size and optimizer {wanted}, got {got}")
+            raise ValueError(
+                f"{saved.op}: needs a whole table of size and optimizer {wanted}, got {got}"
+            )
         return self._store.columns
 
     @classmethod
@@ -248,21 +249,20 @@ class SparseTable(Table):
     @classmethod
     def _load(cls, path: PathLike, progress: Progress, **options: Any) -> Self:
         def fill() -> None:
-            table._read_keys(op, path, saved)
+            table._read_keys(saved)
             with table._synchronized() as store:
                 chunks, count = saved.chunks(store.columns, store.chunk_rows), len(saved.keys)
                 store.reserve(count)
-                store.write(
-                    store.no_keys, saved.keys, files.with_progress(op, chunks, count, progress)
-                )
-                table._now_equals(saved.header, Path(path).resolve())
+                chunks = files.with_progress(op, chunks, count, progress)
+                store.write(store.no_keys, saved.keys, chunks)
+                table._now_equals(saved.header, saved.path)
 
         op = "load"
         target_for(op, options["device"])
         with checkpoints.opened(op, path) as saved:
-            _refuse_a_layers_file(op, path, saved)
-            refuse_delta(op, path, saved)
-            with files.expecting_damage(op, path):
+            _refuse_a_layers_file(saved)
+            saved.refuse_delta()
+            with saved.expecting_damage():
                 name, values = saved.header.settings["optimizer"]
                 settings = {**saved.header.settings, "optimizer": _OPTIMIZERS[name](**values)}
                 SparseTable(**settings, device="cpu")  # so that bad settings count as damage
@@ -271,11 +271,11 @@ class SparseTable(Table):
         return table
 
 
-def _refuse_a_layers_file(op: str, path: PathLike, saved: Saved) -> None:
+def _refuse_a_layers_file(saved: Saved) -> None:
     if saved.is_a_layers:
-        with files.expecting_damage(op, path):
+        with saved.expecting_damage():
             dim = saved.header.settings["dim"]
-        raise ValueError(
-            f"{op}: {path} is the table of an Embedding or an EmbeddingBag of dim {dim}: load it "
-            "with that layer's table.load"
+        saved.refuse(
+            f"is the table of an Embedding or an EmbeddingBag of dim {dim}: load it with that "
+            "layer's table.load"
         )

@@ -3,7 +3,6 @@
 import functools
 import secrets
 import zlib
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -19,7 +18,7 @@ from ...core.saved import restore
 from ...core.tensor import DenseTensor
 from ...funcs.loops import for_range
 from ...ops.replay import packed
-from ..files import checkpoints, files
+from ..files import checkpoints
 from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
 from ..keys import admission
@@ -29,7 +28,7 @@ from ..keys.lanes import padded
 from ..storage.host_memory import HostContext
 from ..storage.rows import Rows, row_at
 from ..storage.store import Coefficients, Counters, Store
-from ..storage.table import Table, as_budget, in_range, number, refuse_delta, target_for, unpickled
+from ..storage.table import Table, as_budget, in_range, number, target_for, unpickled
 from ..storage.tiers import new_store
 from . import pooling, updates
 from .pooling import FirstRows
@@ -255,15 +254,13 @@ class EmbeddingTable(Table):
     def _follows_from(self, settings: Settings) -> bool:
         return True  # its parent's name is enough, since an optimizer may have added moments
 
-    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+    def _columns_in(self, saved: Saved) -> int:
         if not saved.is_a_layers:
-            raise ValueError(f"{op}: {path} is a SparseTable's file: use SparseTable.load")
-        with files.expecting_damage(op, path):
-            settings = saved.header.settings
-            got, moments = (
-                (settings["dim"], settings["features"]),
-                range(3).index(settings["moments"]),
-            )
+            saved.refuse("is a SparseTable's file: use SparseTable.load")
+        op, settings = saved.op, saved.header.settings
+        with saved.expecting_damage():
+            got = settings["dim"], settings["features"]
+            moments = range(3).index(settings["moments"])
             _first_rows(op, settings["seed"], settings["init_range"], self._dim)
             if (saved.joined("candidates")[:, 1].view(np.uint64) >= admission.CELLS).any():
                 raise ValueError("a candidate has no cell")
@@ -271,11 +268,11 @@ class EmbeddingTable(Table):
             raise ValueError(f"{op}: needs a table whose dim and features are {wanted}, got {got}")
         return self._columns_for(moments)
 
-    def _read_keys(self, op: str, path: PathLike, saved: Saved) -> None:
-        super()._read_keys(op, path, saved)
+    def _read_keys(self, saved: Saved) -> None:
+        super()._read_keys(saved)
         tags = (keys.view(np.uint64)[:, 0] for keys in (saved.keys, saved.evicted))
         if any(each.max(initial=0) > (self._features or 1) for each in tags):
-            raise ValueError(f"{op}: {path} is corrupt: a key's feature is out of range")
+            saved.refuse("is corrupt: a key's feature is out of range")
 
     def _prepare_for(self, saved: Saved, rows: int) -> None:
         moments = int(saved.header.settings["moments"])
@@ -306,8 +303,8 @@ class EmbeddingTable(Table):
 
         def load() -> None:
             with checkpoints.opened("load", path) as saved:
-                refuse_delta("load", path, saved)
-                self._apply("load", path, saved, progress, Path(path).resolve())
+                saved.refuse_delta()
+                self._apply(saved, progress)
 
         self._guard.run("load", load)
         return self

@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NoReturn
 
 import numpy as np
 
@@ -79,13 +79,28 @@ def _shards_in(op: str, folder: Path) -> list[Path]:
 
 
 class Saved:
-    """The header, the keys and the rows of some open files, as if they were one."""
+    """The header, the keys and the rows of some open files, as if they were one.
 
-    def __init__(self, op: str, path: PathLike, opened: Sequence[IO[bytes]]) -> None:
-        self._readers = [files.Reader(op, path, file) for file in opened]
+    `op` is the call that reads them. The bytes of a `state_dict` or a pickle have no `path`.
+    """
+
+    def __init__(self, op: str, path: PathLike | None, opened: Sequence[IO[bytes]]) -> None:
+        self.op, self._name = op, "the state" if path is None else path
+        self.path = None if path is None else Path(path).resolve()
+        self._readers = [files.Reader(op, self._name, file) for file in opened]
         self.header, self.is_a_layers = kind = self._readers[0].header, self._readers[0].is_a_layers
         if any((each.header, each.is_a_layers) != kind for each in self._readers):
-            raise ValueError(f"{op}: {path} is corrupt: its shards are from different saves")
+            self.refuse("is corrupt: its shards are from different saves")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise ValueError(f"{self.op}: {self._name} {reason}")
+
+    def refuse_delta(self) -> None:
+        if self.header.parent is not None:
+            self.refuse("is a delta: load its base, and then use load_delta")
+
+    def expecting_damage(self) -> contextlib.AbstractContextManager[None]:
+        return files.expecting_damage(self.op, self._name)
 
     def keep(self, wanted: KeyFilter) -> None:
         """Read `evicted`, and those `keys` that are wanted. `chunks` then gives their rows."""

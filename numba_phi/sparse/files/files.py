@@ -127,8 +127,8 @@ class Reader:
         self._expecting_damage = functools.partial(expecting_damage, op, path)
         with self._expecting_damage():
             self._archive = zipfile.ZipFile(file)
-            self.version = int(self._whole("format_version", "i", 0))
-        check_version(op, path, self.version, FORMAT_VERSION)
+            version = int(self._whole("format_version", "i", 0))
+        check_version(op, path, version, FORMAT_VERSION)
         with self._expecting_damage():
             self.header = Header(**json.loads(str(self._whole("header", "U", 0))))
         self.is_a_layers = "candidates.npy" in self._archive.namelist()

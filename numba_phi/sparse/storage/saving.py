@@ -47,7 +47,7 @@ class SavableTable(LiveTable, abc.ABC):
         """Return the settings as a file holds them."""
 
     @abc.abstractmethod
-    def _columns_in(self, op: str, path: PathLike, saved: Saved) -> int:
+    def _columns_in(self, saved: Saved) -> int:
         """Return the columns of a file's rows, and refuse a file that this table cannot take."""
 
     def _prepare_for(self, saved: Saved, rows: int) -> None:
@@ -138,29 +138,27 @@ class SavableTable(LiveTable, abc.ABC):
             with self._guard.changing():
                 self._now_equals(header, path)
 
-    def _read_keys(self, op: str, path: PathLike, saved: Saved) -> None:
+    def _read_keys(self, saved: Saved) -> None:
         saved.keep(self._owns)
         if has_duplicates(saved.keys) or has_duplicates(saved.evicted):
-            raise ValueError(f"{op}: {path} is corrupt: it holds a key twice")
+            saved.refuse("is corrupt: it holds a key twice")
 
-    def _apply(
-        self, op: str, path: PathLike, saved: Saved, progress: Progress, file: Path | None = None
-    ) -> None:
+    def _apply(self, saved: Saved, progress: Progress) -> None:
         """Apply a delta or a whole table. Nothing changes until every shard has read all of it.
 
-        The rows are read a second time, and not kept, unless they come from a `file` to a table
+        The rows are read a second time, and not kept, unless they come from the disk to a table
         that has no budget.
         """
-        columns, is_whole = self._columns_in(op, path, saved), saved.header.parent is None
-        is_streamed = file is None or self._store.budget is not None
+        columns, is_whole = self._columns_in(saved), saved.header.parent is None
+        is_streamed = saved.path is None or self._store.budget is not None
         kept: list[np.ndarray] = []
 
         def chunks() -> Iterator[np.ndarray]:
             return saved.chunks(columns, min(chunk_rows(columns), len(saved.keys) // 8 + 256))
 
         def read() -> None:
-            self._read_keys(op, path, saved)
-            for chunk in files.with_progress(op, chunks(), len(saved.keys), progress):
+            self._read_keys(saved)
+            for chunk in files.with_progress(saved.op, chunks(), len(saved.keys), progress):
                 kept.extend([] if is_streamed else [chunk])
 
         def prepare() -> None:
@@ -178,7 +176,7 @@ class SavableTable(LiveTable, abc.ABC):
                 evicted = store.read(True, 0)[0] if is_whole else saved.evicted
                 store.write(evicted, saved.keys, chunks() if is_streamed else kept)
                 self._take_all_but_rows(saved)
-                self._now_equals(saved.header, file)
+                self._now_equals(saved.header, saved.path)
                 if evicted.size:
                     store.trim()
 
@@ -194,7 +192,6 @@ class SavableTable(LiveTable, abc.ABC):
 
     def _from_bytes(self, op: str, content: memoryview) -> None:
         """Replace the rows with those from `_to_bytes`."""
-        saved = Saved(op, "the state", [files.InMemory(content)])
-        if saved.header.parent is not None:
-            raise ValueError(f"{op}: needs a whole table, got a delta")
-        self._apply(op, "the state", saved, False)
+        saved = Saved(op, None, [files.InMemory(content)])
+        saved.refuse_delta()
+        self._apply(saved, False)

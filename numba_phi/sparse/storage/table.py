@@ -4,7 +4,6 @@ import abc
 import math
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +14,6 @@ from ...compiler.launch import Target
 from ...core import checks
 from ...core.backend import has_cuda, host_target, is_simulated
 from ..files import checkpoints
-from ..files.checkpoints import Saved
 from ..files.files import PathLike, Progress, Settings
 from .saving import EMPTY, SavableTable
 from .store import Counters
@@ -54,11 +52,6 @@ def as_budget(op: str, max_device_bytes: int | None) -> int | None:
     if (budget := checks.integer(op, "max_device_bytes", max_device_bytes)) < 0:
         raise ValueError(f"{op}: max_device_bytes must not be negative, got {budget}")
     return budget
-
-
-def refuse_delta(op: str, path: PathLike, saved: Saved) -> None:
-    if saved.header.parent is not None:
-        raise ValueError(f"{op}: {path} is a delta: load its base, and then use load_delta")
 
 
 def unpickled(
@@ -215,12 +208,12 @@ class Table(SavableTable):
         with checkpoints.opened(op, path) as saved:
             header = saved.header
             if header.parent is None:
-                raise ValueError(f"{op}: {path} is a whole table: use load")
+                saved.refuse("is a whole table: use load")
             if any(self._on_each_shard(lambda: self._is_modified)):
                 raise ValueError(f"{op}: the table has changed since it was last loaded or saved")
             if header.parent != self._state or not self._follows_from(header.settings):
-                raise ValueError(
-                    f"{op}: {path} is out of order, or from another table: load the base, and then "
-                    "each delta once, in the order that they were saved"
+                saved.refuse(
+                    "is out of order, or from another table: load the base, and then each delta "
+                    "once, in the order that they were saved"
                 )
-            self._apply(op, path, saved, progress, Path(path).resolve())
+            self._apply(saved, progress)
