@@ -85,10 +85,8 @@ class ShardedTable(Sharded, SparseTable):
             routing.join(ctx, slots, dense(ids), dense(grads))
             merged = tensor_bags.merge(ctx, TensorBags(ids, n, padding=0), grads)
             route = Route(self, ctx, merged.keys, min(int(batch.samples), 2**63 - 1))
-            keys, grads = (
-                route.keys_to_owners(False),
-                route.to_owners(merged.values[:, : self.size]),
-            )
+            keys = route.keys_to_owners(False)
+            grads = route.to_owners(merged.values[:, : self.size])
             largest = max(route.notes)
             for part, own in zip(grads.split(route.receive), route.notes, strict=True):
                 if own != largest:  # each is the gradient of a mean over its own rank's batch

@@ -77,9 +77,6 @@ class _Optimizer(torch.optim.Optimizer):
     def _is_own(self, x: object) -> bool:
         return isinstance(x, Weight) and isinstance(x.table, self._table_type)
 
-    def _weights(self) -> list[Weight]:
-        return [x for group in self.param_groups for x in group["params"] if self._is_own(x)]
-
     def add_param_group(self, param_group: Group) -> None:
         """Add a group whose "params" are parameters, or modules that stand for their tables."""
         given = param_group["params"]
@@ -101,7 +98,7 @@ class _Optimizer(torch.optim.Optimizer):
         self._adopt()
 
     def _adopt(self) -> None:
-        for weight in self._weights():
+        for weight in (x for each in self.param_groups for x in each["params"] if self._is_own(x)):
             weight.optimizers.add(self)
             weight.is_passed_over = False
             state = self.state[weight]

@@ -157,11 +157,9 @@ class _Rows(TableLayer):
 
     def _look_up(self, bags: TensorBags, device: torch.device, *shape: int) -> Tensor:
         out = lookup.look_up(self.weight, self._trains(), self.table, bags, *shape)
-        return (
-            out
-            if out.dtype is self._dtype and out.device == device
-            else out.to(device, self._dtype)
-        )
+        if out.dtype is self._dtype and out.device == device:
+            return out
+        return out.to(device, self._dtype)
 
 
 class Embedding(_Rows):

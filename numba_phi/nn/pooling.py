@@ -51,7 +51,7 @@ class _PoolSlots(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, call: Pooling, *slots: Tensor) -> Tensor:
-        ctx.target = _target_for(slots[0])
+        ctx.call, ctx.target = call, _target_for(slots[0])
         joined, context = slots[0]._base, context_for(ctx.target)
         (count, ends), size = call.offsets.shape, joined.shape[1]
         if call.uploaded and call.uploaded.context is context:
@@ -60,10 +60,7 @@ class _PoolSlots(torch.autograd.Function):
             offsets = dense(call.offsets)
         else:
             offsets = context.upload(call.offsets.numpy())
-        ctx.call, ctx.parts = (
-            call,
-            seqpool.Parts(call.lengths, ends - 1, size, offsets, call.use_cvm),
-        )
+        ctx.parts = seqpool.Parts(call.lengths, ends - 1, size, offsets, call.use_cvm)
         out = context.tensor((count * (ends - 1), size - 2 * (not call.use_cvm)), FLOAT32)
         seqpool.pool_parts(context, ctx.parts, joined.data_ptr(), call.pad_value, out.data_ptr())
         ctx.save_for_backward(call.cvm, out if call.use_cvm and call.cvm is None else None)
@@ -83,10 +80,8 @@ class _PoolSlots(torch.autograd.Function):
             attrs = tuple(lengths), parts.columns, call.use_cvm and counts > 0, counts
             out = seqpool.FUSED_SEQPOOL_CVM_GRAD(grads, list(call.offsets), cvm, *attrs)
         else:
-            out, grad = (
-                context.tensor((sum(lengths), parts.columns), FLOAT32),
-                plain(grad, grad.device, torch.float32),
-            )
+            out = context.tensor((sum(lengths), parts.columns), FLOAT32)
+            grad = plain(grad, grad.device, torch.float32)
             seqpool.pool_parts_grad(context, parts, grad.data_ptr(), dense(cvm), out.data_ptr())
         return None, *out.split_with_sizes(lengths)
 

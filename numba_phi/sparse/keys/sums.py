@@ -46,9 +46,7 @@ class TermSource(NamedTuple):
 
 class Sums(NamedTuple):
     keys: Keys
-    values: (
-        Ptr  # a row of whole vectors for each key, or with addresses for each group's first chunk
-    )
+    values: Ptr  # whole vectors for each key, or with addresses for each group's first chunk
     pitch: int
     axes: tuple[Divisor, ...]  # of the values, in vectors
 
