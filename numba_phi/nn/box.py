@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -109,11 +110,15 @@ def _all_offsets(slots: Sequence[Tensor], offsets: Sequence[Any], samples: int) 
 
 
 def _batch_of(clicks: Any) -> object:
-    """Name some clicks by their memory, which their views share, and by the writes to it."""
-    if isinstance(clicks, list | tuple):
-        return id(clicks)
+    """Name some clicks by their memory, which their views share, and by the writes to it.
+
+    Of another array on the host, the tensor may be a copy, and only the values show a write.
+    """
     x = as_tensor(clicks)
-    return x.data_ptr(), x.shape[0], x.stride(0), x.is_inference() or version_of(x)
+    if x is clicks or not x.is_cpu:
+        return x.data_ptr(), x.shape[0], x.stride(0), x.is_inference() or version_of(x)
+    place = clicks.ctypes.data if isinstance(clicks, np.ndarray) else id(clicks)
+    return place, getattr(clicks, "strides", ())[:1], x.float().numpy().tobytes()
 
 
 def _counts(

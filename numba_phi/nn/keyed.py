@@ -133,7 +133,7 @@ class Keyed(NamedTuple):
         sizes, seen = dict[object, int](), set[LayerCall]()
         for calls in passes.values():
             (batch, size), *others = {call.batch: call.samples for call in calls}.items()
-            if others or (batch in sizes and seen.isdisjoint(calls)):
+            if others or (sizes.get(batch) and seen.isdisjoint(calls)):  # empty ones are all alike
                 raise ValueError(
                     "SparseEmbedding: cannot tell which calls have the same samples. Give calls on "
                     "the same samples one clicks tensor and one backward pass. Give each other "

@@ -237,6 +237,25 @@ def test_a_step_never_guesses_which_calls_have_the_same_samples():
     assert_took(layer, 1)
 
 
+@pytest.mark.parametrize("kind", [np.float32, list, torch.tensor])
+def test_clicks_of_any_kind_name_their_batches(kind):
+    (layer, optimizer), ids = start("cpu"), torch.tensor(IDS)
+    first, second = (layer(ids, clicks=kind([0, 0, 0])).sum() for _ in range(2))
+    buffer, third = kind([0, 0, 0]), 0
+    for buffer[0] in 0, 1:
+        third += layer(ids, clicks=buffer).sum()
+    for loss in first + second, third:
+        loss.backward()
+        with pytest.raises(ValueError, match="one clicks tensor and one backward pass"):
+            optimizer.step()
+        optimizer.zero_grad()
+    for samples in slice(0), slice(0), slice(1), slice(1, 2), slice(2, 3):
+        clicks = kind(LABELS[samples].tolist())
+        (sum(layer(x, clicks=clicks).sum() for x in ids[samples].split(1, 1)) / 3).backward()
+    optimizer.step()
+    assert_took(layer, 1)
+
+
 def test_a_table_step_refuses_settings_that_it_would_ignore():
     layer = start("cpu")[0]
     with pytest.raises(TypeError, match="no setting 'learning_rate'"):
