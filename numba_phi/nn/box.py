@@ -181,13 +181,13 @@ def prepare_step(content: Keyed, rate: float) -> Callable[[], None]:
 
     def step() -> None:
         ids, counts = [x.ids for x in calls], [x.counts for x in calls]
-        if not content.terms and len(content.pulls) == len(calls):
-            rows, total = _joined([x.rows for x in content.pulls]), samples
+        if is_raw:
+            rows = _joined([x.rows for x in content.pulls])
         else:
             keys, values = content.merged().terms[0].trimmed()
-            ids, total = [*ids, keys.keys[:, 1]], content.samples(over_ranks=True)
+            ids.append(keys.keys[:, 1])
             rows = torch.block_diag(_joined(counts), values[:, : table.size - EMBED_W])
-        ctx, batch = context_for(table._target), Batch(float(total), not is_counted, rate)
+        ctx, batch = context_for(table._target), Batch(float(samples), not is_counted, rate)
         joined = _joined(ids)
         table._guard.run(PUSH.name, table._push, ctx, one_slot(joined, rows), batch)
         for call in calls:
@@ -199,10 +199,24 @@ def prepare_step(content: Keyed, rate: float) -> Callable[[], None]:
         return lambda: None
     for call in calls:
         call.check()
-    table, samples, is_counted = content.table, content.samples(), calls[0].is_counted
+    table, is_counted = content.table, calls[0].is_counted
+    is_raw = not content.terms and len(content.pulls) == len(calls)
+    samples = content.samples() if is_raw else _samples_of_all_ranks(content)
     if any(call.is_counted != is_counted for call in calls):
         raise RuntimeError("TableStep: an earlier step took only some of these calls: step apart")
     return step
+
+
+def _samples_of_all_ranks(content: Keyed) -> int:
+    """Count them, and refuse terms in which the ranks have other shares than in the whole step."""
+    total = sum(samples := content.samples_of_ranks())
+    for earlier in {x.weighed_by for x in content.pulls} - {(), samples}:
+        if [n * total for n in earlier] != [n * sum(earlier) for n in samples]:
+            raise RuntimeError(
+                "TableStep: a norm or another operator joined the ranks' gradients before their "
+                "shares of the samples were final. Use it only after the last backward pass"
+            )
+    return total
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -76,6 +76,7 @@ class Pull(NamedTuple):
     call: LayerCall
     task: int  # which names the backward pass
     rows: Tensor | None  # the counts and the gradient of each id, until that is in the terms
+    weighed_by: tuple[int, ...] = ()  # from then on, the samples that each rank had at that time
 
 
 class Keyed(NamedTuple):
@@ -118,17 +119,17 @@ class Keyed(NamedTuple):
         if raw := [each for each in pulls if each.rows is not None]:
             ids = torch.cat([x.call.ids for x in raw])
             grad = torch.cat([x.rows for x in raw])[:, EMBED_W:]
-            divisor = self.samples(over_ranks=True) / max(self.samples(), 1)
-            terms += (
-                merge_on_owners(self.table, TensorBags(ids, len(ids), padding=0), grad, divisor),
-            )
-            pulls = tuple(each._replace(rows=None) for each in pulls)
+            samples = self.samples_of_ranks()
+            divisor = sum(samples) / max(samples[self.table._rank], 1)
+            bags = TensorBags(ids, len(ids), padding=0)
+            terms += (merge_on_owners(self.table, bags, grad, divisor),)
+            pulls = tuple(Pull(x.call, x.task, None, x.weighed_by or samples) for x in pulls)
         return self._replace(terms=(self._sum_of(terms),), pulls=pulls, waiting_bytes=0)
 
-    def samples(self, over_ranks: bool = False) -> int:
+    def samples(self) -> int:
         """Count the samples of the pulls. A batch has its own clicks, and its own passes."""
         passes: dict[int, set[LayerCall]] = {}
-        for call, task, _ in self.pulls:
+        for call, task, _, _ in self.pulls:
             passes.setdefault(task, set()).add(call)
         sizes, seen = dict[object, int](), set[LayerCall]()
         for calls in passes.values():
@@ -141,10 +142,10 @@ class Keyed(NamedTuple):
                 )
             sizes[batch] = size
             seen |= calls
-        total = sum(sizes.values())
-        if over_ranks:
-            total = int(self._of_each_rank(torch.tensor(total, device="cpu")).sum())
-        return total
+        return sum(sizes.values())
+
+    def samples_of_ranks(self) -> tuple[int, ...]:
+        return tuple(self._of_each_rank(torch.tensor(self.samples(), device="cpu")).tolist())
 
     def _of_each_rank(self, number: Tensor) -> Tensor:
         if not isinstance(table := self.table, Sharded):

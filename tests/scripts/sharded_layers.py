@@ -121,7 +121,29 @@ def step_a_sharded_table(rank, ranks, device):
     assert layer.table._sent_bytes < 1000
 
 
+def accumulate_on_a_sharded_table(rank, ranks, device):
+    """Each sample's loss has its rank plus 1 as its slope. A norm joins the ranks' gradients."""
+
+    def train(sizes, takes_norms):
+        layer = phi.nn.SparseEmbedding(phi.distributed.ShardedTable(3, device=device))
+        for size in sizes:
+            rows = layer(torch.full((size, 1), 7), clicks=torch.zeros(size))
+            (rows[:, 2].sum() * (rank + 1) / sum(sizes)).backward()
+            if takes_norms:
+                layer.weight.grad.norm()
+        phi.optim.TableStep(layer).step()
+        return layer.table.export()[1][0, 2]
+
+    uneven, want = (3, 1) if rank else (1, 3), -0.05 * (ranks + 1) / 2
+    assert train(uneven, False) == pytest.approx(want)
+    assert train((1, 3), True) == pytest.approx(want)
+    if ranks > 1:
+        with pytest.raises(RuntimeError, match="after the last backward pass"):
+            train(uneven, True)
+
+
 def run(folder, rank, ranks, device):
     equal_pytorchs(rank, ranks, device)
     train_under_ddp(folder, rank, ranks, device)
     step_a_sharded_table(rank, ranks, device)
+    accumulate_on_a_sharded_table(rank, ranks, device)
