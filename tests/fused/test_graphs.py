@@ -35,6 +35,38 @@ def test_a_random_graph_and_its_gradient(device, seed):
     assert inner(found, directions) == pytest.approx(expected, 1e-5, 1e-5), source
 
 
+def sinkhorn(x, steps):
+    u, v = np.zeros_like(x[:, :1]), np.zeros_like(x[:1])
+    for _ in range(steps):
+        u = -np.log(np.exp(x + v).sum(1, keepdims=True))
+        v = -np.log(np.exp(x + u).sum(0, keepdims=True))
+    return np.exp(x + u + v)
+
+
+def residual_scans(x, steps):
+    for _ in range(steps):
+        x = np.tanh(np.cumsum(x, 1)) / 8 + x
+        x = np.tanh(np.cumsum(x, 0)) / 8 + x
+    return x
+
+
+@pytest.mark.parametrize(("body", "most"), [(sinkhorn, 6), (residual_scans, 4)])
+def test_each_fold_of_a_long_loop_takes_a_few_passes(body, most):
+    explained = phi.FusedKernel(body).explain(np.empty((512, 256), "f4"), 16)
+    assert 32 <= explained.count("reads") <= 32 * most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", [sinkhorn, residual_scans])
+def test_a_long_loop_of_folds_and_its_gradient(device, body):
+    x, grad, direction = like([np.empty((3, 4))] * 3, 0)
+    kernel = phi.FusedKernel(body)
+    np.testing.assert_allclose(device.call(kernel, x, 30), body(x, 30), 1e-11, 1e-11)
+    found, _ = fetch(kernel.grad(*device.put([x]), 30, out_grad=device.put([grad])[0]))
+    expected = inner([grad], along(lambda x: [body(x, 30)], [x], [direction], 1e-7))
+    assert inner([found], [direction]) == pytest.approx(expected, 1e-5, 1e-5)
+
+
 @pytest.mark.parametrize("seed", seeds(5, 60))
 def test_the_second_derivative_of_a_random_graph(seed):
     body, source, args = random_graph(1000 + seed, 5)

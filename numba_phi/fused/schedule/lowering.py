@@ -102,6 +102,7 @@ class Lowering:
         self._indices: dict[int, int] = {}  # for a step that widens an index, the one that reads it
         self._known: dict[Hashable, int] = {}
         self.reads: set[Node] = set()
+        self._folds_read: dict[Node, frozenset[Node]] = {}  # the stored ones that each node needs
         self._finished: set[Node] = set()  # the maps that could be stored
         self._windowed: set[Node] = set()  # the stored nodes that are read beyond their ends
         self._gathers: list[int] = []  # the steps that give their offsets
@@ -261,12 +262,14 @@ class Lowering:
 
     def _visit(self, node: Node, at: Coordinates) -> Lowered:
         if node in self._stored:
+            self._folds_read[node] = frozenset([node] * (node.kind == "fold"))
             return self._load(node, at)
         if (key := (node.number, at.name())) not in self._known:
             self._known[key] = yield from self._lowered(node, at)
+            below = (self._folds_read.get(x, ()) for x in node.operands)
+            folds = self._folds_read[node] = frozenset[Node]().union(*below)
             if node not in self._roots and node.kind == "apply" and node.operands:
-                folds = sum(x.kind == "fold" for x in self.reads)
-                if len(self.sources) > _MOST_INPUTS or folds > _MOST_FOLDS:
+                if len(self.sources) > _MOST_INPUTS or len(folds) > _MOST_FOLDS:
                     raise Spill(node)
                 if self.computed[node] > _MOST_VISITS:
                     raise Spill(self._highest_above(node))
@@ -343,15 +346,9 @@ class Lowering:
         return self._step(Called(entry), *steps, *extras)
 
     def _of_fold(self, node: Node, at: Coordinates) -> Lowered:
-        (monoid, axes, scan, _), x = node.detail, node.operands[0]
+        (monoid, axes, _, _), x = node.detail, node.operands[0]
         used = at.terms
-        if (
-            scan
-            or not isinstance(monoid, str)
-            or x.dtype.kind == "c"
-            or x.size == 0
-            or any(isinstance(key, Taken) for key in used)
-        ):
+        if any(isinstance(key, Taken) for key in used):
             raise Spill(node)
         self.folds.append((node, at))
         if self.rank is None:
@@ -406,10 +403,6 @@ class Lowering:
         bounds = self._unproved([moved], (x.shape[axis],))
         step = yield x, Coordinates(forms, at.is_masked or bool(bounds))
         return self._or_zero(bounds, step)
-
-    def _of_scatter(self, node: Node, at: Coordinates) -> Lowered:
-        yield from ()
-        raise Spill(node)
 
     def _of_take(self, node: Node, at: Coordinates) -> Lowered:
         (x, *indices), forms = node.operands, []

@@ -8,7 +8,7 @@ import functools
 import graphlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,6 +49,14 @@ def _peeled(node: Node, array: DenseTensor) -> tuple[Node, DenseTensor]:
         node = node.operands[0]
 
 
+def _has_own_loop(node: Node) -> bool:
+    """Tell whether a node is one that no loop over rows computes."""
+    if node.kind != "fold":
+        return node.kind == "scatter"
+    (monoid, _, scan, _), x = node.detail, node.operands[0]
+    return bool(scan or not isinstance(monoid, str) or x.dtype.kind == "c" or x.size == 0)
+
+
 def _is_between(first: GraphPass, then: GraphPass) -> bool:
     """Tell whether a pass can never share a loop with a later one."""
     if isinstance(first, Sweep) and isinstance(then, Sweep) and not (first.is_map or then.is_map):
@@ -64,6 +72,31 @@ def _is_between(first: GraphPass, then: GraphPass) -> bool:
 def _shared(a: GraphPass, b: GraphPass) -> int:
     """Count the nodes that two passes both read or compute."""
     return len(a.reads() & b.reads()) + len(a.lowering.computed.keys() & b.lowering.computed.keys())
+
+
+def _makers(passes: Sequence[GraphPass]) -> dict[Node, GraphPass]:
+    return {x.stored: each for each in passes for x in each.results if x.place is None}
+
+
+def _needs_itself(joined: GraphPass, makers: Mapping[Node, GraphPass]) -> bool:
+    """Tell whether a pass reads one of its own results, if only through other passes."""
+    own, seen, pending = _makers([joined]).keys(), set[GraphPass](), [joined]
+    while pending:
+        if not own.isdisjoint(reads := pending.pop().reads()):
+            return True
+        pending += (found := {makers[x] for x in reads if x in makers} - seen)
+        seen |= found
+    return False
+
+
+def _ordered(passes: Sequence[GraphPass]) -> list[GraphPass]:
+    """Put each pass after those whose results it reads."""
+    makers = _makers(passes)
+    before = {
+        each: [makers[x] for x in sorted(each.reads(), key=lambda x: x.number) if x in makers]
+        for each in passes
+    }
+    return list(graphlib.TopologicalSorter(before).static_order())
 
 
 def _as_sum_across_rows(result: Output) -> Placed | None:
@@ -93,15 +126,10 @@ class Schedule:
         self._results = [Output(x, k, array) for k, (x, array) in enumerate(peeled) if x.size != 0]
         self._made: dict[tuple[Node, int | None], GraphPass] = {}  # the pass of each result alone
         self._apart: set[Node] = set()  # the folds that no loop over rows suits
-        self._spill(
-            [x for x in nodes if x.size == 0 and x not in self._stored and x.kind != "call"]
-        )
-        # A long chain is cut from its start on, so that no search has to go down all of it.
-        for x in [x for x in nodes if x.kind == "apply" and x.operands and x.size != 0][
-            _LONG::_LONG
-        ]:
-            self._retried(functools.partial(self._cut_below, x))
-        self.passes = self._retried(lambda: self._ordered(self._grouped()))
+        own = (x for x in nodes if (x.size == 0 and x.kind != "call") or _has_own_loop(x))
+        self._spill([x for x in own if x not in self._stored])
+        self._cut_chains(nodes)
+        self.passes = self._retried(lambda: _ordered(self._grouped()))
 
     def _retried(self, search: Callable[[], Any]) -> Any:
         while True:
@@ -109,6 +137,18 @@ class Schedule:
                 return search()
             except Spill as spill:
                 self._spill(spill.args)
+
+    def _cut_chains(self, nodes: Sequence[Node]) -> None:
+        """Cut each long chain from its start on, so that no search has to go down all of it."""
+        depths, limit = dict[Node, int](), _LONG
+        for x in nodes:
+            depths[x] = max((depths[y] for y in x.operands if y not in self._stored), default=0)
+            if x.kind == "apply" and x.operands and x.size != 0:
+                depths[x] += 1
+                if depths[x] > limit:
+                    count = len(self._stored)
+                    self._retried(functools.partial(self._cut_below, x))
+                    depths[x], limit = 0, _LONG if len(self._stored) > count else 2 * limit
 
     def _cut_below(self, node: Node) -> None:
         if node not in self._stored:
@@ -166,22 +206,10 @@ class Schedule:
                 if sum(_HEAVY if y.kind == "call" else y.kind == "apply" for y in own) >= _HEAVY:
                     raise Spill(x)
 
-    def _is_apart(self, result: Output) -> bool:
-        node = result.node
-        if node.kind != "fold" or not result.is_own:
-            return False
-        is_plain = isinstance(node.detail.monoid, str) and not node.detail.scan
-        return (
-            node in self._apart
-            or not is_plain
-            or node.operands[0].size == 0
-            or node.dtype.kind == "c"
-        )
-
     def _alone(self, result: Output) -> GraphPass:
         if result.node.kind == "scatter" and result.is_own:
             return Scatter(self._dev_ctx, result, self._stored)
-        if self._is_apart(result):
+        if result.is_own and (result.node in self._apart or _has_own_loop(result.node)):
             found = Folds(self._dev_ctx, [result], self._stored)
             if found.lowering.folds:
                 raise Spill(*{fold for fold, _ in found.lowering.folds})
@@ -287,10 +315,10 @@ class Schedule:
 
     def _far_apart(self, passes: Sequence[GraphPass]) -> dict[GraphPass, set[Node]]:
         """Find the results that each pass cannot join, since another fold's pass lies between."""
-        makers = {x.results[0].stored: x for x in passes if x.results[0].place is None}
+        makers = _makers(passes)
         earlier, beyond = dict[GraphPass, set[GraphPass]](), dict[GraphPass, set[GraphPass]]()
         far = {x: set[Node]() for x in passes}
-        for each in self._ordered(passes):
+        for each in _ordered(passes):
             read = [makers[x] for x in each.reads() if x in makers]
             earlier[each] = set(read).union(*(earlier[x] for x in read))
             sets = ((earlier if _is_between(x, each) else beyond)[x] for x in read)
@@ -312,7 +340,7 @@ class Schedule:
             self._without_copies(self._needed()),
             key=lambda x: (rank(x), -len(x.lowering.folds), x.results[0].node.number),
         )
-        far = self._far_apart(waiting)
+        far, makers = self._far_apart(waiting), _makers(waiting)
         while waiting:
             guest = waiting.pop(0)
             near = (
@@ -323,8 +351,9 @@ class Schedule:
             shares = {k: n for k in near if (n := _shared(groups[k], guest))}
             for k in sorted(sorted(shares, key=lambda k: -shares[k])[:_MOST_TRIED]):
                 joined = self._joined(groups[k], guest)
-                if joined and self._ordered([*groups[:k], joined, *groups[k + 1 :], *waiting]):
+                if joined and not _needs_itself(joined, makers):
                     groups[k] = joined
+                    makers |= _makers([joined])
                     break
             else:
                 groups.append(guest)
@@ -338,18 +367,6 @@ class Schedule:
                 *{x for node, folds in unsuited for x in folds - {node} or [node]} - self._apart
             )
         return groups
-
-    def _ordered(self, passes: Sequence[GraphPass]) -> list[GraphPass]:
-        """Put each pass after those whose results it reads. Return none if that cannot be done."""
-        makers = {x.stored: each for each in passes for x in each.results if x.place is None}
-        before = {
-            each: [makers[x] for x in sorted(each.reads(), key=lambda x: x.number) if x in makers]
-            for each in passes
-        }
-        try:
-            return list(graphlib.TopologicalSorter(before).static_order())
-        except graphlib.CycleError:
-            return []
 
     def launch(self, name: str) -> None:
         dev_ctx, arrays = self._dev_ctx, dict(self._stored)
