@@ -105,7 +105,6 @@ class _PaddleAdapter(ForeignAdapter):
                 f"{op.name}: a tensor needs a gradient, which would be lost "
                 f"{'with out=' if op.vjp else 'here'}: pass x.detach() or use paddle.no_grad()"
             )
-        op.check_gradient()
         call = Call.of(op, args)
         tensors = [
             x

@@ -110,7 +110,6 @@ class Definition:
     vjp: Callable[..., Sequence[Array]] | None = None
     keeps_result: bool = False  # for `vjp`
     first_kept: Callable[[Args], int] = lambda args: 0  # of the results that it keeps
-    refuses_gradient: str = ""  # why its float results have none
     stops_gradient: bool = False  # it takes tensors that require grad, and its results never do
     batch: Callable[..., Args | None] | None = None
     unbatched: tuple[str, ...] = ()  # arrays that `batch` needs the samples to share
@@ -238,15 +237,10 @@ class Definition:
             else:
                 lines.append(f"if shapes[{k}] is not None: found.append(own[{k}])")
         head = "def gradients(grads, residuals, wanted, xp):"
-        refusal = "if op.refuses_gradient: op.check_gradient()"
-        source = "\n ".join([head, refusal, *lines, "return found"])
+        source = "\n ".join([head, *lines, "return found"])
         scope: dict[str, Any] = {"op": self}
         exec(compile(source, "<a gradient>", "exec"), scope)
         return scope.pop("gradients")
-
-    def check_gradient(self) -> None:
-        if self.refuses_gradient:
-            raise TypeError(f"{self.name}: {self.refuses_gradient}, so stop the gradient before it")
 
 
 def as_list(results: Result) -> list[Any]:

@@ -137,7 +137,6 @@ def _jvp(arrays: Args, tangents: Args, *, call: Call) -> tuple[list[Array], list
     avals = [jax.typeof(x) for x in results]
     if op.stops_gradient or not any(wanted) or not any(map(_is_inexact, results)):
         return results, [ad.Zero(x.to_tangent_aval()) for x in avals]
-    op.check_gradient()
     kept, shapes = op.residuals(call.args(arrays), results)
     live = (t for t, is_wanted in zip(tangents, wanted, strict=True) if is_wanted)
     linear = _Linear(op, shapes, [x is not None for x in kept], wanted, avals)

@@ -249,7 +249,7 @@ class _TrackingAdapter(Adapter):
         raise Redispatch(_record if is_tracing() else _differentiate)
 
     def tracked(self, op: Op, attrs: Attrs, specs: Sequence[Spec], plan_for: Any) -> Plan:
-        is_plain = op.vjp and not (op.unread or op.refuses_gradient or op.stops_gradient)
+        is_plain = op.vjp and not (op.unread or op.stops_gradient)
         if not (is_plain and all(spec[0] in (self, ADAPTER) for spec in specs)):
             self.info(specs[0])
         plan = plan_for([(ADAPTER, *spec[1:]) for spec in specs])

@@ -52,10 +52,9 @@ def _as_tensors(op: Op, args: Args, out: Array) -> Args:
         is_constant = op.stops_gradient or parameter.name in op.unread
         return as_tensor(x).detach() if is_constant else as_tensor(x)
 
-    if out is not None or op.refuses_gradient or not (op.vjp or op.stops_gradient):
+    if out is not None or not (op.vjp or op.stops_gradient):
         tensors = [*_tensors(op, args), *as_list(out)]
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in tensors):
-            op.check_gradient()
             cause = "with out=" if op.vjp else "in a kernel that writes" if op.owner else "here"
             raise TypeError(
                 f"{op.name}: a tensor requires grad, and its gradient would be lost {cause}: "
