@@ -20,6 +20,7 @@ import numpy as np
 from ..compiler import compat
 from ..compiler.body import snapshot
 from ..compiler.body.snapshot import Named, Snapshot
+from ..compiler.compile_errors import Refusal
 from ..core import adapters
 from ..core.dispatch import body_tracer
 from ..core.generator import Generator
@@ -31,6 +32,8 @@ from .calls import as_operands
 from .variables import concrete, is_flag
 
 _STATEFUL = "random", "numpy.random", "time", "secrets"
+_IMPORTABLE = {"numpy", "numba", "scipy", "numba_phi", "torch", "jax", "paddle", "cupy"}
+_IMPORTABLE |= {"math", "cmath", "operator", "functools", "itertools", "logging", "warnings"}
 _SAMPLERS = {"poisson", "uniform", "normal", "draws"}
 
 
@@ -134,7 +137,11 @@ def is_stateful(item: Named) -> bool:
     owner = getattr(item, "__self__", None)
     names = [getattr(item, "__module__", None), type(item).__module__, type(owner).__module__]
     names += [item.__name__] if isinstance(item, ModuleType) else []
-    return any(f"{name}.".startswith(f"{x}.") for name in names for x in _STATEFUL)
+    return any(map(_has_state, names))
+
+
+def _has_state(module: str | None) -> bool:
+    return any(f"{module}.".startswith(f"{x}.") for x in _STATEFUL)
 
 
 def _is_pythons(item: Named) -> bool:
@@ -288,6 +295,11 @@ class Scope(Snapshot):
 
     def _fill(self, clone: FunctionType, function: FunctionType, narrows: bool) -> None:
         super()._fill(clone, function, narrows)
+        for name in [] if _is_pythons(function) else snapshot.imports_of(function.__code__):
+            draws = name == "numpy" and "random" in function.__code__.co_names
+            if draws or _has_state(name) or name.partition(".")[0] not in _IMPORTABLE:
+                reason = f"it imports {name}, whose changes would be lost: import that outside"
+                raise Refusal(reason, function)
         clone.__globals__.setdefault("type", _type)  # to which a `Variable` is an int or a float
         if function.__kwdefaults__:
             clone.__kwdefaults__ = self._adopt(

@@ -358,6 +358,40 @@ def test_a_body_with_a_state_of_its_own_is_refused():
         phi.FusedKernel(lambda x: x * next(counter))(X)
 
 
+@pytest.mark.parametrize(
+    ("kind", "parameters"), [(phi.FusedKernel, "x"), (phi.Operator(lambda x: x), "x, *, out")]
+)
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import settings",
+        "from settings import scale",
+        "from .math import scale",
+        "import os",
+        "import random",
+        "from numpy import random",
+        "import numpy as np; np.random.rand()",
+    ],
+)
+def test_an_import_that_could_go_stale_is_refused(kind, parameters, line):
+    scope = {"__name__": "model"}
+    exec(f"def body({parameters}):\n    {line}\n    return x", scope)
+    with pytest.raises(TypeError, match="import that outside"):
+        kind(scope["body"])(np.ones(2))
+
+
+def test_a_body_may_import_a_library_of_functions():
+    @phi.FusedKernel
+    def body(x):
+        import math
+
+        from numpy import exp
+
+        return exp(x) * math.pi
+
+    assert_close(body(np.zeros(2)), np.full(2, math.pi), 1)
+
+
 def test_a_graph_has_a_limit(monkeypatch):
     monkeypatch.setattr(tracing, "MAX_NODES", 50)
     kernel = phi.FusedKernel(lambda x, n: functools.reduce(lambda y, _: np.sin(y), range(n), x))

@@ -105,6 +105,17 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def imports_of(code: CodeType) -> list[str]:
+    """Name the modules that a function imports as it runs. A relative name starts with a dot."""
+    steps = [x for x in _instructions(code) if x.opname != "EXTENDED_ARG"]
+    found = []
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            module = "." * level.argval + step.argval
+            found += [module, *(f"{module}.{x}" for x in names.argval or ())]
+    return found
+
+
 def package_of(item: object) -> str:
     """Name the package that defines a module, a function, a class, or an object's class."""
     scope = vars(item) if isinstance(item, ModuleType) else getattr(item, "__globals__", None)
