@@ -81,9 +81,10 @@ def pretend_device(capability: tuple[int, int]) -> contextlib.AbstractContextMan
     return _patched(dispatcher, "get_current_device", lambda: device)
 
 
-def cubin(kernel: Dispatcher, signature: tuple[NumbaType, ...]) -> bytes:
-    """Return the machine code of a GPU kernel."""
-    return bytes(kernel.overloads[signature].library.get_cubin().code)
+def ptx_and_cubin(kernel: Dispatcher, signature: tuple[NumbaType, ...]) -> tuple[str, bytes]:
+    """Return a GPU kernel's code. From sm_90 on, `inspect_asm` would compile it a second time."""
+    library = kernel.overloads[signature].library
+    return library.get_asm_str(), bytes(library.get_cubin().code)
 
 
 def kernel_options(kernel: Dispatcher) -> dict[str, Any] | None:

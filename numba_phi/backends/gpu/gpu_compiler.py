@@ -132,8 +132,8 @@ def image_of(
     """Do as `compile_image` does, for a function that `cuda.jit` takes."""
     options = {"max_registers": registers, "lto": False}  # LTO would compile it all twice
     kernel = cuda.jit(types.void(*signature), **options)(function)
-    assembly = kernel.inspect_asm(signature)
-    return re.findall(r"\.entry\s+([\w$]+)", assembly)[0], compat.cubin(kernel, signature)
+    assembly, image = compat.ptx_and_cubin(kernel, signature)
+    return re.findall(r"\.entry\s+([\w$]+)", assembly)[0], image
 
 
 class PtxTarget:
