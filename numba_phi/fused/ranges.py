@@ -1,5 +1,6 @@
 """Bound the values of an integer node, so that an index which is in range needs no check."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,8 +59,12 @@ def _of_node(node: Node, ranges: Sequence[Range | None]) -> Range | None:
         moves = [(n - 1) * step for n, step in zip(node.shape, detail[0], strict=True)]
         low, high = (sum(pick(x, 0) for x in moves) for pick in (minimum, maximum))
         return detail[1] + low, detail[1] + high
-    if node.kind == "fold" and detail.monoid in ("argmax", "argmin") and len(detail.axes) == 1:
-        return 0, node.operands[0].shape[detail.axes[0]] - 1
+    if node.kind == "fold":
+        count = math.prod(node.operands[0].shape[k] for k in detail.axes)
+        if detail.monoid in ("argmax", "argmin"):
+            return 0, count - 1
+        if detail.monoid == "sum" and first:
+            return _spanning(0, count * first[0], count * first[1])
     if node.kind in ("arrange", "reshape", "take") or isinstance(detail, Convert):
         return first
     if node.kind == "window" and first:

@@ -26,6 +26,7 @@ from ..user.signature import Arguments, Signature, is_scalar
 from ..user.version import Bodies, Version, metas_of
 from . import chunks
 from .graph import Node, ancestors, name_of
+from .ranges import value_range
 from .schedule.search import Schedule
 from .scope import Scope
 from .tracing import Chunk, Reverse, Traced, Tracing, Vmap
@@ -157,6 +158,11 @@ class Fused(Version):
         entries = [x.entry(target) for x in calls]
         entries += [x[0].combiner(target, x[1]) for x in monoids if not isinstance(x, str)]
         return any(x.summary.can_raise for x in entries)
+
+    def fitting_int32(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> set[int]:
+        results = self.traced(arrays, signature, sizes).results[: first_saved(signature)]
+        ranges = {k: value_range(x) for k, x in enumerate(results) if x.dtype.kind == "i"}
+        return {k for k, (low, high) in ranges.items() if low >= -(2**31) and high < 2**31}
 
     def check_accesses(self, args: Args, call: Arguments) -> None:
         """A body has no accesses of its own."""

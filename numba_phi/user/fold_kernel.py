@@ -88,6 +88,14 @@ class Fold(Differentiable):
                 return True
         return super().can_raise(arrays, signature, sizes)
 
+    def fitting_int32(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> set[int]:
+        values = self.values(arrays, signature, sizes)
+        if math.prod(values.shape) >= 2**31:
+            return set()
+        is_position = self._name in ("argmax", "argmin")
+        each = enumerate(values.kinds)
+        return {k for k, kind in each if is_position or (self._name and kind == "b")}
+
     def _for_stages(self) -> UserFunction | None:
         return None if self._name else self.body(self._combine)
 

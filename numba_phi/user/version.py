@@ -24,12 +24,12 @@ from ..compiler.launch import Launch, Launcher, Target
 from ..core import adapters, checks, dtypes
 from ..core.adapters import HOST, NUMPY, ArrayInfo
 from ..core.context import DeviceContext
-from ..core.tensor import Array, Meta
+from ..core.tensor import Array, Meta, Shape
 from ..ops.definition import Args, Attrs
 from ..ops.op import Op
 from ..ops.plans import Recorder
 from .promotion import WEAK, ArrayKind
-from .signature import NO_ARRAYS, Arguments
+from .signature import NO_ARRAYS, Arguments, Signature
 
 Bodies = dict[FunctionType, UserFunction]
 
@@ -132,6 +132,10 @@ class Version:
 
     def _check_arguments(self, count: int) -> None:
         checks.arguments(self.name, self.function, count)
+
+    def fitting_int32(self, arrays: Sequence[Meta], signature: Signature, sizes: Shape) -> set[int]:
+        """Return the places of the results that fit an int32 whatever the arrays hold."""
+        return set()
 
     def check_accesses(self, args: Args, call: Arguments) -> None:
         """Interpret the body on host arrays, to find its accesses out of bounds and its races."""

@@ -175,6 +175,27 @@ def test_a_position_or_a_count_comes_in_32_bits(eager):
             np.testing.assert_array_equal(each(x), np.int32([1]), strict=True)
 
 
+def test_only_a_result_that_might_not_fit_32_bits_is_waited_for(monkeypatch):
+    checked = []
+    monkeypatch.setattr(
+        "numba_phi.interop.jax.jax_buffers.check_fits", lambda *x: checked.append(x)
+    )
+    x = jnp.asarray([[1, 5, 2]])
+    for f, want, waits in [
+        (phi.ReduceKernel("argmax")(lambda x: x), 1, 0),
+        (phi.ReduceKernel("sum")(lambda x: x > 1), 2, 0),
+        (phi.ScanKernel("sum")(lambda x: x > 1), [[0, 1, 2]], 0),
+        (phi.FusedKernel(lambda x: x.argmax() + (x > 1).sum()), 3, 0),
+        (phi.ReduceKernel("sum")(lambda x: x), 8, 1),
+        (phi.FusedKernel(lambda x: x.sum()), 8, 1),
+        (phi.FusedKernel(lambda x: (x > 1).sum() * 2**29), 2**30, 0),
+        (phi.FusedKernel(lambda x: (x > 2).sum() * 2**30), 2**30, 1),
+    ]:
+        checked.clear()
+        got = jax.jit(lambda x, f=f: f(x))(x).tolist()
+        assert (got, len(checked)) == (want, waits)
+
+
 @pytest.mark.parametrize("length", [3, 70_000])
 @pytest.mark.parametrize(
     ("dtype", "last", "step"), [("i4", 2**31 - 1, 1), ("i4", -(2**31), -1), ("u4", 2**32 - 1, 1)]

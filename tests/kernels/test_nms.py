@@ -162,7 +162,6 @@ def test_any_form_of_array_gives_the_same_boxes(device, form):
     assert_same_bits(got, reference(boxes, 0.2, scores, labels, [0, 1, -1]))
 
 
-@pytest.mark.filterwarnings("ignore:.*jax_enable_x64")
 @pytest.mark.parametrize("library", ["torch", "jax.numpy", "cupy"])
 def test_the_result_is_of_the_boxes_library(library):
     xp = pytest.importorskip(library)

@@ -23,7 +23,7 @@ from ...ops.definition import Args, Outputs, as_list
 from ...ops.op import Op
 from ...ops.transforms import Call
 from .. import dlpack
-from .jax_narrowing import check_fits, narrowing
+from .jax_narrowing import check_fits, narrowing, surely_fitting
 
 
 @dataclass(slots=True)
@@ -98,9 +98,11 @@ class Layouts:
         if not self.is_narrowed:
             op(*args, out=out)
             return
-        for wide, narrow in zip(as_list(op(*args)), out, strict=True):
-            check_fits(wide, dtype := narrow.spec[3])
-            narrowing(dtype)(wide, out=narrow)
+        results, fitting = as_list(op(*args)), surely_fitting(op, args)
+        for k, (wide, narrow) in enumerate(zip(results, out, strict=True)):
+            if k not in fitting:
+                check_fits(wide, narrow.spec[3])
+            narrowing(narrow.spec[3])(wide, out=narrow)
 
 
 def callback(call: Call, metas: Sequence[Meta]) -> Callable[..., list[Array]]:

@@ -8,6 +8,8 @@ import numpy as np
 
 from ...core import adapters
 from ...core.tensor import Array
+from ...ops.definition import Args
+from ...ops.op import Op
 from ...ops.transfer import to_numpy
 from ...user.elementwise import ElementwiseKernel
 from ...user.reduce_kernel import ReduceKernel
@@ -25,6 +27,14 @@ def warn_if_rounded(dtype: np.dtype) -> None:
     if dtype.kind in "fc" and (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
         message = f"a result of {dtype} is rounded to {narrow}, since jax_enable_x64 is off"
         warnings.warn(f"numba_phi: {message}", stacklevel=1)
+
+
+def surely_fitting(op: Op, args: Args) -> set[int]:
+    """Return the places of the results that need no check, such as positions and counts."""
+    if op.owner is None or op is not op.owner.op:
+        return set()
+    arrays, signature, sizes, *_ = args
+    return op.owner.fitting_int32([adapters.meta_of(op.name, x) for x in arrays], signature, sizes)
 
 
 def check_fits(x: Array, narrow: np.dtype) -> None:
