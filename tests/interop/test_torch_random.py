@@ -158,6 +158,29 @@ def test_any_recomputation_gets_the_same_noise_or_an_error(x):
         refused(noise)
 
 
+class RecomputeWithSetup(Recompute):
+    @staticmethod
+    def forward(x, function, get_state, set_state):
+        RecomputeWithSetup.state = get_state()
+        return function(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.saved = inputs[0].detach(), *inputs[1:], RecomputeWithSetup.state
+
+
+@pytest.mark.parametrize("kind", [Recompute, RecomputeWithSetup])
+def test_a_state_is_kept_for_its_backward_pass_when_the_generator_is_set_back(x, kind):
+    ours = phi.Generator(1)
+    options = (lambda x: noise(x, ours)), ours.get_state, ours.set_state
+    start = ours.get_state()
+    kind.apply(x, *options)
+    y = kind.apply(x, *options)
+    ours.set_state(start)
+    kind.apply(x, *options)
+    close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
 def test_a_backward_pass_may_draw_noise_of_its_own(x):
     with torch.no_grad():
         noise(x)

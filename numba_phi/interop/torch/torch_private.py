@@ -5,6 +5,7 @@ A name is here because it has no public form, or because that is too slow for ev
 
 import contextlib
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence, Set
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 
 from ..recompute import Checkpoint, frames_of
 
-TESTED = "2.11 to 2.13"
+TESTED = "2.11 to 2.14"
 Level = Any  # of a transform in `torch.func`
 
 
@@ -156,16 +158,25 @@ def outermost_node() -> tuple[Any, object]:
     """Return the running node around any nested backward passes, and a name for this run of it."""
     node, run = running_node(), backward_pass_id()
     for frame in frames_of("torch.autograd.function") if node is not None else ():
-        if isinstance(own := frame.f_locals.get("self"), torch.autograd.function.BackwardCFunction):
+        if isinstance(own := frame.f_locals.get("self"), BackwardCFunction):
             node, run = own, frame.f_locals.setdefault(__name__, object())
     return node, run
 
 
 def is_in_recorded_function() -> bool:
-    """Tell whether an `autograd.Function` around this call has an input that requires grad."""
-    frames = (x for x in frames_of("torch.autograd.function") if x.f_code.co_name == "apply")
-    given = (x for frame in frames if "cls" in frame.f_locals for x in frame.f_locals["args"])
-    return any(isinstance(x, Tensor) and x.requires_grad for x in given)
+    """Tell whether an `autograd.Function` around this call has an input that requires grad.
+
+    From PyTorch 2.14 on, `apply` has no Python frame, so this reads that of the static `forward`.
+    """
+    for frame in () if _is_forward_mode_enabled() else frames_of(""):
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] != ("self",):
+            names, rest, _, known = inspect.getargvalues(frame)
+            for x in (*map(known.get, names), *known.get(rest or "", ())):
+                if isinstance(x, BackwardCFunction) and any(x.needs_input_grad):
+                    return True
+                if isinstance(x, Tensor) and x.requires_grad:
+                    return True
+    return False
 
 
 # ---- torch.func ----
