@@ -81,7 +81,9 @@ class Launches(Version):
         """Return a function's snapshot. Only the first use takes the compiler's lock."""
         if len(self._bodies) < 2:
             self.snapshots()
-        return self._bodies[function].snapshot
+        scope: Any = self._bodies[function].snapshot
+        scope.check_classes(self.name)
+        return scope
 
     # ---- The results ----
 

@@ -4,7 +4,7 @@ import copy
 import enum
 import functools
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -34,6 +34,7 @@ from .variables import concrete, is_flag
 _STATEFUL = "random", "numpy.random", "time", "secrets"
 _IMPORTABLE = {"numpy", "numba", "scipy", "numba_phi", "torch", "jax", "paddle", "cupy"}
 _IMPORTABLE |= {"math", "cmath", "operator", "functools", "itertools", "logging", "warnings"}
+_UNNAMED = "__call__", "__getattr__", "__getitem__", "__missing__"  # which syntax calls
 _SAMPLERS = {"poisson", "uniform", "normal", "draws"}
 
 
@@ -165,6 +166,20 @@ def _is_holder(item: Named, attributes: list[str]) -> bool:
     return is_users or may_change or snapshot.is_object(item, attributes)
 
 
+def _users_member(cls: type, name: str, member: Any) -> object:
+    """Return a constant of a class or the function of a method, if the user wrote it."""
+    function = member.__func__ if isinstance(member, classmethod | staticmethod) else member
+    function = member.fget if isinstance(member, property) else function
+    if isinstance(function, FunctionType):
+        return None if _is_pythons(function) else function
+    is_pythons = name[0] == name[-1] == "_" or name.startswith("_field")
+    return None if is_pythons or hasattr(member, "__get__") or type(member) is cls else member
+
+
+def _watch_member(cls: type, name: str, member: object) -> Callable[[], bool]:
+    return lambda: vars(cls).get(name) is not member
+
+
 def _type(x: Any) -> type:
     return x.__class__
 
@@ -176,7 +191,9 @@ def _is_operators(function: FunctionType) -> bool:
 class Scope(Snapshot):
     def __init__(self, function: FunctionType, gradient: FunctionType | None = None) -> None:
         self.is_operator = _is_operators(function)
+        self._classes: list[Any] = []  # the members that are named, of those that are not copied
         super().__init__(function, gradient)
+        self.reads_classes = any(x.attributes for x in self._classes)
         self.may_draw = bool(_SAMPLERS & {*self._attributes, *self.globals})
 
     def _is_copied(self, function: FunctionType) -> bool:
@@ -202,7 +219,7 @@ class Scope(Snapshot):
             reason = f"it names a {kind}, whose changes and gradient would be lost: pass that to it"
             raise self._refusal(reason)
         if isinstance(item, tuple | list | dict | enum.Enum | enum.EnumMeta):
-            self._watch_methods(item if isinstance(item, type) else type(item), narrows)
+            self._watch_class(item if isinstance(item, type) else type(item), narrows)
         if isinstance(item, FunctionType) and self._is_copied(item):
             return self._clone(item, narrows).clone
         if isinstance(item, MethodType) and isinstance(item.__func__, FunctionType):
@@ -229,18 +246,27 @@ class Scope(Snapshot):
         self._watch_value(item.__name__ if isinstance(item, np.ufunc) else item)
         return next((own for theirs, own in _MAKERS.items() if theirs is item), item)
 
-    def _watch_methods(self, cls: type, narrows: bool) -> None:
-        """Watch what the named methods read, for a value that keeps its class in the copy."""
-        members = {name: x for base in cls.__mro__[::-1] for name, x in vars(base).items()}
-        own = {}
-        for name, x in members.items():
-            function = x.__func__ if isinstance(x, classmethod | staticmethod) else x
-            function = x.fget if isinstance(x, property) else function
-            if isinstance(function, FunctionType) and not _is_pythons(function):
-                own[name] = function
-        if own:
-            methods = self._copies.setdefault((cls, "methods"), SimpleNamespace(**own))
-            self._object(methods, narrows, StandIn())
+    def _watch_class(self, cls: type, narrows: bool) -> None:
+        """Watch a class's members and what its methods read, for a value that keeps its class."""
+        if (key := (cls, "members")) not in self._copies:
+            own = self._copies[key] = SimpleNamespace()
+            for base in (x for x in cls.__mro__[::-1] if not _is_pythons(x)):
+                for name, member in vars(base).items():
+                    if (found := _users_member(cls, name, member)) is not None:
+                        setattr(own, "unnamed_" * (name in _UNNAMED) + name, found)
+                        self.tests.append(_watch_member(base, name, member))
+            self._attributes.update(x for x in vars(own) if x.startswith("unnamed_"))
+        if vars(self._copies[key]):
+            self._classes.append(self._object(self._copies[key], narrows, StandIn()))
+
+    def check_classes(self, op: str) -> None:
+        """Refuse to run the copies if they would read a class that may have changed since."""
+        if self.reads_classes and any(test() for test in self.tests):
+            raise RuntimeError(
+                f"{op}: something that it reads has changed since the call was made, and it uses "
+                "a method or a constant of an enum or a container, whose old value is lost. Change "
+                "it after the backward pass, or keep the method in a plain class"
+            )
 
     def _container(self, item: Any, adopted: Any) -> Any:
         self._watch_container(item)

@@ -227,6 +227,7 @@ class Tracing:
         return Traced(nodes, stored, isinstance(result, tuple)), tracer.means
 
     def _body(self, inputs: Sequence[Node], dtypes: Sequence[np.dtype]) -> Traced:
+        self._scope.check_classes(self._op)
         traced, means = self._once(inputs, dtypes)
         if self._once(inputs, dtypes)[0] != traced:
             raise TypeError(

@@ -258,7 +258,10 @@ def test_a_call_sees_a_change_behind_any_kind_of_value():
             return plain["scale"]
 
     class Options(dict):
-        pass
+        factor = 1.0
+
+        def __missing__(self, key):
+            return plain[key]
 
     plain, records, options = {"scale": 1.0}, np.ones(1, [("scale", "f8")]), Options()
     proxy, record, pair, mode = types.MappingProxyType(plain), records[0], Pair(1.0), Mode.ON
@@ -270,13 +273,41 @@ def test_a_call_sees_a_change_behind_any_kind_of_value():
         lambda x: x * mode.scale(),
         lambda x: x * Mode.ON.scale(),
         lambda x: x * options.scale,
+        lambda x: x * options.factor,
+        lambda x: x * options["scale"],
     ]
     kernels = list(map(phi.FusedKernel, bodies))
     for scale in 2.0, 3.0:
-        Config.scale = plain["scale"] = records["scale"] = options.scale = scale
+        Config.scale = plain["scale"] = records["scale"] = options.scale = Options.factor = scale
         assert [kernel(np.ones(1)).item() for kernel in kernels] == [scale] * len(kernels)
     with pytest.raises(TypeError, match="takes arrays, numbers"):
         phi.FusedKernel(lambda x, config: x * config.scale)(X, Config)
+
+
+@pytest.mark.parametrize("kind", ["fused", "operator"])
+@pytest.mark.parametrize("base", [typing.NamedTuple("Empty", []), dict, enum.Enum])
+def test_a_backward_pass_never_reads_a_later_value_through_a_method(kind, base):
+    torch, scale = pytest.importorskip("torch"), 2.0
+
+    class Config(base):
+        ON = 1
+
+        def factor(self):
+            return scale
+
+    config, times = (
+        Config.ON if base is enum.Enum else Config(),
+        phi.ElementwiseKernel(lambda a, b: a * b),
+    )
+    kernel = phi.FusedKernel(lambda x: x * config.factor())
+    if kind == "operator":
+        kernel = phi.Operator(lambda x: x)(lambda x, *, out: times(x, config.factor(), out=out))
+        kernel.gradient(lambda x, *, out_grad: [times(out_grad, config.factor())])
+    x = torch.ones(1, requires_grad=True)
+    y, scale = kernel(x), 3.0
+    with pytest.raises(RuntimeError, match="has changed since the call was made"):
+        torch.autograd.grad(y, x)
+    assert torch.autograd.grad(kernel(x), x)[0].item() == 3
 
 
 @pytest.mark.parametrize("value", [np.ma.array([1, 5], mask=[0, 1]), bytearray(2), {0: 1}.values()])
