@@ -19,10 +19,10 @@ os.environ["NUMBA_ENABLE_CUDASIM"] = "0"
 FOLDERS = "cudapy", "cudadrv", "doc_examples", "nrt"
 IN_PROCESS = "not multiprocess and not ipc"  # the others wait for children that have no GPU
 SECONDS = 20  # of simulating, after which a test is cut short
-# Why the tests that are cut short take long. The first kind passed when each ran to its end.
+# The tests that are cut short, and what each did when it ran to its end.
 LONG = {
     r"matrix_row|test_transpose$|test_1d(_async)?$|ex_laplace|ex_montecarlo": "passes in minutes",
-    r"test_laplace_small": "a thousand launches of some seconds each",
+    r"test_laplace_small": "passes in an hour",
 }
 PASSED, DRIVER = "passed", "needs a driver"
 # Tests that do not pass for a reason that their message does not give. Each was read.
