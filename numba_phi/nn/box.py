@@ -112,13 +112,15 @@ def _all_offsets(slots: Sequence[Tensor], offsets: Sequence[Any], samples: int) 
 def _batch_of(clicks: Any) -> object:
     """Name some clicks by their memory, which their views share, and by the writes to it.
 
-    Of another array on the host, the tensor may be a copy, and only the values show a write.
+    On the host the values count too, since PyTorch sees no write by NumPy. Of another array there,
+    the tensor may be a copy.
     """
     x = as_tensor(clicks)
+    values = x.is_cpu and x.detach().float().numpy().tobytes()
     if x is clicks or not x.is_cpu:
-        return x.data_ptr(), x.shape[0], x.stride(0), x.is_inference() or version_of(x)
+        return x.data_ptr(), x.shape[0], x.stride(0), x.is_inference() or version_of(x), values
     place = clicks.ctypes.data if isinstance(clicks, np.ndarray) else id(clicks)
-    return place, getattr(clicks, "strides", ())[:1], x.float().numpy().tobytes()
+    return place, getattr(clicks, "strides", ())[:1], values
 
 
 def _counts(

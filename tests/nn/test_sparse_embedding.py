@@ -256,6 +256,16 @@ def test_clicks_of_any_kind_name_their_batches(kind):
     assert_took(layer, 1)
 
 
+def test_clicks_that_numpy_refills_are_another_batch():
+    (layer, optimizer), buffer = start("cpu"), np.zeros(3, "f4")
+    clicks, loss = torch.from_numpy(buffer), 0
+    for buffer[0] in 0, 1:
+        loss += layer(torch.tensor(IDS), clicks=clicks).sum()
+    loss.backward()
+    with pytest.raises(ValueError, match="one clicks tensor and one backward pass"):
+        optimizer.step()
+
+
 def test_a_table_step_refuses_settings_that_it_would_ignore():
     layer = start("cpu")[0]
     with pytest.raises(TypeError, match="no setting 'learning_rate'"):
