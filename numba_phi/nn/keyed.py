@@ -154,10 +154,7 @@ class Keyed(NamedTuple):
 
     def to(self, device: torch.device) -> "Keyed":
         """Follow a table that has moved."""
-        terms = [
-            Merged(k._replace(memory=k.memory.to(device)), v.to(device)) for k, v in self.terms
-        ]
-        return self._replace(terms=tuple(terms))
+        return self._replace(terms=tuple(each.to(device) for each in self.terms))
 
     # ---- Arithmetic, once it is `merged` ----
 

@@ -93,6 +93,12 @@ class Merged(NamedTuple):
         n = int(self.keys.total)
         return Merged(self.keys._replace(length=n), self.values[:n])
 
+    def to(self, device: torch.device) -> "Merged":
+        """Copy only the rows in use, since nothing has written the others."""
+        keys, values = self.trimmed()
+        memory = torch.cat([keys.memory[: 4 * keys.length], keys.counts, keys.total[None]])
+        return Merged(TensorKeys(memory.to(device), keys.length, keys.length), values.to(device))
+
 
 def number_keys(ctx: TorchContext, bags: TensorBags) -> tuple[TensorKeys, Tensor]:
     """Return the distinct keys, and each position's place among them, from 1. Padding has -1."""

@@ -132,6 +132,7 @@ def test_noise_follows_pytorchs_seed_and_is_the_same_in_both_passes():
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_both_passes_in_a_cuda_graph():
     f, grads = Torch(), None
     xs, grads = [f.put(x).requires_grad_() for x in ARGS], list(map(f.put, GRADS))

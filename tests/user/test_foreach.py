@@ -245,6 +245,7 @@ def test_gradients_flow_and_a_compiled_step_is_whole(ones):
 
 
 @pytest.mark.gpu
+@pytest.mark.unsanitized
 def test_a_graph_replays_a_step():
     torch = pytest.importorskip("torch")
     xs = [torch.ones(n, device="cuda") for n in range(1, 400)]
