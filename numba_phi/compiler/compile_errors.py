@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dis
+import itertools
 import linecache
 import os
 import re
@@ -79,11 +80,11 @@ def explained(name: str, function: FunctionType) -> Iterator[None]:
         with located(function):
             yield
     except Refusal as refusal:
-        short = TypeError(f"{name}: cannot be compiled: {refusal}")
         try:
-            raise refusal.__cause__ or refusal from None
-        except Exception:
-            raise short from None
+            raise TypeError(f"{name}: cannot be compiled: {refusal}") from None
+        except TypeError as short:
+            short.__context__ = refusal.__cause__ or refusal
+            raise
 
 
 def _diagnosis(lines: list[str], function: FunctionType) -> tuple[str, int | None]:
@@ -94,6 +95,11 @@ def _diagnosis(lines: list[str], function: FunctionType) -> tuple[str, int | Non
         for step in dis.get_instructions(function):
             if step.opname.startswith("LOAD_") and step.argval == name and step.positions:
                 return reason, step.positions.lineno
+    if any("cannot be determined" in line for line in lines):
+        steps = (x for x in dis.get_instructions(function) if x.opname != "EXTENDED_ARG")
+        for copy, store in itertools.pairwise(steps):
+            if copy.opname == "COPY" and store.opname.startswith("STORE_FAST") and store.positions:
+                return "Numba may lose the value of a := b: assign it first", store.positions.lineno
     for index, line in enumerate(lines):
         if found := _PLACE.search(line):
             path, number = found[1] or found[3], int(found[2] or found[4])

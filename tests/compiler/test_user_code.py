@@ -120,6 +120,10 @@ def _imports(x):
     return cmath.exp(x)
 
 
+def _walrus(x):
+    return y if (y := abs(x)) < 3 else x
+
+
 @pytest.mark.parametrize(
     ("body", "reason", "line"),
     [
@@ -127,6 +131,11 @@ def _imports(x):
         (_unknown_name, "name 'missing' is not defined", "return x + missing  # noqa: F821"),
         (_bad_operands, "there is no lshift(float32, Literal[int](1))", "return x << 1"),
         (_imports, "Use of unsupported opcode (IMPORT_NAME) found", "import cmath"),
+        (
+            _walrus,
+            "Numba may lose the value of a := b: assign it first",
+            "return y if (y := abs(x)) < 3 else x",
+        ),
     ],
 )
 def test_a_compile_error_is_short_and_shows_the_line(device, body, reason, line):
@@ -135,6 +144,11 @@ def test_a_compile_error_is_short_and_shows_the_line(device, body, reason, line)
     first, place, source = str(caught.value).split("\n")
     assert (first, source.strip()) == (f"{body.__name__}: cannot be compiled: {reason}", line)
     assert place.startswith(f'  File "{__file__}", line ')
+    chain = [caught.value]
+    while earlier := chain[-1].__cause__ or chain[-1].__context__:
+        assert earlier not in chain  # or a program that logs the causes would never end
+        chain.append(earlier)
+    assert len(chain) > 1
 
 
 def test_a_for_range_body_gets_such_errors_too():
