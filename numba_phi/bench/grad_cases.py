@@ -40,6 +40,14 @@ def _negbin(k: float, r: float, p: float) -> float:
     return math.lgamma(k + r) - math.lgamma(r) + r * math.log1p(-p / 2) + k * math.log(p / 2)
 
 
+def _welford(p: Any, q: Any) -> tuple[float, float, float]:
+    n, delta = p[0] + q[0], q[1] - p[1]
+    return n, p[1] + delta * q[0] / n, p[2] + q[2] + delta * delta * p[0] * q[0] / n
+
+
+_moments = phi.ReduceKernel(_welford, (0, 0.0, 0.0))(lambda x: (1, x, 0.0))
+
+
 def _training(
     m: Machine,
     kernel: Callable[..., Array],
@@ -101,6 +109,12 @@ def negbin(m: Machine, torch: Any) -> Case:
 
     counts = m.random((16384, 8192), np.float32, 10, 30).floor()
     return _training(m, _negbin, plain, [counts, *_leaves(m, (8192,), (16384, 8192))], 5)
+
+
+@_with_torch
+def welford(m: Machine, torch: Any) -> Case:
+    xs = _leaves(m, (16384, 4096))
+    return _training(m, lambda x: _moments(x, axis=1)[2], lambda x: x.var(1) * 4095, xs, 3)
 
 
 def recurrence(

@@ -267,6 +267,7 @@ WORKLOADS: dict[str, Workload] = {
     "grad_snake": grad_cases.snake,
     "grad_bias_gelu": grad_cases.bias_gelu,
     "grad_negbin_sum": grad_cases.negbin,
+    "grad_welford": grad_cases.welford,
     "recurrence_last": partial(grad_cases.recurrence, (16, 2048, 4096), -1),
     "recurrence_middle": partial(grad_cases.recurrence, (16, 4096, 2048), 1),
     "recurrence_gated": partial(grad_cases.recurrence, (16, 2048, 4096), -1, is_gated=True),
