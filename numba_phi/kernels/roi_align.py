@@ -3,8 +3,8 @@
 Bilinear sampling is separable. So along each axis, a bin's samples become a short list of *taps*:
 the lines of pixels that they touch, each with its total weight. A bin then reads each of its pixels
 once. The gradient gathers, for each pixel, from the bins that tap it, in the order of the boxes.
-That needs no sums by atomics, so its bits are the same on every run. Both passes work with the
-channels last, where neighbouring threads read neighbouring elements.
+That needs no sums by atomics, so its bits are the same on every run. The kernels get views whose
+last axis is the channels, and neighbouring threads take neighbouring bins or pixels.
 """
 
 import math
@@ -26,7 +26,8 @@ Pair = tuple[int, int]
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 _FAR = np.float32(1e37)  # an infinite box still has a finite extent
-_TOGETHER = 8  # channels of a thread
+_POOLED, _GATHERED = 8, 16  # channels of a thread, in the forward and the backward pass
+_RUN = 8  # pixels that a thread copies
 _MAX_RATIO = 4096
 _WORD = 64  # boxes in one word of a mask
 _NO_BOX = 2**32 - 1  # both ends of each bin's taps, for a box that holds a NaN
@@ -166,49 +167,96 @@ def _taps(x: Array, boxes: Array, counts: Counts, size: Pair, scale: float, *res
 # ---- The threads of both passes ----
 
 
-def _lanes(channels: int) -> int:
-    """Return the number of threads that share a pixel. Each takes every such channel."""
-    return (channels + _TOGETHER - 1) // _TOGETHER
+def _lanes(channels: int, together: int) -> int:
+    """Return the number of threads that share a pixel."""
+    return (channels + together - 1) // together if channels >= together else channels
 
 
-def _threads(out: Array) -> int:
-    return math.prod(out.shape[:3]) * _lanes(out.shape[3])
+def _channels(lane: Any, count: int, together: int) -> tuple[Any, Any, Any]:
+    """Return a thread's first channel, the step to its next, and the first that it must write.
+
+    So that no read needs a check, a thread may repeat some channels.
+    """
+    if count < together:
+        return np.int64(lane), 0, 0
+    own = np.int64(lane) * together
+    return min(own, count - together), 1, own
 
 
-def _place(i: int, out: Array) -> tuple[Any, ...]:
-    """Return the index of thread i's first result. A GPU is quicker with unsigned indices."""
-    rest, lane = divmod(np.uint64(i), np.uint64(_lanes(out.shape[3])))
-    rest, column = divmod(rest, np.uint64(out.shape[2]))
-    first, row = divmod(rest, np.uint64(out.shape[1]))
-    return first, row, column, lane
+def _digits(i: Any, *lengths: int) -> tuple[Any, ...]:
+    """Unravel an index into four axes, given the last three. A GPU is quicker with no sign."""
+    rest, fourth = divmod(np.uint64(i), np.uint64(lengths[2]))
+    rest, third = divmod(rest, np.uint64(lengths[1]))
+    first, second = divmod(rest, np.uint64(lengths[0]))
+    return first, second, third, fourth
 
 
 def _add(sums: Array, weight: Any, pixel: Array, lane: int) -> None:
-    """A thread that runs out of channels reads the last one again."""
-    for k in range(_TOGETHER):
-        channel: Any = min(np.int64(lane) + k * _lanes(len(pixel)), len(pixel) - 1)
-        sums[k] += weight * pixel[np.uint32(channel)]
+    first, step, _ = _channels(lane, len(pixel), len(sums))
+    for k in range(len(sums)):
+        sums[k] += weight * pixel[np.uint64(first + k * step)]
 
 
 def _write(sums: Array, is_nan: bool, pixel: Array, lane: int) -> None:
-    for k in range(_TOGETHER):
-        channel = np.uint64(lane + k * _lanes(len(pixel)))
-        if channel < len(pixel):
-            pixel[channel] = np.float32(np.nan) if is_nan else sums[k]
+    first, step, own = _channels(lane, len(pixel), len(sums))
+    for k in range(len(sums)):
+        if first + k * step >= own:
+            pixel[np.uint64(first + k * step)] = np.float32(np.nan) if is_nan else sums[k]
 
 
 # ---- The forward pass ----
 
 
 @ForRange
-def _pool(
-    i: int, x: Array, starts: Array, spans: Array, lines: Array, weights: Array, out: Array
+def _weigh(
+    r: int, boxes: Array, x: Array, scale: float, across: int, most: int, gain: Array
 ) -> None:
-    r, p, q, lane = _place(i, out)
-    sums = cuda.local.array(_TOGETHER, weights.dtype)
+    """Estimate how many times over a copy with the channels last would repay its cost.
+
+    Without one, the threads of a wide box read far apart. On an H100 they start to lose at 4 pixels
+    a bin, and from 20 on, they lose for each tap half of what it costs to copy a pixel.
+    """
+    images, rows, columns, _ = x.shape
+    width = min(columns, (boxes[r, 2] - boxes[r, 0]) * scale)
+    height = min(rows, (boxes[r, 3] - boxes[r, 1]) * scale)
+    if width > 4 * across and height > 0:
+        lost = min(width * height, most) * min((width / across - 4) / 16, 1) / 2
+        cuda.atomic.add(gain, 0, lost / (images * rows * columns))
+
+
+@ForRange
+def _copy(i: int, x: Array, gain: Array, out: Array) -> None:
+    if gain[0] > 1:
+        _, rows, columns, channels = x.shape
+        n, y, run, channel = _digits(i, rows, (columns + _RUN - 1) // _RUN, channels)
+        for k in range(_RUN):
+            column = np.uint64(run * _RUN + k)
+            if column < columns:
+                out[n, y, column, channel] = x[n, y, column, channel]
+
+
+@ForRange
+def _pool(
+    i: int,
+    x: Array,
+    copy: Array,
+    gain: Array,
+    starts: Array,
+    spans: Array,
+    lines: Array,
+    weights: Array,
+    out: Array,
+) -> None:
+    """Where the channels lie side by side, neighbouring threads take those instead of bins."""
+    features, lanes = copy if gain[0] > 1 else x, _lanes(x.shape[3], _POOLED)
+    if features.strides[3] < features.strides[2]:
+        r, p, q, lane = _digits(i, out.shape[1], out.shape[2], lanes)
+    else:
+        r, lane, p, q = _digits(i, lanes, out.shape[1], out.shape[2])
+    sums = cuda.local.array(_POOLED, weights.dtype)
     is_nan = starts[0] < 0 or spans[0, r, p, 0] == _NO_BOX
     if not is_nan:
-        image = x[np.searchsorted(starts, np.int64(r), "right") - 1]
+        image = features[np.searchsorted(starts, np.int64(r), "right") - 1]
         j = spans[0, r, p, 0]
         while j < spans[0, r, p, 1]:
             row, k = image[lines[0, r, j]], spans[1, r, q, 0]
@@ -220,12 +268,17 @@ def _pool(
 
 
 def _forward(x: Array, boxes: Array, *args: Any, out: Array) -> None:
-    taps, features = _taps(x, boxes, *args), x.transpose(0, 2, 3, 1)
-    if x.strides[1] != x.itemsize and 16 * out.size > x.size:  # a few boxes do not pay for a copy
-        features = features.copy()
-    pooled = np.empty_like(out.transpose(0, 2, 3, 1))
-    _pool(_threads(pooled), features, *taps, pooled)
-    out[...] = pooled.transpose(0, 3, 1, 2)
+    """Only the device knows the boxes, so it decides whether the copy is made."""
+    taps, (_, size, scale, ratio, _) = _taps(x, boxes, *args), args
+    x = copy = x.transpose(0, 2, 3, 1)
+    (images, rows, columns, channels), gain = x.shape, np.zeros_like(x, np.float32, shape=1)
+    if x.strides[3] != x.itemsize and 0 < x.size < 16 * out.size:  # a few boxes pay for no copy
+        most = math.prod(size) * (2 * ratio) ** 2 or rows * columns
+        _weigh(len(boxes), boxes, x, scale, size[1], most, gain)
+        copy, runs = np.empty_like(x), (columns + _RUN - 1) // _RUN
+        _copy(images * rows * runs * channels, x, gain, copy)
+    threads = len(boxes) * math.prod(size) * _lanes(channels, _POOLED)
+    _pool(threads, x, copy, gain, *taps, out.transpose(0, 2, 3, 1))
 
 
 # ---- The backward pass ----
@@ -287,12 +340,20 @@ def _corner(ends: Array, r: Any, grad: Array) -> tuple[Any, Any, bool]:
 @ForRange
 def _sum_small(i: int, grad: Array, ends: Array, bins: Array, shares: Array, out: Array) -> None:
     """Sum each small box by itself, or one thread would add all the bins of a pile of them."""
-    r, j, k, lane = _place(i, out)
+    lanes = _lanes(out.shape[3], _GATHERED)
+    r, thread = divmod(np.uint64(i), np.uint64(out.shape[1] * out.shape[2] * lanes))
     top, left, is_small = _corner(ends, r, grad)
-    if is_small and top + j < ends[0, r, 1] and left + k < ends[1, r, 1]:
-        sums = cuda.local.array(_TOGETHER, shares.dtype)
-        _add_box(sums, grad, bins, shares, (r, top + j, left + k, lane))
-        _write(sums, False, out[r, j, k], lane)
+    if is_small and top < ends[0, r, 1] and left < ends[1, r, 1]:
+        extra, lane, j, k = _digits(thread, lanes, ends[0, r, 1] - top, ends[1, r, 1] - left)
+        if not extra:  # the threads that have work come first, so they fill their warps
+            sums = cuda.local.array(_GATHERED, shares.dtype)
+            _add_box(sums, grad, bins, shares, (r, top + j, left + k, lane))
+            _write(sums, False, out[r, j, k], lane)
+
+
+def _tiles(out: Array) -> tuple[int, int, int]:
+    """Count a pixel's lanes, and an image's tiles of 4 by 8. A warp's tile meets few boxes."""
+    return _lanes(out.shape[3], _GATHERED), (out.shape[1] + 3) // 4, (out.shape[2] + 7) // 8
 
 
 @ForRange
@@ -307,8 +368,11 @@ def _gather(
     shares: Array,
     out: Array,
 ) -> None:
-    n, y, x, lane = _place(i, out)
-    sums = cuda.local.array(_TOGETHER, shares.dtype)
+    n, lane, down, across = _digits(i // 32, *_tiles(out))
+    y, x = np.uint32(4 * down + i % 32 // 8), np.uint32(8 * across + i % 8)
+    if y >= out.shape[1] or x >= out.shape[2]:
+        return
+    sums = cuda.local.array(_GATHERED, shares.dtype)
     first, last = starts[n], starts[n + 1]
     word = np.uint32(max(first, 0) // _WORD)
     while word * _WORD < last:
@@ -337,11 +401,10 @@ def _backward(grad: Array, shape: Sequence[int], boxes: Array, *args: Any, out: 
         np.zeros_like(weights),
     )
     _by_line(total * sum(size), spans, lines, weights, masks, *tables, *size)
-    grad, sums = grad.transpose(0, 2, 3, 1).copy(), np.empty_like(out.transpose(0, 2, 3, 1))
     small = np.empty_like(grad, weights.dtype)
-    _sum_small(_threads(small), grad, *tables, small)
-    _gather(_threads(sums), grad, small, starts, masks, *tables, sums)
-    out[...] = sums.transpose(0, 3, 1, 2)
+    grad, small, out = (x.transpose(0, 2, 3, 1) for x in (grad, small, out))
+    _sum_small(total * math.prod(size) * _lanes(shape[1], _GATHERED), grad, *tables, small)
+    _gather(len(out) * math.prod(_tiles(out)) * 32, grad, small, starts, masks, *tables, out)
 
 
 # ---- The operators, each of which is the other's gradient ----

@@ -48,7 +48,7 @@ def test_the_cases_recorded_from_paddle():
 
 @given(
     counts=st.lists(st.sampled_from([0, 1, 5, 70]), min_size=1, max_size=3),
-    shape=st.tuples(st.sampled_from([1, 7, 8, 19]), st.integers(1, 20), st.integers(1, 20)),
+    shape=st.tuples(st.sampled_from([1, 7, 8, 19, 32, 37]), st.integers(1, 20), st.integers(1, 20)),
     size=st.tuples(st.integers(1, 7), st.integers(1, 7)),
     options=st.tuples(st.sampled_from([1.0, 0.3]), st.integers(-1, 3), st.booleans()),
     spread=st.sampled_from([0.01, 1, 10, 100]),
@@ -61,6 +61,18 @@ def test_random_boxes_in_both_passes(counts, shape, size, options, spread):
     for got, given_grad in zip(found, [None, grad], strict=True):
         want = references.roi_align(x, boxes, counts, size, *options, given_grad)
         np.testing.assert_allclose(got, want, 1e-11, 1e-11, strict=True)
+
+
+@pytest.mark.parametrize("side", [1, 12], ids=["small", "wide enough for a copy"])
+def test_each_order_of_the_threads_gives_the_same_bits(device, side):
+    x, corners = sample((1, 17, 5, 13)), sample((20, 2), "f4", 1, -1, 2)
+    args = np.hstack([corners, corners + side]), [20], (3, 1 + (side == 1)), 1.0, -1, True
+    got = device.call(phi.roi_align, x, *args)
+    last = x.transpose(0, 2, 3, 1).copy().transpose(0, 3, 1, 2)
+    assert_same_bits(device.call(phi.roi_align, last, *args), got)
+    np.testing.assert_allclose(got, references.roi_align(x, *args, None), 1e-5, 1e-6)
+    x_grad = device.call(MODULE._ROI_ALIGN_GRAD, got, x.shape, args[0], (20,), *args[2:])
+    np.testing.assert_allclose(x_grad, references.roi_align(x, *args, got), 1e-5, 1e-5)
 
 
 @pytest.mark.parametrize("ratio", [-1, 2])
