@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import dis
-import itertools
 import linecache
 import os
 import re
@@ -95,11 +94,10 @@ def _diagnosis(lines: list[str], function: FunctionType) -> tuple[str, int | Non
         for step in dis.get_instructions(function):
             if step.opname.startswith("LOAD_") and step.argval == name and step.positions:
                 return reason, step.positions.lineno
-    if any("cannot be determined" in line for line in lines):
-        steps = (x for x in dis.get_instructions(function) if x.opname != "EXTENDED_ARG")
-        for copy, store in itertools.pairwise(steps):
-            if copy.opname == "COPY" and store.opname.startswith("STORE_FAST") and store.positions:
-                return "Numba may lose the value of a := b: assign it first", store.positions.lineno
+    if any("cannot be determined" in line for line in lines):  # which names no useful place
+        for *_, at in code.co_lines():
+            if at and ":=" in linecache.getline(code.co_filename, at, function.__globals__):
+                return "Numba may lose the value of a := b: assign it first", at
     for index, line in enumerate(lines):
         if found := _PLACE.search(line):
             path, number = found[1] or found[3], int(found[2] or found[4])

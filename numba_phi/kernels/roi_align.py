@@ -3,8 +3,10 @@
 Bilinear sampling is separable. So along each axis, a bin's samples become a short list of *taps*:
 the lines of pixels that they touch, each with its total weight. A bin then reads each of its pixels
 once. The gradient gathers, for each pixel, from the bins that tap it, in the order of the boxes.
-That needs no sums by atomics, so its bits are the same on every run. The kernels get views whose
-last axis is the channels, and neighbouring threads take neighbouring bins or pixels.
+That needs no sums by atomics, so its bits are the same on every run.
+
+The kernels get views whose last axis is the channels. A *lane* is a thread's share of those. Only
+the forward pass may make a copy, when its boxes are so wide that the bins lie far apart.
 """
 
 import math
@@ -28,6 +30,7 @@ _FLOATS = "float16", "bfloat16", "float32", "float64"
 _FAR = np.float32(1e37)  # an infinite box still has a finite extent
 _POOLED, _GATHERED = 8, 16  # channels of a thread, in the forward and the backward pass
 _RUN = 8  # pixels that a thread copies
+_HIGH, _WIDE = 4, 8  # a warp's tile of pixels, which meets fewer boxes than a row would
 _MAX_RATIO = 4096
 _WORD = 64  # boxes in one word of a mask
 _NO_BOX = 2**32 - 1  # both ends of each bin's taps, for a box that holds a NaN
@@ -175,7 +178,8 @@ def _lanes(channels: int, together: int) -> int:
 def _channels(lane: Any, count: int, together: int) -> tuple[Any, Any, Any]:
     """Return a thread's first channel, the step to its next, and the first that it must write.
 
-    So that no read needs a check, a thread may repeat some channels.
+    So that no read needs a check, the last lane may overlap the one before it. With few channels,
+    each lane repeats a single one.
     """
     if count < together:
         return np.int64(lane), 0, 0
@@ -209,23 +213,25 @@ def _write(sums: Array, is_nan: bool, pixel: Array, lane: int) -> None:
 
 @ForRange
 def _weigh(
-    r: int, boxes: Array, x: Array, scale: float, across: int, most: int, gain: Array
+    r: int, boxes: Array, x: Array, scale: float, across: int, most_taps: int, gain: Array
 ) -> None:
-    """Estimate how many times over a copy with the channels last would repay its cost.
+    """Add to `gain` the time that a copy of x would save box r, over the time that the copy takes.
 
-    Without one, the threads of a wide box read far apart. On an H100 they start to lose at 4 pixels
-    a bin, and from 20 on, they lose for each tap half of what it costs to copy a pixel.
+    On an H100, it saves nothing up to 4 pixels a bin. From 20 on, two taps pay for a pixel's copy.
+    The sum may vary from run to run, but the result has the same bits with or without a copy.
     """
     images, rows, columns, _ = x.shape
-    width = min(columns, (boxes[r, 2] - boxes[r, 0]) * scale)
-    height = min(rows, (boxes[r, 3] - boxes[r, 1]) * scale)
+    left, top, right, bottom = boxes[r, 0], boxes[r, 1], boxes[r, 2], boxes[r, 3]
+    width = min(right * scale, columns) - max(left * scale, 0)
+    height = min(bottom * scale, rows) - max(top * scale, 0)
     if width > 4 * across and height > 0:
-        lost = min(width * height, most) * min((width / across - 4) / 16, 1) / 2
-        cuda.atomic.add(gain, 0, lost / (images * rows * columns))
+        saved = min(width * height, most_taps) * min((width / across - 4) / 16, 1) / 2
+        cuda.atomic.add(gain, 0, saved / (images * rows * columns))
 
 
 @ForRange
 def _copy(i: int, x: Array, gain: Array, out: Array) -> None:
+    """Copy x if that pays. Otherwise `out` stays unwritten, and `_pool` does not read it."""
     if gain[0] > 1:
         _, rows, columns, channels = x.shape
         n, y, run, channel = _digits(i, rows, (columns + _RUN - 1) // _RUN, channels)
@@ -247,9 +253,9 @@ def _pool(
     weights: Array,
     out: Array,
 ) -> None:
-    """Where the channels lie side by side, neighbouring threads take those instead of bins."""
+    """Sum the taps of a bin. Neighbouring threads take the lanes or the bins that are closer."""
     features, lanes = copy if gain[0] > 1 else x, _lanes(x.shape[3], _POOLED)
-    if features.strides[3] < features.strides[2]:
+    if abs(features.strides[3]) < abs(features.strides[2]):
         r, p, q, lane = _digits(i, out.shape[1], out.shape[2], lanes)
     else:
         r, lane, p, q = _digits(i, lanes, out.shape[1], out.shape[2])
@@ -272,9 +278,10 @@ def _forward(x: Array, boxes: Array, *args: Any, out: Array) -> None:
     taps, (_, size, scale, ratio, _) = _taps(x, boxes, *args), args
     x = copy = x.transpose(0, 2, 3, 1)
     (images, rows, columns, channels), gain = x.shape, np.zeros_like(x, np.float32, shape=1)
-    if x.strides[3] != x.itemsize and 0 < x.size < 16 * out.size:  # a few boxes pay for no copy
-        most = math.prod(size) * (2 * ratio) ** 2 or rows * columns
-        _weigh(len(boxes), boxes, x, scale, size[1], most, gain)
+    is_apart = abs(x.strides[3]) > abs(x.strides[2])
+    if is_apart and 0 < x.size < 16 * out.size:  # a few boxes pay for no copy
+        most_taps = math.prod(size) * (2 * ratio) ** 2 if ratio else rows * columns
+        _weigh(len(boxes), boxes, x, scale, size[1], most_taps, gain)
         copy, runs = np.empty_like(x), (columns + _RUN - 1) // _RUN
         _copy(images * rows * runs * channels, x, gain, copy)
     threads = len(boxes) * math.prod(size) * _lanes(channels, _POOLED)
@@ -344,16 +351,17 @@ def _sum_small(i: int, grad: Array, ends: Array, bins: Array, shares: Array, out
     r, thread = divmod(np.uint64(i), np.uint64(out.shape[1] * out.shape[2] * lanes))
     top, left, is_small = _corner(ends, r, grad)
     if is_small and top < ends[0, r, 1] and left < ends[1, r, 1]:
-        extra, lane, j, k = _digits(thread, lanes, ends[0, r, 1] - top, ends[1, r, 1] - left)
-        if not extra:  # the threads that have work come first, so they fill their warps
+        is_spare, lane, j, k = _digits(thread, lanes, ends[0, r, 1] - top, ends[1, r, 1] - left)
+        if not is_spare:  # the threads that a box needs come first, so they fill their warps
             sums = cuda.local.array(_GATHERED, shares.dtype)
             _add_box(sums, grad, bins, shares, (r, top + j, left + k, lane))
             _write(sums, False, out[r, j, k], lane)
 
 
 def _tiles(out: Array) -> tuple[int, int, int]:
-    """Count a pixel's lanes, and an image's tiles of 4 by 8. A warp's tile meets few boxes."""
-    return _lanes(out.shape[3], _GATHERED), (out.shape[1] + 3) // 4, (out.shape[2] + 7) // 8
+    """Count a pixel's lanes, and an image's rows and columns of tiles."""
+    _, rows, columns, channels = out.shape
+    return _lanes(channels, _GATHERED), (rows + _HIGH - 1) // _HIGH, (columns + _WIDE - 1) // _WIDE
 
 
 @ForRange
@@ -368,8 +376,9 @@ def _gather(
     shares: Array,
     out: Array,
 ) -> None:
-    n, lane, down, across = _digits(i // 32, *_tiles(out))
-    y, x = np.uint32(4 * down + i % 32 // 8), np.uint32(8 * across + i % 8)
+    tile, within = divmod(i, _HIGH * _WIDE)
+    n, lane, j, k = _digits(tile, *_tiles(out))
+    y, x = np.uint32(j * _HIGH + within // _WIDE), np.uint32(k * _WIDE + within % _WIDE)
     if y >= out.shape[1] or x >= out.shape[2]:
         return
     sums = cuda.local.array(_GATHERED, shares.dtype)
@@ -404,7 +413,8 @@ def _backward(grad: Array, shape: Sequence[int], boxes: Array, *args: Any, out: 
     small = np.empty_like(grad, weights.dtype)
     grad, small, out = (x.transpose(0, 2, 3, 1) for x in (grad, small, out))
     _sum_small(total * math.prod(size) * _lanes(shape[1], _GATHERED), grad, *tables, small)
-    _gather(len(out) * math.prod(_tiles(out)) * 32, grad, small, starts, masks, *tables, out)
+    threads = len(out) * math.prod(_tiles(out)) * _HIGH * _WIDE
+    _gather(threads, grad, small, starts, masks, *tables, out)
 
 
 # ---- The operators, each of which is the other's gradient ----

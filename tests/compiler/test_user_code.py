@@ -121,7 +121,8 @@ def _imports(x):
 
 
 def _walrus(x):
-    return y if (y := abs(x)) < 3 else x
+    a = b = x
+    return y if (y := abs(a)) < 3 else b
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def _walrus(x):
         (
             _walrus,
             "Numba may lose the value of a := b: assign it first",
-            "return y if (y := abs(x)) < 3 else x",
+            "return y if (y := abs(a)) < 3 else b",
         ),
     ],
 )
