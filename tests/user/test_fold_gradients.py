@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import numba_phi as phi
+from fold_table import welford
 from frameworks import FRAMEWORKS
 from support import BFLOAT16, HAS_GPU, assert_same_bits, fetch, listed, sample
 
@@ -28,11 +29,6 @@ def then(p, q):
 def matmul(p, q):
     (a, b, c, d), (e, f, g, h) = p, q
     return a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h
-
-
-def welford(p, q):
-    n, delta = p[0] + q[0], q[1] - p[1]
-    return n, p[1] + delta * q[0] / n, p[2] + q[2] + delta * delta * p[0] * q[0] / n
 
 
 def attend(p, q):
