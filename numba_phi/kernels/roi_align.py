@@ -217,7 +217,9 @@ def _weigh(
 ) -> None:
     """Add to `gain` the time that a copy of x would save box r, over the time that the copy takes.
 
-    On an H100, it saves nothing up to 4 pixels a bin. From 20 on, two taps pay for a pixel's copy.
+    This is a line through two timings on an H100: a copy saves nothing at 4 pixels a bin, and at
+    20, two taps pay for a pixel's copy.
+
     The sum may vary from run to run, but the result has the same bits with or without a copy.
     """
     images, rows, columns, _ = x.shape
