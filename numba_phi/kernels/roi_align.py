@@ -275,9 +275,19 @@ def _pool(
     _write(sums, is_nan, out[r, p, q], lane)
 
 
-def _forward(x: Array, boxes: Array, *args: Any, out: Array) -> None:
+def _forward(
+    x: Array,
+    boxes: Array,
+    counts: Counts,
+    size: Pair,
+    scale: float,
+    ratio: int,
+    aligned: bool,
+    *,
+    out: Array,
+) -> None:
     """Only the device knows the boxes, so it decides whether the copy is made."""
-    taps, (_, size, scale, ratio, _) = _taps(x, boxes, *args), args
+    taps = _taps(x, boxes, counts, size, scale, ratio, aligned)
     x = copy = x.transpose(0, 2, 3, 1)
     (images, rows, columns, channels), gain = x.shape, np.zeros_like(x, np.float32, shape=1)
     is_apart = abs(x.strides[3]) > abs(x.strides[2])
