@@ -200,6 +200,7 @@ WORKLOADS: dict[str, Workload] = {
     "special_positive_f32_n30": partial(_special, Filler(shift=5.0), f32, 30),
     **{f"poisson_{rate}": partial(_poisson, (rate, rate)) for rate in (1, 8, 16, 50, 1000, 100000)},
     "poisson_mixed": partial(_poisson, (-2, 4, True)),
+    "poisson_huge": partial(_poisson, (0, 1e7)),
     "reduce_all": partial(_squared_error, (1 << 27,), (0,), f32),
     "reduce_rows": partial(_squared_error, _MATRIX, (1,), f32),
     "reduce_columns": partial(_squared_error, _MATRIX, (0,), f32),

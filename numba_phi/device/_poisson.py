@@ -150,18 +150,20 @@ def _by_double_expansion(u: Float, rate: Float) -> tuple[Float, bool]:
 
 @jitable
 def poisson_quantile_fast(u: Float, rate: Float) -> tuple[Float, bool]:
-    """Return a sample in the type of `rate`, and whether it is certain to be the exact one."""
-    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _HUGE_RATE)):
-        return _by_expansion_fast(u, rate)
-    if (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
-        return _by_sum_fast(u, rate)
-    if (rate >= like(rate, _HUGE_RATE)) & (rate < like(rate, _DOUBLE_RATE)):
-        sample, is_exact = _by_expansion_fast(u, rate)  # apart, so that usual rates test less
+    """Return a sample in the type of `rate`, and whether it is certain to be the exact one.
+
+    Each method is inlined once for each lane. A second copy of one costs up to a third more time.
+    """
+    if (rate >= like(rate, LARGE_RATE)) & (rate < like(rate, _DOUBLE_RATE)):
+        sample, is_exact = _by_expansion_fast(u, rate)
         if is_exact:
-            return sample, is_exact
-    elif not (rate >= like(rate, _DOUBLE_RATE)) & (rate < like(rate, _VAST_RATE)):
-        return rate if rate > 0 else like(rate, np.nan), (u > 0) & (u < 1)
-    return _by_double_expansion(u, rate)
+            return sample, True
+    elif (rate >= like(rate, 0)) & (rate < like(rate, LARGE_RATE)):
+        return _by_sum_fast(u, rate)
+    if (rate >= like(rate, _HUGE_RATE)) & (rate < like(rate, _VAST_RATE)):
+        return _by_double_expansion(u, rate)
+    is_special = not (rate >= 0) & (rate < like(rate, _VAST_RATE))
+    return rate if rate > 0 else like(rate, np.nan), is_special & (u > 0) & (u < 1)
 
 
 # ---- The slow path ----
