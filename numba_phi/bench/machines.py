@@ -228,7 +228,8 @@ class GpuMachine(Machine):
 
     def _time_once(self, function: Callable[[], Any]) -> float:
         start, end = self._events
-        self._flush()
+        for _ in range(12):  # about 4 ms, so that even a slow host has queued the whole call
+            self._flush()
         start.record()
         function()
         end.record()

@@ -53,6 +53,7 @@ def _case(corners: float, sizes: tuple[float, float], ratio: int, m: Machine) ->
         2 * (nbytes(x) + nbytes(grad)),
         lambda got: agrees(got, grad) and agrees(ours()),
         {"torchvision": theirs},
+        wall_too=True,
     )
 
 
