@@ -15,6 +15,7 @@ SHOWN = {
     "polygamma_f32_n2": "polygamma, n = 2",
     "poisson_50": "poisson, rate 50",
     "psroi_rfcn_coco": "psroi_pool, R-FCN",
+    "gather_roi_align": "roi_align, both passes",
     "pull_uniform_11": "pull, 1.7 million keys",
     "push_uniform_11": "push, 1.7 million keys",
 }
