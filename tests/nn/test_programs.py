@@ -223,7 +223,7 @@ def projected_gradients_of_two_tasks(model, optim):
     optim.SGD(params, lr=0.1).step()
 
 
-@program()
+@program(marks=[pytest.mark.torch_threads])
 def backward_passes_on_four_threads(model, optim):
     def work():
         for _ in range(10):
@@ -361,17 +361,20 @@ def fit_with_lightning(model, configure):
 
     class Module(lightning.LightningModule):
         def training_step(self, batch, _):
-            return loss_of(self.model, batch)
+            return loss_of(self.model, batch.cpu())
 
         def configure_optimizers(self):
             return configure(self.parameters())
 
-    module = Module()
+    module, place = Module(), place_of(model)
     module.model = model
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
     options = {"gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "max_epochs": 2}
     loader = torch.utils.data.DataLoader(range(len(IDS)), 2)
-    lightning.Trainer(accelerator="cpu", **quiet, **options).fit(module, loader)
+    try:
+        lightning.Trainer(accelerator=place.type, devices=1, **quiet, **options).fit(module, loader)
+    finally:
+        model.to(place)  # since the trainer ends by moving it to the CPU
 
 
 @with_framework()
@@ -384,10 +387,17 @@ def lightning_with_pytorchs_optimizer(model, optim):
     fit_with_lightning(model, torch.optim.Adam)
 
 
+def fresh_accelerate():
+    """It keeps the first device that it was given for the rest of the process."""
+    module = pytest.importorskip("accelerate")
+    module.state.AcceleratorState._reset_state(reset_partial_state=True)
+    return module
+
+
 @with_framework()
 def accelerate(model, optim):
-    accelerator = pytest.importorskip("accelerate").Accelerator(
-        cpu=True, gradient_accumulation_steps=2
+    accelerator = fresh_accelerate().Accelerator(
+        cpu=place_of(model).type == "cpu", gradient_accumulation_steps=2
     )
     prepared, optimizer = accelerator.prepare(model, optim.Adagrad(model.parameters(), lr=0.1))
     for k in range(4):
@@ -410,8 +420,10 @@ class Tower(nn.Module):
 
 def train_with_the_trainer(model, optimizer, resumes=False):
     transformers = pytest.importorskip("transformers")
-    options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 3}
-    arguments = transformers.TrainingArguments("run", use_cpu=True, report_to=[], **options)
+    fresh_accelerate()
+    options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 3, "report_to": []}
+    options["use_cpu"] = place_of(model).type == "cpu"
+    arguments = transformers.TrainingArguments("run", **options)
     data = [{"ids": x, "labels": y} for x, y in zip(IDS, TARGETS, strict=True)]
     options = {"train_dataset": data, "optimizers": (optimizer, None)}
     transformers.Trainer(Tower(model), arguments, **options).train(resumes and "run/checkpoint-2")
