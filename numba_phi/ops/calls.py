@@ -1,11 +1,10 @@
 """The one way of every call: describe the arrays, find their plan, and run it.
 
 That is written out as Python for each form of call, since a loop would take as long as the launch.
-Arrays like those of a recent call are not described again, if their library has a quicker test.
+Arrays like those of a run of calls are not described again, if their library has a quicker test.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -17,8 +16,8 @@ from ..core.tensor import Array
 from .definition import Args, Definition, Outputs, Result
 
 Generated = Callable[..., Result]
-_RECENT = 4  # sets of specs that a form of call keeps, and plans for each of them
-_SAMPLED = 16  # of the calls that have none of those, one in so many adds its own
+_REPEATS = 16  # of a plan, before a watcher is made, which takes as long as several calls
+_WATCHED_PLANS = 4  # for the same arrays with other attributes
 
 _TEMPLATE = """
 def call({parameters}):
@@ -33,22 +32,36 @@ def call({parameters}):
 """
 _RUN = """
             every = {arrays}
-            for addresses_if_alike, plans in {recent}:
+            for addresses_if_alike, plans in {recent}.watched:
                 if addresses := addresses_if_alike(every):
                     return plans({attrs}, {outs})(every, addresses, {scalars})
+                {recent}.watched = ()
             {describe}
             plan = op.plans({attrs}, {outs}, *specs)
-            if next(samples):
-                remember({recent}, op.plans, every, specs)
+            if plan is not {recent}.plan:
+                {recent}.plan, {recent}.repeats = plan, 0
+            elif {recent}.repeats < enough:
+                {recent}.repeats += 1
+            else:
+                {recent}.watch(op.plans, every, specs)
             return plan(every, addresses, {scalars})"""
 
 
-def _remember(
-    recent: list[tuple[Watcher, Any]], plans: Any, arrays: Sequence[Array], specs: Sequence[Spec]
-) -> None:
-    if watcher := adapters.watcher_of(arrays):
-        own = functools.lru_cache(_RECENT)(lambda attrs, outs: plans(attrs, outs, *specs))
-        recent[:] = [(watcher, own), *recent][:_RECENT]
+class _Recent:
+    """What a form of call has lately been given.
+
+    It has one watcher at most, until that fails. To try several is slower than to describe.
+    """
+
+    def __init__(self) -> None:
+        self.watched: Sequence[tuple[Watcher, Any]] = ()
+        self.plan, self.repeats = None, 0
+
+    def watch(self, plans: Any, arrays: Sequence[Array], specs: Sequence[Spec]) -> None:
+        self.repeats = 0
+        if watcher := adapters.watcher_of(arrays):
+            keep = functools.lru_cache(_WATCHED_PLANS)
+            self.watched = [(watcher, keep(lambda attrs, outs: plans(attrs, outs, *specs)))]
 
 
 def _run(arrays: Sequence[str], outs: str, recent: str, **parts: str) -> str:
@@ -97,8 +110,7 @@ def generate(
     )
     scope: dict[str, Any] = {"op": op, "many": (tuple, list) if op.owner else Outputs, **known}
     scope.update(adapter=by_type.get, unknown=_UNKNOWN, described=described, Redispatch=Redispatch)
-    scope.update(recent0=[], recent1=[], recent2=[], remember=_remember)
-    scope.update(samples=itertools.cycle([k == 0 for k in range(_SAMPLED)]))
+    scope.update(recent0=_Recent(), recent1=_Recent(), recent2=_Recent(), enough=_REPEATS)
     exec(_compiled(source), scope)
     return scope.pop("call")
 

@@ -30,8 +30,7 @@ from .lists import FlatLists, Lists, Overlaps, flattened, places_in
 from .signature import Arguments, Signature
 from .version import launching
 
-_RECENT = 4  # plans, which are tried before the arrays are described one by one
-_MAX_PLANS = 16
+_MAX_PLANS = 16  # and watchers, which are tried before the arrays are described one by one
 
 
 class _Item(NamedTuple):
@@ -171,7 +170,7 @@ class ListPlans:
                 self._plans = {}
             kept = self._plans[key] = ListPlan(self._version, lists, flat, specs)
         if watcher := adapters.watcher_of(flat.arrays):
-            self._recent = [(form, watcher, kept), *self._recent][:_RECENT]
+            self._recent = [(form, watcher, kept), *self._recent][:_MAX_PLANS]
         return kept.run(lists, flat, np.array(found, INT64))
 
 

@@ -5,6 +5,8 @@ import functools
 import pytest
 
 import numba_phi as phi
+from numba_phi.core import adapters
+from numba_phi.ops.calls import _REPEATS
 from numba_phi.ops.op import registry
 from operator_table import TABLE
 from support import fetch, listed, sample
@@ -20,6 +22,7 @@ pytestmark = [
     )
 ]
 double = phi.ElementwiseKernel(lambda v: 2 * v)
+UNTIL_WATCHED = _REPEATS + 3  # calls, of which a kernel's first takes another way
 
 
 @phi.ForRange
@@ -169,25 +172,59 @@ def test_a_call_like_a_recent_one_misses_no_change(x):
     variants = [x.T, memory[1:17].view(4, 4), x.double(), x[:1].expand(4, 4), x[:1], y]
     variants += [torch.complex(x, x).conj().imag, torch._neg_view(x), torch.nn.Parameter(x.clone())]
     for variant in variants:
-        for _ in range(17):
+        for _ in range(UNTIL_WATCHED):
             kernel(x, y)
         got = kernel(variant, y)
         assert torch.equal(got, variant - 2 * y) and got.requires_grad == variant.requires_grad
-    for _ in range(17):
+    for _ in range(UNTIL_WATCHED):
         with torch.no_grad():
             assert not kernel(variant, y).requires_grad
     assert kernel(variant, y).requires_grad
-    for _ in range(17):
+    for _ in range(UNTIL_WATCHED):
         kernel(x, y, out=torch.empty_like(x))
     expected, out = x - 2 * y, memory[4:20].view(4, 4)
     assert torch.equal(kernel(x, y, out=out), expected) and out._version == 1
+
+
+def test_a_call_like_a_recent_one_misses_no_mode(x):
+    def watched():
+        for _ in range(UNTIL_WATCHED):
+            double(x)
+        return double
+
+    x, dual = x.clone(), torch.autograd.forward_ad
+    watched()
+    with dual.dual_level():
+        assert torch.equal(dual.unpack_dual(double(dual.make_dual(x, x + 1))).tangent, 2 * x + 2)
+    assert torch.equal(torch.vmap(watched())(torch.stack([x, -x]))[1], -2 * x)
+    watched()
+    with pytest.raises(TypeError, match="cannot record it"):
+        torch.jit.trace(lambda v: double(v), x)
+    watched()
+    assert torch.equal(make_fx()(lambda v: double(v), x)(x + 1), 2 * x + 2)
+    watched()
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        double(x)
+
+
+def test_only_a_run_of_like_calls_is_watched(x, monkeypatch):
+    made, kernel = [], phi.ElementwiseKernel(lambda x: x + 1)
+    counted = functools.partial(noting, made, "watcher", adapters.watcher_of)
+    monkeypatch.setattr(adapters, "watcher_of", counted)
+    for size in UNTIL_WATCHED * [1, 2, 3]:
+        kernel(x[:size])
+    assert not made
+    for _ in range(3 * UNTIL_WATCHED):
+        kernel(x)
+    assert len(made) == 1
 
 
 def test_a_tensor_with_no_strides_is_refused_after_a_plain_one(x):
     kernel, x = phi.ElementwiseKernel(lambda x: x + 1), x.view(2, 2)
     for call in kernel, lambda x: kernel.foreach([x]):
         for other in torch.nested.nested_tensor(list(x)), x.to_sparse(), x.to_sparse_csr():
-            for _ in range(17):
+            for _ in range(UNTIL_WATCHED):
                 call(x)
             with pytest.raises(TypeError, match="strided tensors that are not nested"):
                 call(other)
