@@ -35,6 +35,13 @@ def plain_rope(q, cos, sin):
     return q * cos + torch.cat([-b, a], -1) * sin
 
 
+def attention(q, k, v):
+    """Written out, since Inductor in PyTorch 2.11 fails on PyTorch's own in float64."""
+    is_later = torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=q.device).triu(1)
+    weights = (q @ k.mT * q.shape[-1] ** -0.5).exp().masked_fill(is_later, 0)
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
 OURS = phi.rms_norm, rope, swiglu, phi.cross_entropy
 PLAIN = F.rms_norm, plain_rope, lambda a, b: F.silu(a) * b, F.cross_entropy
 
@@ -61,8 +68,7 @@ class Block(nn.Module):
         q, k, v = (f(h).view(BATCH, TOKENS, HEADS, -1) for f in (self.q, self.k, self.v))
         heads = self.turn(q, cos, sin), self.turn(k, cos, sin), v
         heads = [(y.to_local() if isinstance(y, DTensor) else y).transpose(1, 2) for y in heads]
-        mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.o(mixed.transpose(1, 2).flatten(2))
+        x = x + self.o(attention(*heads).transpose(1, 2).flatten(2))
         h = self.n2(x)
         return x + self.down(self.gate(self.a(h), self.b(h)))
 
