@@ -16,7 +16,7 @@ from ..core.tensor import Array
 from .definition import Args, Definition, Outputs, Result
 
 Generated = Callable[..., Result]
-_REPEATS = 16  # of a plan, before a watcher is made, which takes as long as several calls
+_REPEATS = 16  # A watcher takes as long to make as several calls, so a plan must repeat this often.
 _WATCHED_PLANS = 4  # for the same arrays with other attributes
 
 _TEMPLATE = """
@@ -40,7 +40,7 @@ _RUN = """
             plan = op.plans({attrs}, {outs}, *specs)
             if plan is not {recent}.plan:
                 {recent}.plan, {recent}.repeats = plan, 0
-            elif {recent}.repeats < enough:
+            elif {recent}.repeats < _REPEATS:
                 {recent}.repeats += 1
             else:
                 {recent}.watch(op.plans, every, specs)
@@ -50,7 +50,8 @@ _RUN = """
 class _Recent:
     """What a form of call has lately been given.
 
-    It has one watcher at most, until that fails. To try several is slower than to describe.
+    It keeps one watcher until that fails, since trying several is slower than describing a few
+    arrays. A call loops over `watched`, which reads it once, as another thread may empty it.
     """
 
     def __init__(self) -> None:
@@ -110,7 +111,7 @@ def generate(
     )
     scope: dict[str, Any] = {"op": op, "many": (tuple, list) if op.owner else Outputs, **known}
     scope.update(adapter=by_type.get, unknown=_UNKNOWN, described=described, Redispatch=Redispatch)
-    scope.update(recent0=_Recent(), recent1=_Recent(), recent2=_Recent(), enough=_REPEATS)
+    scope.update(recent0=_Recent(), recent1=_Recent(), recent2=_Recent(), _REPEATS=_REPEATS)
     exec(_compiled(source), scope)
     return scope.pop("call")
 

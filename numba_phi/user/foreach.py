@@ -30,7 +30,8 @@ from .lists import FlatLists, Lists, Overlaps, flattened, places_in
 from .signature import Arguments, Signature
 from .version import launching
 
-_MAX_PLANS = 16  # and watchers, which are tried before the arrays are described one by one
+_RECENT = 4  # watchers, which are tried before the arrays are described one by one
+_SAMPLED = 16  # one in so many of the calls that no watcher takes makes its own
 
 
 class _Item(NamedTuple):
@@ -148,6 +149,7 @@ class ListPlans:
     def __init__(self, version: Any) -> None:
         self._version, self._plans = version, dict[object, ListPlan]()
         self._recent: list[tuple[object, Watcher, ListPlan]] = []
+        self._misses = itertools.count()
 
     def run(self, lists: Lists) -> Result:
         """Run the items in one launch, or return `NotImplemented` if their arrays forbid that."""
@@ -166,11 +168,11 @@ class ListPlans:
         except Redispatch:
             return NotImplemented
         if (kept := self._plans.get(key)) is None:
-            if len(self._plans) >= _MAX_PLANS:
+            if len(self._plans) >= plans.MAX_PLANS:
                 self._plans = {}
             kept = self._plans[key] = ListPlan(self._version, lists, flat, specs)
-        if watcher := adapters.watcher_of(flat.arrays):
-            self._recent = [(form, watcher, kept), *self._recent][:_MAX_PLANS]
+        if next(self._misses) % _SAMPLED == 0 and (watcher := adapters.watcher_of(flat.arrays)):
+            self._recent = [(form, watcher, kept), *self._recent][:_RECENT]
         return kept.run(lists, flat, np.array(found, INT64))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import numba_phi as phi
 from numba_phi.funcs import batching
+from numba_phi.user import foreach
 from support import BFLOAT16, assert_same_bits, sample
 
 E = phi.ElementwiseKernel
@@ -254,3 +255,13 @@ def test_a_graph_replays_a_step():
         axpy.foreach(2.0, xs, 0.0, out=xs)
     graph.replay(), graph.replay()
     assert set(torch.cat(xs).tolist()) == {8}
+
+
+def test_groups_of_many_shapes_are_each_planned_once(monkeypatch):
+    made, plan = [], foreach.ListPlan
+    monkeypatch.setattr(foreach, "ListPlan", lambda *args: made.append(1) or plan(*args))
+    double, groups = phi.ElementwiseKernel(lambda x: 2 * x), [[np.ones(n)] for n in range(1, 41)]
+    with phi.backend("cpu"):
+        for group in 3 * groups:
+            double.foreach(group, out=group)
+    assert (len(made), set(np.concatenate([x for [x] in groups]))) == (40, {8})
