@@ -20,6 +20,7 @@ Plan = Callable[[Sequence[Array], Sequence[int], Sequence[Any]], Any]  # arrays,
 MAX_PLANS = 256  # of one operator
 MAX_RECORDINGS = 512  # of one host function
 _SYMBOLIC = Size, Shape, Real
+_PLAIN = {int, float}
 
 
 class _Recording(NamedTuple):
@@ -60,17 +61,18 @@ class Recorder:
     def plan(self, attrs: Attrs, outs: int, *specs: Spec) -> Plan:
         """Return the plan for a call, the last `outs` of whose arrays are for its results."""
         op = self._op
-        make = functools.partial(self.recorded if op.recorded else self._direct, attrs)
+        make = self.recorded if op.recorded else self._direct
         if outs or op.writes:
             arrays = [array_of(op.name, spec) for spec in specs]
             if outs or not all(x.is_addressable and type(x.info.device) is int for x in arrays):
                 first = 0 if op.writes else len(specs) - outs
-                return _by_overlap(functools.partial(make, specs), arrays, first, outs)
-        elif tracker := next((spec[0] for spec in specs if spec[0].is_tracking), None):
-            return tracker.tracked(op, attrs, specs, make)
-        elif op.planner and (own := op.planner(attrs, specs, functools.partial(make, specs))):
-            return own
-        return make(specs)
+                return _by_overlap(functools.partial(make, attrs, specs), arrays, first, outs)
+            return make(attrs, specs)
+        for spec in specs:
+            if spec[0].is_tracking:
+                return spec[0].tracked(op, attrs, specs, functools.partial(make, attrs))
+        own = op.planner and op.planner(attrs, specs, functools.partial(make, attrs, specs))
+        return own or make(attrs, specs)
 
     def _direct(
         self, attrs: Attrs, specs: Sequence[Spec], aliasing: Aliasing | None = None
@@ -103,7 +105,8 @@ class Recorder:
         if aliasing:
             key += aliasing.outs, aliasing.pairs
             sizes += aliasing.distances
-        sizes = [n if type(n) in (int, float) else int(n) for n in sizes]  # NumPy's would overflow
+        if not _PLAIN.issuperset(map(type, sizes)):  # NumPy's integers would overflow
+            sizes = [n if type(n) in _PLAIN else int(n) for n in sizes]
         record = functools.partial(self._record, attrs, aliasing, specs)
         return self._recordings.plan(tuple(key), sizes, record)
 
