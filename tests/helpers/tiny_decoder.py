@@ -36,7 +36,7 @@ def plain_rope(q, cos, sin):
 
 
 def attention(q, k, v):
-    """Written out, since Inductor in PyTorch 2.11 fails on PyTorch's own in float64."""
+    """Written out, since PyTorch 2.11's Inductor fails or warns on its own in float64."""
     is_later = torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=q.device).triu(1)
     weights = (q @ k.mT * q.shape[-1] ** -0.5).exp().masked_fill(is_later, 0)
     return weights / weights.sum(-1, keepdim=True) @ v
