@@ -79,12 +79,9 @@ def among_gpus(m: Machine) -> Case:
     """Time a call that has to look at the thread's GPU, as it does where there are several."""
     if "torch" not in m.peers:
         return Case([], list, 0, bool, calls=0)
-    torch, x = library("torch"), m.random(_SMALL, np.float32, 1, 2)
+    x = m.random(_SMALL, np.float32, 1, 2)
     call, kernel = SMALL_CALLS["axpy"], phi.ElementwiseKernel(lambda a, x, y: a * x + y)
-    with (
-        mock.patch.object(torch.cuda, "device_count", return_value=2),
-        mock.patch.object(gpu.gpu(x.get_device()).device, "is_alone", False),
-    ):
+    with mock.patch.object(gpu.gpu(x.get_device()).device, "is_alone", False):
         kernel(0.5, x, x)  # which makes the plan
     return Case(
         [],

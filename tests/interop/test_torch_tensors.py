@@ -60,6 +60,14 @@ def test_zeros_that_autograd_left_without_memory(x):
             write()
 
 
+def test_a_constant_from_inference_mode_in_forward_mode(x):
+    product = phi.ElementwiseKernel(lambda a, b: a * b)
+    with torch.inference_mode():
+        constant = x + 1
+        got = torch.func.jvp(lambda v: product(constant, v), (x,), (2 * x,))
+    assert [each.tolist() for each in got] == [[2, 6, 12, 20], [4, 12, 24, 40]]
+
+
 def test_functionalize_and_constants_inside_a_transform(x):
     def model(v):
         return phi.flip(v.add(1).mul_(2), 0) + phi.flip(x, 0) + double(x)
@@ -164,7 +172,13 @@ def test_vmap_checks_each_samples_counts_and_takes_an_empty_batch(x):
     assert (flat.shape, xshape.shape) == ((0, 6), (0, 0, 1, 1, 2, 3))
 
 
-def test_a_call_like_a_recent_one_misses_no_change(x):
+@pytest.fixture(params=["written_out", "looping"])
+def either_watcher(request, monkeypatch):
+    if request.param == "looping":
+        monkeypatch.setattr("numba_phi.interop.torch.torch_arrays._MANY", 1)
+
+
+def test_a_call_like_a_recent_one_misses_no_change(x, either_watcher):
     """Each variant follows enough plain calls for their quick test to see it first."""
     kernel = phi.ElementwiseKernel(lambda x, y: x - 2 * y)
     memory = torch.arange(40.0, device=x.device)
@@ -186,12 +200,13 @@ def test_a_call_like_a_recent_one_misses_no_change(x):
     assert torch.equal(kernel(x, y, out=out), expected) and out._version == 1
 
 
-def test_a_call_like_a_recent_one_misses_no_mode(x):
+def test_a_call_like_a_recent_one_misses_no_mode(x, either_watcher):
     def watched():
         for _ in range(UNTIL_WATCHED):
             double(x)
         return double
 
+    double = phi.ElementwiseKernel(lambda v: 2 * v)
     x, dual = x.clone(), torch.autograd.forward_ad
     watched()
     with dual.dual_level():
@@ -208,6 +223,25 @@ def test_a_call_like_a_recent_one_misses_no_mode(x):
         double(x)
 
 
+def test_a_long_list_like_a_recent_one_misses_no_change(x):
+    kernel, memory = phi.ElementwiseKernel(lambda x: x + 1), torch.arange(40.0, device=x.device)
+    items, last = [memory[:16].view(4, 4) + k for k in range(300)], memory[:16].view(4, 4)
+    for variant in last.T, memory[1:17].view(4, 4), last.double(), last[:3], -last, items[0]:
+        for given in *UNTIL_WATCHED * [[*items, last]], [*items, variant]:
+            got = kernel.foreach(given)
+        assert all(torch.equal(y, x + 1) for x, y in zip(given, got, strict=True))
+
+
+def test_a_watcher_asks_a_subclass_for_its_address(x, either_watcher):
+    class Elsewhere(torch.Tensor):
+        def data_ptr(self):
+            return x.data_ptr()
+
+    kernel, given = phi.ElementwiseKernel(lambda x: x + 1), (0 * x).as_subclass(Elsewhere)
+    for _ in range(UNTIL_WATCHED):
+        assert kernel.foreach([given])[0].tolist() == [2, 3, 4, 5]
+
+
 def test_only_a_run_of_like_calls_is_watched(x, monkeypatch):
     made, kernel = [], phi.ElementwiseKernel(lambda x: x + 1)
     counted = functools.partial(noting, made, "watcher", adapters.watcher_of)
@@ -220,7 +254,7 @@ def test_only_a_run_of_like_calls_is_watched(x, monkeypatch):
     assert len(made) == 1
 
 
-def test_a_tensor_with_no_strides_is_refused_after_a_plain_one(x):
+def test_a_tensor_with_no_strides_is_refused_after_a_plain_one(x, either_watcher):
     kernel, x = phi.ElementwiseKernel(lambda x: x + 1), x.view(2, 2)
     for call in kernel, lambda x: kernel.foreach([x]):
         for other in torch.nested.nested_tensor(list(x)), x.to_sparse(), x.to_sparse_csr():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -45,6 +46,8 @@ TorchDtype: TypeAlias = "torch.dtype"
 
 # A tensor with no memory has its offset for an address. Real memory seldom lies as low as this.
 _LOW_ADDRESS = 1 << 40
+# From this many tensors on, loops watch them faster than code that is written out for each.
+_MANY = 256
 
 
 def numpy_dtype(dtype: TorchDtype) -> np.dtype:
@@ -79,10 +82,13 @@ def _check_storage(x: Tensor) -> None:
         raise ValueError(f"the storage of a tensor of shape {list(x.shape)} has been freed")
 
 
+def has_tangent(x: Tensor) -> bool:
+    """Look at a tensor in forward mode. One from inference mode has none, and must not be asked."""
+    return not x.is_inference() and forward_ad.unpack_dual(x).tangent is not None
+
+
 def _may_have_tangent(x: Tensor) -> bool:
-    return torch_private.dual_level() >= 0 and (
-        torch_private.is_batched(x) or forward_ad.unpack_dual(x).tangent is not None
-    )
+    return torch_private.dual_level() >= 0 and (torch_private.is_batched(x) or has_tangent(x))
 
 
 # A layout's test ends the process if a tensor has no strides, so nested ones and those with no
@@ -133,6 +139,32 @@ def _watchers(count: int, are_distinct: bool) -> Callable[..., Watcher]:
     return scope["make"]
 
 
+def _watcher_of_many(first: Sequence[Tensor]) -> Watcher:
+    """Make the tests of `_WATCHER` in loops, for distinct tensors."""
+    test, classes = torch_private.test_of_layouts(first), list(map(type, first))
+    bits, is_nested = [x.data_ptr() & 15 for x in first], operator.attrgetter("is_nested")
+    grad_mode, backend = is_grad_enabled(), chosen.get()
+
+    def addresses_if_alike(arrays: Sequence[Tensor]) -> Sequence[int] | None:
+        if may_be_watched() or is_tracing() or list(map(type, arrays)) != classes:
+            return None
+        try:
+            addresses = [x.data_ptr() for x in arrays]
+        except RuntimeError:
+            return None
+        if any(map(is_nested, arrays)) or [at & 15 for at in addresses] != bits:
+            return None
+        if not (test(*arrays) and is_grad_enabled() is grad_mode and chosen.get() is backend):
+            return None
+        if min(addresses) < _LOW_ADDRESS:
+            for x, at in zip(arrays, addresses, strict=True):
+                if at < _LOW_ADDRESS:
+                    _check_storage(x)
+        return addresses
+
+    return addresses_if_alike
+
+
 class TorchAdapter(Adapter):
     def describe(self, x: Tensor) -> tuple[Spec, int]:
         if may_be_watched() and (mode_is_tracing() or _may_have_tangent(x)):
@@ -159,6 +191,8 @@ class TorchAdapter(Adapter):
         if may_be_watched() or is_tracing():
             return None
         are_distinct = len(set(map(id, arrays))) == len(arrays)
+        if are_distinct and len(arrays) >= _MANY:
+            return _watcher_of_many(arrays)
         groups = [arrays] if are_distinct else [[x] for x in arrays]
         tests, bits = (
             map(torch_private.test_of_layouts, groups),
@@ -285,7 +319,7 @@ def _check_layout(x: Tensor) -> None:
 
 def _empty_on(device: Place) -> Callable[[Shape, Shape, TorchDtype], Tensor]:
     """Return what allocates a plain tensor, past the dispatcher and whatever modes it is in."""
-    if device == HOST or torch.cuda.device_count() == 1:
+    if device == HOST or gpu.gpu(device).device.is_alone:
         return torch_private.empty_on_host if device == HOST else torch_private.empty_on_gpu
     current = torch_private.device_getter()
 

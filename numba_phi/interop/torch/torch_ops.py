@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ...core import adapters
 from ...core.adapters import Adapter
@@ -18,7 +17,7 @@ from ...ops.op import Op, registry
 from ...user import base, signature
 from ...user.lazy import Lazy, LazyType
 from . import torch_kernels, torch_library, torch_private, torch_random, torch_table
-from .torch_arrays import ADAPTER
+from .torch_arrays import ADAPTER, has_tangent
 from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
 from .torch_operands import is_host_scalar, stored
 from .torch_private import dual_level, is_transforming, is_zero_tensor
@@ -79,9 +78,7 @@ def _is_transformed(op: Op, args: Args) -> bool:
         if dual_level() >= 0 and not op.stops_gradient:
             raise TypeError(f"{op.name}: there is no forward mode under torch.func.functionalize")
         return False
-    return dual_level() >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in _tensors(op, args)
-    )
+    return dual_level() >= 0 and any(map(has_tangent, _tensors(op, args)))
 
 
 def record(op: Op, args: Args, out: Array) -> Result:
