@@ -217,8 +217,11 @@ def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) ->
                 f"{op}: a tensor of item {k} requires grad, and its gradient would be lost with "
                 "out=: pass x.detach() or call under torch.no_grad()"
             )
-        for x in own + outs:
-            adapter, info, address = adapters.inspect(op, adapters.values_of(op, x))
+        try:
+            found = [adapters.inspect(op, adapters.values_of(op, x)) for x in own + outs]
+        except Redispatch:  # as under `torch.vmap`, whose tensors have no memory to compare
+            continue
+        for adapter, info, address in found:
             known.append(CallArray.of(adapter, info))
             addresses.append(address)
             devices |= {name_of(info.device)} if info.shape else set()
@@ -231,7 +234,7 @@ def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) ->
         raise ValueError(
             f"{op}: the arrays must be on one device, got {' and '.join(sorted(map(str, devices)))}"
         )
-    if lists.outs:
+    if known:
         Overlaps(op, known, places, len(lists.outs)).check(np.array(addresses, INT64))
 
 

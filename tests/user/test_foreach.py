@@ -245,6 +245,21 @@ def test_gradients_flow_and_a_compiled_step_is_whole(ones):
     assert [x.tolist() for x in xs] == [[4] * 2, [4] * 3]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_a_step_in_place_under_a_transform(ones):
+    import torch
+
+    def step(x):
+        xs = [x, ones(3)]
+        return torch.cat(axpy.foreach(2.0, xs, 1.0, out=xs))
+
+    def alone(x):
+        return axpy.foreach(2.0, [x], 1.0, out=[x])[0]
+
+    assert torch.vmap(step)(ones(4, 2)).tolist() == 4 * [5 * [3]]
+    assert torch.func.functionalize(alone)(ones(2)).tolist() == [3, 3]
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 def test_a_graph_replays_a_step():
