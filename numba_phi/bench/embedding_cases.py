@@ -108,7 +108,7 @@ def box_step(batch: int, m: Machine) -> Case:
         return _NEEDS_PYTORCH
     torch, dim = library("torch"), 16
     ids, grad = _zipf(0, _FEATURES, batch), m.random((batch, _FEATURES * dim), np.float32, -1, 1)
-    slots, offsets = list(ids), [torch.arange(batch + 1)] * _FEATURES
+    slots, offsets = list(ids), [torch.arange(batch + 1, device="cuda")] * _FEATURES
     layer = phi.nn.SparseEmbedding(phi.SparseTable(dim + 2, embedx_threshold=0))
     dense = torch.nn.Embedding(_VOCABULARY + 1, dim, sparse=True, device="cuda")
     clicks, table_step = torch.ones(batch, device="cuda"), phi.optim.TableStep(layer)
