@@ -61,11 +61,17 @@ def test_zeros_that_autograd_left_without_memory(x):
 
 
 def test_a_constant_from_inference_mode_in_forward_mode(x):
+    """Inside that mode, PyTorch 2.11 gives zeros for the tangents of its own operators too."""
+
+    def pushed(multiply):
+        found = torch.func.jvp(lambda v: multiply(constant, v), (x,), (2 * x,))
+        return [each.tolist() for each in found]
+
     product = phi.ElementwiseKernel(lambda a, b: a * b)
     with torch.inference_mode():
         constant = x + 1
-        got = torch.func.jvp(lambda v: product(constant, v), (x,), (2 * x,))
-    assert [each.tolist() for each in got] == [[2, 6, 12, 20], [4, 12, 24, 40]]
+        assert pushed(product) == pushed(torch.mul)
+    assert pushed(product) == [[2, 6, 12, 20], [4, 12, 24, 40]]
 
 
 def test_functionalize_and_constants_inside_a_transform(x):
