@@ -217,11 +217,8 @@ def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) ->
                 f"{op}: a tensor of item {k} requires grad, and its gradient would be lost with "
                 "out=: pass x.detach() or call under torch.no_grad()"
             )
-        try:
-            found = [adapters.inspect(op, adapters.values_of(op, x)) for x in own + outs]
-        except Redispatch:  # as under `torch.vmap`, whose tensors have no memory to compare
-            continue
-        for adapter, info, address in found:
+        for x in own + outs:
+            adapter, info, address = adapters.inspect(op, adapters.values_of(op, x))
             known.append(CallArray.of(adapter, info))
             addresses.append(address)
             devices |= {name_of(info.device)} if info.shape else set()
@@ -234,7 +231,7 @@ def _check_before_the_first(kernel: Any, lists: Lists, items: Sequence[Args]) ->
         raise ValueError(
             f"{op}: the arrays must be on one device, got {' and '.join(sorted(map(str, devices)))}"
         )
-    if known:
+    if lists.outs:
         Overlaps(op, known, places, len(lists.outs)).check(np.array(addresses, INT64))
 
 
@@ -246,11 +243,17 @@ def foreach(kernel: Any, args: Args, out: Any) -> Result:
         result = kernel._present().lists.run(lists)
         if result is not NotImplemented:
             return result
-    items = lists.items()
-    if not is_compiling():
+    items, is_traced = lists.items(), is_compiling()
+    if not is_traced:
         if any(is_dtensor(x) for each in (*items, *lists.outs) for x in each):
             return hooks.interop("torch.torch_dtensor").foreach(kernel, lists)
-        _check_before_the_first(kernel, lists, items)
+        try:
+            _check_before_the_first(kernel, lists, items)
+        except Redispatch:  # as under `torch.vmap`, whose tensors have no memory to compare
+            is_traced = True
     outs = [tuple([each[k] for each in lists.outs]) or None for k in range(lists.length)]
-    results = [kernel(*args, out=own) for args, own in zip(items, outs, strict=True)]
+    if is_traced and lists.outs:
+        results = hooks.torch_ops().items_with_outs(lists.op, kernel, items, outs)
+    else:
+        results = [kernel(*args, out=own) for args, own in zip(items, outs, strict=True)]
     return tuple(map(list, zip(*results, strict=True))) if type(results[0]) is tuple else results

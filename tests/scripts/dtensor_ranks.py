@@ -335,6 +335,11 @@ def compiled(mesh):
         torch.compiler.reset()
         return torch.compile(f, **{"backend": "aot_eager", "fullgraph": True, **options})
 
+    first, second = sample(mesh, 4, 4), 2 * sample(mesh, 4, 4)
+    pair = [spread(each.clone(), mesh, Shard(0)) for each in (first, second)]
+    wrap(lambda a, b: plus.foreach([a, b], 1.0, out=[b, a]))(*pair)
+    close([each.full_tensor() for each in pair], [second + 1, first + 1])
+
     for name in "map", "index", "placed", "two", "tril", "flatten", "operator", "no rule":
         for dynamic in False, True:
             check(

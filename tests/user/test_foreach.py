@@ -260,6 +260,24 @@ def test_a_step_in_place_under_a_transform(ones):
     assert torch.func.functionalize(alone)(ones(2)).tolist() == [3, 3]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+def test_under_a_tracer_no_item_reads_what_another_wrote(ones):
+    import torch
+
+    def swap(a, b):
+        axpy.foreach(1.0, [a, b], 1.0, out=[b, a])
+
+    torch.compiler.reset()
+    compiled = torch.compile(swap, fullgraph=True, backend="aot_eager")
+    batched = torch.vmap(swap, out_dims=None)
+    for call in compiled, batched, torch.func.functionalize(swap):
+        call(a := ones(2, 1), b := 10 * ones(2, 1))
+        assert (a.tolist(), b.tolist()) == ([[11], [11]], [[2], [2]])
+    with pytest.raises(ValueError, match="out must have shape"):
+        torch.vmap(lambda x, y: axpy.foreach(1.0, [x, y], 1.0, out=[x, y[:0]]))(a, b)
+    assert a.tolist() == [[11], [11]]
+
+
 @pytest.mark.gpu
 @pytest.mark.unsanitized
 def test_a_graph_replays_a_step():

@@ -28,7 +28,7 @@ from ...user.signature import Signature, is_scalar
 from . import torch_private
 from .torch_autograd import Context
 from .torch_library import is_derivable, with_metas
-from .torch_operands import check_outs, stored
+from .torch_operands import check_outs, stored, stored_after_all
 from .torch_private import is_strided
 
 Mesh: TypeAlias = Any
@@ -390,11 +390,5 @@ def foreach(kernel: Any, lists: Lists) -> Result:
         for made, own in zip(map(as_list, results), outs, strict=True):
             if any(map(_is_spread, (*made, *own))):
                 _mesh_of(lists.op, made, own)
-            check_outs(lists.op, made, own)
-            if torch.is_grad_enabled() and any(x.requires_grad for x in (*made, *own)):
-                raise TypeError(
-                    f"{lists.op}: a gradient would be lost with out=: use torch.no_grad()"
-                )
-        pairs = zip(results, outs, strict=True)
-        results = [packed(list(map(_store, as_list(x), own)), x) for x, own in pairs]
+        results = stored_after_all(lists.op, results, outs, _store)
     return tuple(map(list, zip(*results, strict=True))) if type(results[0]) is tuple else results

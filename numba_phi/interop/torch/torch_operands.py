@@ -1,5 +1,7 @@
 """Tensors that PyTorch's own operators take, and that a kernel cannot take as they are."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -66,6 +68,18 @@ def stored(op: Op, result: Result, out: Array) -> Result:
     check_outs(op.name, results := as_list(result), outs := as_list(out))
     copies = [into.copy_(x) for x, into in zip(results, outs, strict=True)]
     return tuple(copies) if isinstance(result, tuple) else copies[0]
+
+
+def stored_after_all(
+    op: str, results: Args, outs: Args, store: Callable[..., Tensor]
+) -> list[Result]:
+    """Check the outs of all the items of a `foreach`, and only then `store(result, out)`."""
+    for made, own in zip(map(as_list, results), outs, strict=True):
+        check_outs(op, made, own)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (*made, *own)):
+            raise TypeError(f"{op}: a gradient would be lost with out=: use torch.no_grad()")
+    pairs = zip(results, outs, strict=True)
+    return [packed(list(map(store, as_list(x), own)), x) for x, own in pairs]
 
 
 def is_host_scalar(x: Array) -> bool:

@@ -19,7 +19,7 @@ from ...user.lazy import Lazy, LazyType
 from . import torch_kernels, torch_library, torch_private, torch_random, torch_table
 from .torch_arrays import ADAPTER, has_tangent
 from .torch_autograd import as_tensor, in_legacy_batch, transformed, with_backward
-from .torch_operands import is_host_scalar, stored
+from .torch_operands import is_host_scalar, stored, stored_after_all
 from .torch_private import dual_level, is_transforming, is_zero_tensor
 from .torch_random import Default, device_of
 
@@ -93,6 +93,15 @@ def record(op: Op, args: Args, out: Array) -> Result:
         return stored(op, in_legacy_batch(op, args), out)
     is_function = (op.vjp or op.stops_gradient) and _is_transformed(op, args)
     return stored(op, transformed(op, args) if is_function else _as_custom(op, args), out)
+
+
+def items_with_outs(op: str, kernel: Any, items: Args, outs: Args) -> Args:
+    """Run a `foreach` whose overlaps cannot be seen, so that no item reads what another wrote."""
+    are_plain = all(isinstance(x, Tensor) and not is_dtensor(x) for own in outs for x in own)
+    if not are_plain or not all(any(isinstance(x, Tensor) for x in args) for args in items):
+        copies = [[x.clone() if isinstance(x, Tensor) else x for x in args] for args in items]
+        return [kernel(*args, out=own) for args, own in zip(copies, outs, strict=True)]
+    return stored_after_all(op, [kernel(*args) for args in items], outs, lambda x, y: y.copy_(x))
 
 
 def _on_one_device(op: Op, args: Args, out: Array) -> Args:
